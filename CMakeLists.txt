@@ -1,0 +1,82 @@
+cmake_minimum_required(VERSION 3.22)
+project(glim VERSION 0.1.0 LANGUAGES C CXX)
+
+option(GLIM_CUDA "Build the CUDA back end, if nvcc is found" ON)
+option(GLIM_TESTS "Build the tests" OFF)
+option(GLIM_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+option(GLIM_WERROR "Treat warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_C_FLAGS_RELEASE -O2)
+set(CMAKE_CXX_FLAGS_RELEASE -O2)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+include_directories(include src)
+add_compile_definitions(_GNU_SOURCE GLIM_VERSION="${PROJECT_VERSION}")
+add_compile_options("$<$<COMPILE_LANGUAGE:C>:-Wall;-Wextra;-Wshadow;-Wvla;-Wstrict-prototypes>")
+if(GLIM_WERROR)
+  add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-Werror>"
+                      "$<$<COMPILE_LANGUAGE:CUDA>:--Werror=all-warnings;-Xcompiler=-Werror>")
+endif()
+if(GLIM_SANITIZE)
+  set(GLIM_CUDA OFF)
+  add_compile_options(-g -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+if(GLIM_CUDA)
+  include(CheckLanguage)
+  check_language(CUDA)
+  if(NOT CMAKE_CUDA_COMPILER)
+    message(STATUS "No nvcc: building the CPU back end alone")
+    set(GLIM_CUDA OFF)
+  endif()
+endif()
+
+# Small libraries are linked statically, so that the binary runs on a bare host.
+function(find_static variable name)
+  find_library(${variable} NAMES lib${name}.a REQUIRED)
+endfunction()
+find_static(EVENT_CORE event_core)
+find_static(EVENT_EXTRA event_extra)
+find_static(EVENT_PTHREADS event_pthreads)
+find_static(JSON_C json-c)
+find_static(PCRE2 pcre2-8)
+find_static(UTF8PROC utf8proc)
+execute_process(COMMAND ${CMAKE_C_COMPILER} -print-file-name=libgomp.a OUTPUT_VARIABLE GOMP
+                OUTPUT_STRIP_TRAILING_WHITESPACE)
+
+file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS src/*.c)
+list(FILTER host_sources EXCLUDE REGEX "/src/cli/main\\.c$|/src/ops/gpu/")
+add_library(glim_host OBJECT ${host_sources})
+target_compile_options(glim_host PRIVATE -fopenmp)
+target_link_libraries(glim_host PUBLIC ${EVENT_EXTRA} ${EVENT_PTHREADS} ${EVENT_CORE} ${JSON_C} ${PCRE2}
+                                       ${UTF8PROC} ${GOMP} m dl pthread)
+
+if(GLIM_CUDA)
+  set(CMAKE_CUDA_ARCHITECTURES OFF)
+  enable_language(CUDA)
+  file(GLOB_RECURSE gpu_sources CONFIGURE_DEPENDS src/ops/gpu/*.cu)
+  add_library(glim_gpu OBJECT ${gpu_sources})
+  target_compile_options(glim_gpu PRIVATE -std=c++20 -gencode=arch=compute_90a,code=sm_90a
+                                          -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers)
+else()
+  add_library(glim_gpu OBJECT src/ops/gpu/absent.c)
+endif()
+
+add_library(glim_core STATIC)
+target_link_libraries(glim_core PUBLIC glim_host glim_gpu)
+
+if(EXISTS ${CMAKE_SOURCE_DIR}/src/cli/main.c)
+  add_executable(glim src/cli/main.c)
+  target_link_libraries(glim PRIVATE glim_core)
+endif()
+
+if(GLIM_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

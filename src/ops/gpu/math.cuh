@@ -1,0 +1,89 @@
+/* Reductions, activations and BF16 vectors that kernels of both tiers use. */
+#pragma once
+
+#include "ops/gpu/simt.cuh"
+
+/* Over aligned groups of WIDTH lanes; every lane gets the result. */
+template <int WIDTH = LANES>
+DEVICE float lanes_sum(float value)
+{
+#pragma unroll
+    for (int mask = WIDTH / 2; mask > 0; mask /= 2)
+        value += shuffle_xor(value, mask);
+    return value;
+}
+
+template <int WIDTH = LANES>
+DEVICE float lanes_max(float value)
+{
+#pragma unroll
+    for (int mask = WIDTH / 2; mask > 0; mask /= 2)
+        value = fmaxf(value, shuffle_xor(value, mask));
+    return value;
+}
+
+/* Every thread gets the sum. `partials` is shared memory with a float for each warp; a barrier must
+ * come before it is used again. */
+DEVICE float block_sum(float value, float *partials)
+{
+    int lane = threadIdx.x % LANES;
+    value = lanes_sum(value);
+    if (lane == 0)
+        partials[threadIdx.x / LANES] = value;
+    __syncthreads();
+    return lanes_sum(lane < (int)blockDim.x / LANES ? partials[lane] : 0.0F);
+}
+
+DEVICE float sigmoid(float x)
+{
+    return __fdividef(1.0F, 1.0F + __expf(-x));
+}
+
+/* Comparisons, where fminf would turn a NaN into the limit and hide it. */
+DEVICE float swiglu(float gate, float up, float limit)
+{
+    gate = gate > limit ? limit : gate;
+    up = up > limit ? limit : up < -limit ? -limit : up;
+    return gate * sigmoid(gate) * up;
+}
+
+DEVICE float low_bf16(uint32_t pair)
+{
+    return __uint_as_float(pair << 16);
+}
+
+DEVICE float high_bf16(uint32_t pair)
+{
+    return __uint_as_float(pair & 0xFFFF0000U);
+}
+
+DEVICE bf16 to_bf16(float value)
+{
+    return (bf16)pack_bf16(value, 0.0F);
+}
+
+DEVICE void unpack_bf16x8(uint4 packed, float (&values)[8])
+{
+    const uint32_t pairs[4] = {packed.x, packed.y, packed.z, packed.w};
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        values[2 * i] = low_bf16(pairs[i]);
+        values[2 * i + 1] = high_bf16(pairs[i]);
+    }
+}
+
+DEVICE uint4 pack_bf16x8(const float (&v)[8])
+{
+    return make_uint4(pack_bf16(v[0], v[1]), pack_bf16(v[2], v[3]), pack_bf16(v[4], v[5]),
+                      pack_bf16(v[6], v[7]));
+}
+
+DEVICE void load_bf16x8(const bf16 *from, float (&values)[8])
+{
+    unpack_bf16x8(*reinterpret_cast<const uint4 *>(from), values);
+}
+
+DEVICE void store_bf16x8(bf16 *to, const float (&values)[8])
+{
+    *reinterpret_cast<uint4 *>(to) = pack_bf16x8(values);
+}

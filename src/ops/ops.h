@@ -1,0 +1,350 @@
+/* The operations that a forward pass is made of, each as a plain struct of arguments.
+ *
+ * Every pointer is device memory. `void *` tensors hold the activation type (`op_context.activations`),
+ * are dense unless they have a stride, and start on 16 bytes; strides count values. Arithmetic is F32,
+ * rounded when a result is stored. Only the counts in the structs are known to the host, so a captured
+ * graph stays valid while the data behind the pointers changes. */
+#pragma once
+
+#include "weights/formats.h"
+
+/* ---- The batch ---- */
+
+enum { PAGE_TOKENS = 64, NO_SLOT = -1 };
+
+typedef struct {
+    int32_t first_row, n_rows;
+    int32_t position; /* of the first row. At 0, whatever the slot holds counts as zeros */
+    int32_t slot;     /* NO_SLOT for padding */
+} batch_seq;
+
+/* A padding row (NO_SLOT) touches no state, reads no page, and yields finite values. */
+typedef struct {
+    int32_t seq, position, slot;
+    int32_t first_page; /* position p lives in pages[first_page + p / PAGE_TOKENS] */
+} batch_row;
+
+typedef struct {
+    int32_t n_rows, n_seqs;
+    /* The leading sequences, whose rows are generated tokens: sequence i is row i. The others are
+     * pieces of prompts, of any length from one row, in row order. */
+    int32_t n_generating;
+    int32_t max_length;    /* a bound on position + 1; in a graph, the context limit */
+    const batch_seq *seqs; /* [n_seqs] */
+    const batch_row *rows; /* [n_rows] */
+    const int32_t *pages;
+} batch_view;
+
+/* ---- Views of state. Rows and slots that were never written may hold NaN. ---- */
+
+typedef struct {
+    uint8_t *base;
+    int64_t page_bytes;    /* from one page to the next */
+    int32_t row_bytes;     /* from one row to the next */
+    int32_t rows_per_page; /* PAGE_TOKENS, or that over the pool size for pooled keys */
+} paged_view;
+
+typedef struct {
+    uint8_t *base;
+    int64_t slot_bytes; /* from one slot to the next */
+} slot_view;
+
+/* `pages` is one sequence's list; `index` counts rows of this view from the sequence's start. */
+HOST_DEVICE void *paged_row(paged_view view, const int32_t *pages, int32_t index)
+{
+    return view.base + pages[index / view.rows_per_page] * view.page_bytes +
+           (int64_t)(index % view.rows_per_page) * view.row_bytes;
+}
+
+HOST_DEVICE void *slot_state(slot_view view, int32_t slot)
+{
+    return view.base + slot * view.slot_bytes;
+}
+
+/* ---- The residual streams ---- */
+
+enum { TOKEN_FROM_SLOT = -1 };
+
+/* Copies each token's embedding into every stream. */
+typedef struct {
+    batch_view batch;
+    void *streams;              /* [n_rows, n_streams, table.n_in] */
+    const int32_t *tokens;      /* [n_rows]; TOKEN_FROM_SLOT stands for slot_tokens[slot] */
+    const int32_t *slot_tokens; /* [n_slots], as sampling left it */
+    matrix table;               /* not FP8 */
+    int32_t n_streams;
+} embed_args;
+
+/* The streams, and a block's output that is still to be added to them.
+ *
+ * With one stream that is a sum. With n streams (mHC), a row of `mix` holds n logits of `post` and then
+ * n x n of `comb`: post = 2 sigmoid; comb = softmax along each row, plus eps, then divided by (column sums
+ * + eps), and sinkhorn_iters - 1 times more by row sums and column sums alike. Stream j becomes
+ * post[j] * output + sum over i of comb[i][j] * stream i. `mix` keeps logits so that Sinkhorn's
+ * iterations can run while the block does, and not before it. */
+typedef struct {
+    void *streams;      /* [n_rows, n_streams, width] */
+    float *mix;         /* [n_rows, n_streams + n_streams^2]; null with one stream */
+    const void *output; /* [n_rows, width]; null before the first block */
+    int32_t n_streams, width, sinkhorn_iters;
+    float mix_eps;
+} residual_view;
+
+/* Adds the pending output to the streams, in place, and makes the next block's input from them:
+ * x = rms(sum of pre[i] * stream i) * norm. With one stream, pre is 1. With more,
+ * [pre, post, comb] logits = (projection . rms(all streams as one row)) * scale + base,
+ * pre = sigmoid + mix_eps, and the other logits replace `mix`. */
+typedef struct {
+    int32_t n_rows;
+    residual_view residual;
+    void *x;            /* [n_rows, width] */
+    const float *norm;  /* [width] */
+    matrix projection;  /* [2 n_streams + n_streams^2, n_streams * width] */
+    const float *scale; /* [3]: of pre, post and comb */
+    const float *base;  /* [projection.n_out] */
+    float norm_eps;
+} mix_args;
+
+/* x = rms(mean of the streams, with the pending output added) * norm, for some rows.
+ * It changes nothing in `residual`. */
+typedef struct {
+    int32_t n_rows;
+    const int32_t *rows; /* [n_rows]: rows of the residual */
+    residual_view residual;
+    void *x;           /* [n_rows, width] */
+    const float *norm; /* [width] */
+    float norm_eps;
+} read_out_args;
+
+/* ---- Matrices ---- */
+
+enum { MAX_PROJECTIONS = 6 };
+
+/* out = x . weight^T. With groups (attention heads), the weight's rows are that many equal blocks,
+ * and block g reads x from column g * x_group_stride. Groups are never FP8. */
+typedef struct {
+    matrix weight;
+    const void *x; /* [n_rows, x_stride] */
+    void *out;     /* [n_rows, out_stride]; the first weight.n_out columns are written */
+    int32_t x_stride, out_stride;
+    int32_t n_groups, x_group_stride; /* 0 groups means 1 */
+    bool out_is_f32;
+} projection;
+
+/* Independent projections of the same rows, which a back end may run as one. */
+typedef struct {
+    int32_t n_rows, n_parts;
+    projection parts[MAX_PROJECTIONS];
+} linear_args;
+
+/* out = down . (silu(min(gate . x, limit)) * clamp(up . x, -limit, limit)) */
+typedef struct {
+    int32_t n_rows;
+    const void *x; /* [n_rows, gate.n_in] */
+    void *out;     /* [n_rows, down.n_out] */
+    matrix gate, up, down;
+    float limit; /* infinity for none */
+} mlp_args;
+
+enum { NO_EXPERT = -1 };
+
+/* Picks the top_k experts by sigmoid(logit) + bias, best first, ties to the lowest id. A share is the
+ * sigmoid alone, over (their sum + 1e-20) if normalised, times `scale`. A padding row gets NO_EXPERT and
+ * shares of 0. Ids stay in range whatever the logits hold. */
+typedef struct {
+    batch_view batch;
+    const float *logits; /* [n_rows, n_experts] */
+    const float *bias;   /* [n_experts] */
+    int32_t *ids;        /* [n_rows, top_k] */
+    float *shares;       /* [n_rows, top_k] */
+    int32_t n_experts, top_k;
+    bool normalise;
+    float scale;
+} route_args;
+
+typedef struct {
+    const void *data;
+    const float *scales;
+} expert_pointers;
+
+/* One matrix of every expert. On a GPU, each `data` is one of n_experts back-to-back places, in any
+ * order, that start at arena.data, so that one tensor map reaches them all. */
+typedef struct {
+    matrix arena;                 /* one expert's format and shape; the first place */
+    const expert_pointers *table; /* [n_experts] */
+} expert_matrices;
+
+/* out += sum over a row's experts of share * mlp(x). `out` holds the shared expert's result. */
+typedef struct {
+    int32_t n_rows, n_experts, top_k;
+    const void *x;       /* [n_rows, gate.arena.n_in] */
+    void *out;           /* [n_rows, down.arena.n_out] */
+    const int32_t *ids;  /* [n_rows, top_k], distinct in a row, or NO_EXPERT */
+    const float *shares; /* [n_rows, top_k] */
+    expert_matrices gate, up, down;
+    float limit;
+} experts_args;
+
+/* ---- Linear attention ---- */
+
+/* Kimi delta attention, from projections to the gated, normalised output. With c = n_heads * head_dim:
+ *   q, k, v = silu(causal convolution of qkv); q, k /= sqrt(|.|^2 + 1e-6) in each head; q /= sqrt(head_dim)
+ *   g = gate_bound * sigmoid(exp(a_log) * (forget + dt_bias)); b = sigmoid(beta)
+ *   S = diag(exp g) S;  S += k (b (v - S^T k))^T;  out = rms(S^T q) * norm * sigmoid(gate) */
+typedef struct {
+    batch_view batch;
+    const void *qkv;      /* [n_rows, 3 c] */
+    const void *forget;   /* [n_rows, c] */
+    const void *gate;     /* [n_rows, c] */
+    const float *beta;    /* [n_rows, n_heads] */
+    void *out;            /* [n_rows, c] */
+    const float *taps;    /* [3 c, n_taps]; the last meets the current token */
+    const float *a_log;   /* [n_heads] */
+    const float *dt_bias; /* [c] */
+    const float *norm;    /* [head_dim] */
+    slot_view matrices;   /* F32 [n_heads, key channel, value channel] */
+    slot_view history;    /* [n_taps - 1, 3 c]: the latest rows of qkv, oldest first */
+    int32_t n_heads, head_dim, n_taps;
+    float gate_bound, norm_eps;
+} kda_args;
+
+/* ---- Sparse attention ---- */
+
+/* Pair i turns by the F32 product position * frequencies[i], and stays where it was. */
+typedef struct {
+    const float *frequencies; /* [width / 2] */
+    int32_t width;            /* 0 for none */
+    bool interleaved;         /* pair i is channels 2i and 2i + 1, or else i and i + width / 2 */
+} rope_view;
+
+/* Normalises the query's latent in place, and caches [rms(latent) * kv_norm, rotated key]. */
+typedef struct {
+    batch_view batch;
+    void *q_latent; /* [n_rows, q_rank] */
+    const void *kv; /* [n_rows, kv_rank + rope.width] */
+    const float *q_norm, *kv_norm;
+    paged_view cache;
+    rope_view rope;
+    int32_t q_rank, kv_rank;
+    float norm_eps;
+} store_latent_args;
+
+/* Caches index keys: layer_norm(key), with its first rope.width channels rotated, rounded to the
+ * activation type. With pools, a complete pool's key is the sum of its tokens' keys weighted, channel by
+ * channel, by softmax(gate + pool_bias); the tokens of an open pool wait in the slot. */
+typedef struct {
+    batch_view batch;
+    const void *keys;  /* [n_rows, width] */
+    const void *gates; /* [n_rows, width]; null when pool is 1 */
+    const float *norm, *norm_bias;
+    const float *pool_bias; /* [pool, width] */
+    paged_view cache;
+    slot_view open_pool; /* [pool - 1, 2, width]: key, then gate, at position % pool */
+    rope_view rope;
+    int32_t width, pool;
+    float norm_eps;
+} store_keys_args;
+
+/* Rotates rope.width channels of every head in place. */
+typedef struct {
+    batch_view batch;
+    void *x; /* [n_rows, n_heads, head_width] */
+    rope_view rope;
+    int32_t n_heads, head_width, first_channel;
+} rotate_args;
+
+/* Lists the positions that each row attends to, in rising order: the best top_k / pool complete pools
+ * by sum over heads of weight * relu(query . key), ties to the lowest, and then the open pool's tokens.
+ * A padding row lists none. Entries past a row's count are unspecified. */
+typedef struct {
+    batch_view batch;
+    const void *queries;  /* [n_rows, n_heads, width] */
+    const float *weights; /* [n_rows, n_heads] */
+    paged_view cache;
+    int32_t *positions; /* [n_rows, max_selected] */
+    int32_t *counts;    /* [n_rows] */
+    int32_t n_heads, width, pool, top_k;
+    int32_t max_selected; /* at least top_k + pool - 1 */
+} select_args;
+
+/* out = softmax(scale * [q_latent, q_rope] . row) over the listed cache rows, applied to their latents.
+ * A row that lists none gets zeros. */
+typedef struct {
+    batch_view batch;
+    const void *q_latent; /* [n_rows, n_heads, kv_rank] */
+    const void *q_rope;   /* [n_rows, n_heads, q_rope_stride], of which rope_width are read */
+    void *out;            /* [n_rows, n_heads, kv_rank] */
+    paged_view cache;
+    const int32_t *positions, *counts; /* as select_args left them */
+    int32_t max_selected, n_heads, kv_rank, rope_width, q_rope_stride;
+    float scale;
+} attend_args;
+
+/* ---- Sampling ---- */
+
+enum { MAX_TOP_LOGPROBS = 20, SAMPLE_TOKEN = -1, NO_LOGPROBS = -1 };
+
+typedef struct {
+    uint64_t seed;
+    int32_t position;  /* of the token being chosen */
+    int32_t slot;      /* whose entry of slot_tokens gets the token, or NO_SLOT */
+    int32_t token;     /* SAMPLE_TOKEN, or a prompt's own token, to be scored */
+    int32_t n_top;     /* NO_LOGPROBS, or 0 to MAX_TOP_LOGPROBS alternatives */
+    int32_t top_k;     /* 0 for all */
+    float top_p;       /* 1 for all */
+    float temperature; /* 0 for the most likely token */
+    int32_t unused;
+} sample_request;
+
+/* Log-probabilities are of the raw logits, and set only when asked for. */
+typedef struct {
+    int32_t token;     /* always within the vocabulary */
+    int32_t is_broken; /* the row held a NaN or an infinity */
+    float logprob;
+    int32_t top_ids[MAX_TOP_LOGPROBS]; /* best first */
+    float top_logprobs[MAX_TOP_LOGPROBS];
+} sample_result;
+
+/* Keeps the top_k tokens, then the fewest best of those whose mass reaches top_p of theirs, and takes
+ * the greatest logit / temperature + noise(seed, position, id). Ties go to the lowest id. */
+typedef struct {
+    int32_t n_rows, vocab_size;
+    const float *logits;            /* [n_rows, vocab_size] */
+    const sample_request *requests; /* [n_rows] */
+    sample_result *results;         /* [n_rows] */
+    int32_t *slot_tokens;           /* [n_slots] */
+} sample_args;
+
+/* ---- Synthetic data ---- */
+
+/* Uniform values in [low, high), a function of seed and index alone, rounded to the format.
+ * FP8 values are codes, without scales. */
+typedef struct {
+    void *out;
+    int64_t count;
+    weight_format format;
+    uint64_t seed;
+    float low, high;
+} fill_args;
+
+/* Each operation NAME has a struct NAME_args and a function op_NAME() in dispatch.h. */
+#define FOR_EACH_OP(X)                                                                                       \
+    X(EMBED, embed)                                                                                          \
+    X(MIX, mix)                                                                                              \
+    X(READ_OUT, read_out)                                                                                    \
+    X(LINEAR, linear)                                                                                        \
+    X(MLP, mlp)                                                                                              \
+    X(ROUTE, route)                                                                                          \
+    X(EXPERTS, experts)                                                                                      \
+    X(KDA, kda)                                                                                              \
+    X(STORE_LATENT, store_latent)                                                                            \
+    X(STORE_KEYS, store_keys)                                                                                \
+    X(ROTATE, rotate)                                                                                        \
+    X(SELECT, select)                                                                                        \
+    X(ATTEND, attend)                                                                                        \
+    X(SAMPLE, sample)                                                                                        \
+    X(FILL, fill)
+
+#define OP_ENUMERATOR(ID, name) OP_##ID,
+typedef enum { FOR_EACH_OP(OP_ENUMERATOR) N_OPS } op_id;
+#undef OP_ENUMERATOR
