@@ -1,0 +1,170 @@
+/* glim's engine: load a model, submit requests as token ids, and receive their tokens as they are made.
+ *
+ * An engine owns one thread, which runs the model and calls the callbacks. Between glim_open() and
+ * glim_close(), every other function may be called from any thread, and from a callback. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct glim_engine glim_engine;
+
+typedef struct {
+    char message[1024];
+} glim_error;
+
+/* Borrowed bytes, which need not end in a NUL. */
+typedef struct {
+    const char *data;
+    size_t length;
+} glim_text;
+
+/* ---- Opening ---- */
+
+typedef enum { GLIM_DEVICE_AUTO, GLIM_DEVICE_CPU, GLIM_DEVICE_CUDA } glim_device;
+/* Of activations and cached rows; weights stay as they are stored. AUTO is BFLOAT16. */
+typedef enum { GLIM_DTYPE_AUTO, GLIM_DTYPE_BFLOAT16, GLIM_DTYPE_FLOAT32 } glim_dtype;
+/* DUMMY makes random weights on the device, and reads none. */
+typedef enum { GLIM_LOAD_AUTO, GLIM_LOAD_SAFETENSORS, GLIM_LOAD_DUMMY } glim_load_format;
+
+/* Give `model` or `config_json`. Zero is the default of every other field. */
+typedef struct {
+    const char *model;       /* a checkpoint's folder */
+    const char *config_json; /* the text of a config.json; needs GLIM_LOAD_DUMMY and skip_tokenizer */
+    glim_device device;
+    glim_dtype dtype;
+    glim_load_format load_format;
+    bool skip_tokenizer;            /* events then carry no text, and stop strings are refused */
+    int32_t max_model_len;          /* prompt plus output; by default, as much of the model's as fits */
+    int32_t max_num_seqs;           /* requests that run at once; lowered if their state does not fit */
+    int32_t max_num_batched_tokens; /* tokens in one step; longer prompts are read in pieces */
+    double gpu_memory_utilization;  /* the share of a GPU's memory for everything; by default 0.9 */
+    bool enforce_eager;             /* no CUDA graphs */
+    int32_t num_pages;              /* pages of 64 tokens in the cache, in place of as many as fit */
+    uint64_t seed;                  /* of dummy weights, and of requests that bring no seed */
+} glim_options;
+
+/* Loads the model, logs the kernels and the memory plan, and starts the thread. Null on failure. */
+glim_engine *glim_open(const glim_options *options, glim_error *err);
+/* Cancels what is unfinished, waits for those final events, and frees everything. Accepts null. */
+void glim_close(glim_engine *engine);
+
+/* ---- The model ---- */
+
+typedef struct {
+    float temperature; /* 0 for the most likely token */
+    float top_p;       /* in (0, 1] */
+    int32_t top_k;     /* 0 or -1 for all */
+} glim_sampling;
+
+struct tokenizer;
+
+typedef struct {
+    const char *architecture, *device_name;
+    int32_t vocab_size;
+    int32_t max_model_len, max_num_seqs, max_num_batched_tokens; /* as start-up settled them */
+    glim_sampling sampling;                                      /* the checkpoint's defaults */
+    const struct tokenizer *tokenizer;                           /* null with skip_tokenizer */
+} glim_model;
+
+/* Constant, and valid until glim_close(). */
+const glim_model *glim_describe(const glim_engine *engine);
+
+/* ---- Requests ---- */
+
+enum { GLIM_MAX_LOGPROBS = 20, GLIM_NO_LOGPROBS = -1, GLIM_REST_OF_CONTEXT = -1 };
+
+/* Start from glim_request_defaults(). */
+typedef struct {
+    const int32_t *prompt;
+    size_t n_prompt;
+    int32_t max_tokens; /* 0 only reads the prompt; or GLIM_REST_OF_CONTEXT */
+    glim_sampling sampling;
+    bool has_seed;
+    uint64_t seed;
+    const glim_text *stop; /* the output's text ends before the first of these */
+    size_t n_stop;
+    const int32_t *stop_token_ids; /* these end the output even with ignore_eos */
+    size_t n_stop_token_ids;
+    bool ignore_eos;
+    bool skip_special_tokens;
+    /* GLIM_NO_LOGPROBS, or how many alternatives to report beside each token's own log-probability. */
+    int32_t logprobs, prompt_logprobs;
+} glim_request;
+
+/* The checkpoint's sampling, the rest of the context, no log-probabilities, special tokens skipped. */
+glim_request glim_request_defaults(const glim_engine *engine);
+
+/* Log-probabilities are the model's own, before temperature, and are set only when asked for. */
+typedef struct {
+    int32_t id;
+    float logprob;
+    int32_t n_top;
+    int32_t top_ids[GLIM_MAX_LOGPROBS]; /* best first */
+    float top_logprobs[GLIM_MAX_LOGPROBS];
+} glim_token;
+
+typedef enum {
+    GLIM_UNFINISHED,
+    GLIM_FINISH_STOP,   /* an end-of-sequence token, a stop token or a stop string */
+    GLIM_FINISH_LENGTH, /* max_tokens */
+    GLIM_FINISH_CANCELLED,
+    GLIM_FINISH_ERROR,
+} glim_finish;
+
+/* Everything it points to is valid only during the callback. */
+typedef struct {
+    /* With prompt_logprobs, the first event scores the prompt from its second token: n_prompt - 1 entries. */
+    const glim_token *prompt_scores;
+    size_t n_prompt_scores;
+    /* New output. A token that ends the output is listed here, but adds no text. */
+    const glim_token *tokens;
+    size_t n_tokens;
+    /* New text, in whole UTF-8 characters; often behind `tokens`, since what may become a stop string is
+     * held back. Joined, the events' texts are the output's. */
+    glim_text text;
+    glim_finish finish; /* anything but GLIM_UNFINISHED marks the request's last event */
+    const char *error;  /* with GLIM_FINISH_ERROR, the cause */
+} glim_event;
+
+/* Runs on the engine's thread, so it must not block. */
+typedef void glim_callback(void *user, const glim_event *event);
+
+/* Never 0, and never used twice by one engine. */
+typedef uint64_t glim_request_id;
+
+/* Whether the request is one that glim_submit() takes. The error says what is wrong with it. */
+bool glim_validate(const glim_engine *engine, const glim_request *request, glim_error *err);
+
+/* Copies and queues the request. Its events, which may begin before this returns, end with exactly one
+ * that is final; on a failed engine that is an error. Returns 0, and sends no event, if it is invalid. */
+glim_request_id glim_submit(glim_engine *engine, const glim_request *request, glim_callback *callback,
+                            void *user, glim_error *err);
+
+/* Ends the request at the next step. Its final event still comes. Harmless if it has already ended. */
+void glim_cancel(glim_engine *engine, glim_request_id id);
+
+/* ---- Watching ---- */
+
+/* False, with the cause, once the device has failed. Every request then ends in an error. */
+bool glim_healthy(glim_engine *engine, glim_error *err);
+
+typedef struct {
+    int32_t n_running, n_waiting;
+    int32_t n_pages, n_free_pages;
+    int32_t n_slots, n_free_slots; /* a running request holds one slot */
+    /* Since the engine opened. Tokens computed again after a preemption are not counted again. */
+    uint64_t n_steps, n_preemptions, n_prompt_tokens, n_generated_tokens;
+} glim_stats;
+
+/* As of the latest step. A request's resources are counted as free before its final event is sent. */
+glim_stats glim_read_stats(glim_engine *engine);
+
+#ifdef __cplusplus
+}
+#endif
