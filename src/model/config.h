@@ -1,0 +1,97 @@
+/* What a model's config.json and generation_config.json say, checked, in one shape for both architectures.
+ * A config is a plain value: it owns no memory. */
+#pragma once
+
+#include "base/buffer.h"
+#include "base/common.h"
+
+enum { MAX_LAYERS = 256, MAX_EOS_IDS = 16 };
+
+typedef enum {
+    ARCHITECTURE_FLASH, /* Glm5NextForConditionalGeneration */
+    ARCHITECTURE_DSA,   /* GlmMoeDsaForCausalLM */
+} architecture;
+
+typedef enum { MIXER_KDA, MIXER_MLA } mixer_kind;
+typedef enum { FEED_FORWARD_DENSE, FEED_FORWARD_EXPERTS } feed_forward_kind;
+
+typedef struct {
+    mixer_kind mixer;
+    feed_forward_kind feed_forward;
+    /* False for KDA, and for MLA that reuses the selection of the layer before it, which is then MLA too. */
+    bool has_indexer;
+} layer_config;
+
+typedef struct {
+    int32_t n_streams; /* 1 for a plain residual, which has no mixing weights */
+    int32_t sinkhorn_iters;
+    float mix_eps;
+} residual_config;
+
+/* All zero in an architecture without KDA. */
+typedef struct {
+    int32_t n_heads, head_dim, n_taps;
+    float gate_bound;
+} kda_config;
+
+typedef struct {
+    int32_t n_heads, q_rank, kv_rank;
+    int32_t nope_dim, rope_dim, v_dim; /* of one head; rope_dim is 0 without RoPE */
+    float rope_theta;
+    bool rope_interleaved;
+} mla_config;
+
+/* Its first mla.rope_dim channels are rotated. */
+typedef struct {
+    int32_t n_heads, head_dim;
+    int32_t top_k; /* in tokens; a multiple of pool */
+    int32_t pool;  /* tokens that share a key: 1, or more that divide a page */
+    bool rope_interleaved;
+    float norm_eps;
+} indexer_config;
+
+typedef struct {
+    int32_t n_experts, top_k;
+    int32_t width, shared_width; /* inside one routed expert, and inside the shared one */
+    bool normalise;
+    float scale;
+} moe_config;
+
+/* For requests that do not say. */
+typedef struct {
+    int32_t eos_ids[MAX_EOS_IDS], n_eos_ids;
+    float temperature; /* 0 for the most likely token */
+    float top_p;       /* 1 for all */
+    int32_t top_k;     /* 0 for all */
+} generation_config;
+
+typedef struct {
+    architecture architecture;
+    int32_t vocab_size, hidden_size, max_positions;
+    int32_t dense_width; /* inside a dense feed-forward block */
+    float norm_eps;      /* of every RMS norm */
+    float swiglu_limit;  /* infinity for none */
+    bool ties_embeddings;
+    bool is_fp8; /* it declares block FP8; a checkpoint's tensors still decide their own formats */
+
+    residual_config residual;
+    kda_config kda;
+    mla_config mla;
+    indexer_config indexer;
+    moe_config moe;
+    generation_config generation;
+
+    int32_t n_layers;
+    int32_t n_mtp_layers; /* declared to follow the others; not run */
+    layer_config layers[MAX_LAYERS];
+} model_config;
+
+/* Reads FOLDER/config.json, and FOLDER/generation_config.json if there is one. Absent fields take the
+ * defaults of transformers. A setting whose arithmetic glim lacks is an error that names it. */
+bool config_read(model_config *config, const char *folder, error *err);
+
+/* The same, from the text of a config.json alone. */
+bool config_parse(model_config *config, span json, error *err);
+
+/* As config.json spells it. */
+const char *architecture_name(architecture which);

@@ -1,0 +1,92 @@
+/* A model's weights as the forward pass reads them, and the two steps that bring them to a device:
+ * describing, which touches no weight, and loading. Pointers are device memory, and null until loaded;
+ * parts that a layer lacks stay zero. Matrix shapes are [outputs, inputs]. */
+#pragma once
+
+#include "model/config.h"
+#include "ops/dispatch.h"
+
+/* What makes a block's input from the residual. With one stream there is only `norm`. */
+typedef struct {
+    const float *norm;  /* [hidden] */
+    matrix projection;  /* [2 n_streams + n_streams^2, n_streams * hidden] */
+    const float *scale; /* [3] */
+    const float *base;  /* [projection.n_out] */
+} mix_weights;
+
+/* c = n_heads * head_dim */
+typedef struct {
+    matrix q, k, v;          /* [c, hidden] */
+    matrix forget_a, gate_a; /* [head_dim, hidden] */
+    matrix forget_b, gate_b; /* [c, head_dim] */
+    matrix beta;             /* [n_heads, hidden] */
+    matrix out;              /* [hidden, c] */
+    const float *taps;       /* [3 c, n_taps]: of q, then k, then v */
+    const float *a_log;      /* [n_heads] */
+    const float *dt_bias;    /* [c] */
+    const float *norm;       /* [head_dim] */
+} kda_weights;
+
+typedef struct {
+    matrix q_a;           /* [q_rank, hidden] */
+    matrix q_b;           /* [n_heads * (nope_dim + rope_dim), q_rank] */
+    matrix kv_a;          /* [kv_rank + rope_dim, hidden] */
+    matrix k_up;          /* [n_heads * kv_rank, nope_dim], in the activation type */
+    matrix v_up;          /* [n_heads * v_dim, kv_rank], in the activation type */
+    matrix out;           /* [hidden, n_heads * v_dim] */
+    const float *q_norm;  /* [q_rank] */
+    const float *kv_norm; /* [kv_rank] */
+} mla_weights;
+
+typedef struct {
+    matrix query;                  /* [n_heads * head_dim, q_rank] */
+    matrix key;                    /* [head_dim, hidden] */
+    matrix head_weights;           /* [n_heads, hidden] */
+    const float *norm, *norm_bias; /* [head_dim] */
+    matrix pool_gate;              /* [head_dim, hidden]; Flash only, and of no effect in pools of 1 */
+    const float *pool_bias;        /* [pool, head_dim]; likewise */
+} indexer_weights;
+
+typedef struct {
+    matrix gate, up; /* [width, hidden] */
+    matrix down;     /* [hidden, width] */
+} mlp_weights;
+
+typedef struct {
+    matrix router;            /* [n_experts, hidden] */
+    const float *router_bias; /* [n_experts] */
+    expert_matrices gate, up, down;
+} moe_weights;
+
+typedef struct {
+    mix_weights before_mixer;
+    kda_weights kda;
+    mla_weights mla;
+    indexer_weights indexer;
+    mix_weights before_feed_forward;
+    mlp_weights mlp; /* the dense block, or the shared expert */
+    moe_weights moe;
+} layer_weights;
+
+typedef struct {
+    matrix embedding;              /* [vocab, hidden]; never FP8 */
+    matrix head;                   /* [vocab, hidden]; the embedding itself when they are tied */
+    const float *final_norm;       /* [hidden] */
+    const float *rope_frequencies; /* [rope_dim / 2]; null without RoPE */
+    layer_weights *layers;         /* [n_layers], in host memory */
+    size_t device_bytes;           /* what loading allocates */
+    struct weights_source *source; /* private */
+} model_weights;
+
+/* Checks the name, type and shape of every tensor in the folder's checkpoint, logs what becomes of them,
+ * and returns formats and shapes without data. A null folder describes dummy weights, which need only the
+ * config. The config is copied. */
+model_weights *weights_describe(const model_config *config, const char *folder, dtype activations,
+                                error *err);
+
+/* Allocates device_bytes on the dispatcher's device, fills them, sets the pointers, and waits. Call it
+ * once; after a failure the weights can only be freed. The device must outlive them. */
+bool weights_load(model_weights *weights, dispatcher *ops, error *err);
+
+/* Accepts null, and weights that were never loaded. */
+void weights_free(model_weights *weights);
