@@ -1,0 +1,87 @@
+/* Runs each operation on the kernel of highest priority that fits its arguments.
+ *
+ * A dispatcher is planned, then given its memory, then run:
+ *
+ *     dispatcher_begin_planning(d);
+ *     dispatcher_plan_rows(d, max_rows, pass, user);
+ *     if (!dispatcher_end_planning(d, err) || !dispatcher_allocate(d, err))
+ *         ...
+ *
+ * One thread at a time uses it. */
+#pragma once
+
+#include "ops/kernel.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct dispatcher dispatcher;
+
+/* Borrows the device, which must outlive it. */
+dispatcher *dispatcher_create(device *dev, dtype activations);
+void dispatcher_free(dispatcher *d);
+
+const char *op_name(op_id op);
+
+/* A pure function of the arguments' counts and formats. Null, with each kernel's reason, if none fits. */
+const kernel *dispatcher_choose(const dispatcher *d, op_id op, const void *args, error *err);
+
+/* Queues one operation on the device; one of no rows does nothing. Outside planning, arguments that no
+ * kernel fits, or that need more scratch than was planned, are a broken invariant. */
+void dispatcher_run(dispatcher *d, op_id op, const void *args);
+
+#define OP_FUNCTION(ID, name)                                                                                \
+    static inline void op_##name(dispatcher *d, const name##_args *args)                                     \
+    {                                                                                                        \
+        dispatcher_run(d, OP_##ID, args);                                                                    \
+    }
+FOR_EACH_OP(OP_FUNCTION)
+#undef OP_FUNCTION
+
+/* ---- Planning ---- */
+
+/* Until dispatcher_end_planning(), operations are recorded and not run, so their pointers may be null.
+ * Planning again adds to the plan. */
+void dispatcher_begin_planning(dispatcher *d);
+
+/* Calls `pass` for enough row counts to stand for all from 1 to max_rows: each up to 1024, a spread
+ * beyond, and each one between two of the spread whose kernels differ. `pass` issues the operations of
+ * every kind of batch that has that many rows, with as many sequences and as long a context as it may. */
+void dispatcher_plan_rows(dispatcher *d, int32_t max_rows, void (*pass)(void *user, int32_t n_rows),
+                          void *user);
+
+/* Fails if some operation had no kernel. */
+bool dispatcher_end_planning(dispatcher *d, error *err);
+
+/* Logs a line for each planned operation: its kernels, and the row counts that each one takes. */
+void dispatcher_log_plan(const dispatcher *d);
+
+/* The device memory that dispatcher_allocate() takes for the plan so far. */
+size_t dispatcher_planned_bytes(const dispatcher *d);
+
+/* Allocates scratch and counters, in place of any earlier ones. Only op_fill() works before this. */
+bool dispatcher_allocate(dispatcher *d, error *err);
+
+/* ---- Profiling ---- */
+
+typedef struct {
+    const kernel *kernel;
+    int64_t n_calls;
+    double seconds;
+} kernel_time;
+
+typedef struct {
+    const kernel_time *times; /* of each kernel that ran, slowest first; valid until the next profile */
+    int32_t n_times;
+} op_profile;
+
+/* Until dispatcher_end_profiling(), each operation runs between two events. Not for use inside a graph. */
+void dispatcher_begin_profiling(dispatcher *d);
+
+/* Waits for the device, and fails if it has. */
+bool dispatcher_end_profiling(dispatcher *d, op_profile *profile, error *err);
+
+#ifdef __cplusplus
+}
+#endif

@@ -1,0 +1,52 @@
+/* The one description of a sequence's state: what each layer keeps in a page and in a slot.
+ * Whatever allocates, reads or copies state takes its sizes from here. */
+#pragma once
+
+#include "ops/ops.h"
+
+typedef enum {
+    STATE_LATENTS,      /* in pages */
+    STATE_INDEX_KEYS,   /* in pages */
+    STATE_OPEN_POOL,    /* in slots */
+    STATE_KDA_MATRICES, /* in slots */
+    STATE_KDA_HISTORY,  /* in slots */
+    N_STATE_KINDS
+} state_kind;
+
+/* What decides one layer's state. The members of a part that the layer lacks are 0. */
+typedef struct {
+    int32_t latent_width; /* with the rotary key */
+    int32_t index_width, index_pool;
+    int32_t kda_heads, kda_head_dim, kda_taps;
+} layer_shape;
+
+/* One kind of state of one layer, in one page or slot. */
+typedef struct {
+    bool is_paged;
+    int32_t n_rows, row_bytes;
+    int64_t bytes;  /* with padding; 0 if the layer lacks it */
+    int64_t offset; /* the bytes of all earlier components of a page, or of a slot */
+} state_component;
+
+typedef struct {
+    dtype type;
+    int64_t page_bytes; /* all that PAGE_TOKENS tokens take, over all layers; may be 0 */
+    int64_t slot_bytes; /* all that a sequence takes besides; may be 0 */
+    int32_t n_layers;
+    state_component components[][N_STATE_KINDS]; /* [n_layers] */
+} state_layout;
+
+/* Release it with free(). */
+state_layout *state_layout_create(dtype type, const layer_shape *layers, int32_t n_layers);
+
+/* Borrowed device memory, which needs no clearing. Each component's pages lie together, as do its slots,
+ * so that the scattered reads of one layer stay within few of the device's address translations. */
+typedef struct {
+    const state_layout *layout;
+    uint8_t *pages; /* n_pages * layout->page_bytes; null while planning */
+    uint8_t *slots; /* n_slots * layout->slot_bytes; null while planning */
+    int32_t n_pages, n_slots;
+} state_memory;
+
+paged_view state_paged_view(const state_memory *memory, int32_t layer, state_kind kind);
+slot_view state_slot_view(const state_memory *memory, int32_t layer, state_kind kind);
