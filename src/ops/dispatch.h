@@ -21,6 +21,8 @@ typedef struct dispatcher dispatcher;
 /* Borrows the device, which must outlive it. */
 dispatcher *dispatcher_create(device *dev, dtype activations);
 void dispatcher_free(dispatcher *d);
+device *dispatcher_device(const dispatcher *d);
+dtype dispatcher_activations(const dispatcher *d);
 
 const char *op_name(op_id op);
 

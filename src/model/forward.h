@@ -1,0 +1,37 @@
+/* The forward pass of both architectures, on any back end, and the workspace that holds its activations.
+ *
+ * Calls only queue operations: they neither allocate nor wait, so a graph can capture them. While the
+ * dispatcher is planning, all device pointers may be null, and so may be the weights' and the workspace. */
+#pragma once
+
+#include "model/weights.h"
+#include "state/layout.h"
+
+/* What a sequence of this model keeps. Release it with free(). */
+state_layout *model_state_layout(const model_config *config, dtype activations);
+
+typedef struct network network;
+
+/* Borrows its arguments, and allocates nothing on the device. */
+network *network_create(const model_config *config, const model_weights *weights, dispatcher *ops,
+                        int32_t max_rows, int32_t max_logit_rows);
+void network_free(network *net);
+
+/* What network_allocate() takes on the device. */
+size_t network_workspace_bytes(const network *net);
+bool network_allocate(network *net, error *err);
+
+typedef struct {
+    batch_view batch;           /* at most max_rows rows */
+    const int32_t *tokens;      /* as in embed_args */
+    const int32_t *slot_tokens; /* likewise */
+    state_memory state;         /* laid out by model_state_layout() */
+} forward_input;
+
+/* Runs the batch through every layer, which advances its sequences' state. */
+void network_forward(network *net, const forward_input *input);
+
+/* F32 [n_rows, vocab_size] on the device, for at most max_logit_rows rows of the latest forward pass,
+ * listed in device memory. It may be called any number of times after one pass. The result always has the
+ * same address, and lasts until the next call of either function. */
+const float *network_logits(network *net, const int32_t *rows, int32_t n_rows);

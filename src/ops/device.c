@@ -1,0 +1,142 @@
+/* Chooses a back end, and passes each call of device.h to it. */
+#include "ops/backend.h"
+#include "ops/gpu_probe.h"
+
+device *device_open(device_kind kind, error *err)
+{
+    if (kind == DEVICE_CPU)
+        return cpu_device_open();
+
+    bool saw_gpu = false;
+    device *gpu = gpu_device_open(&saw_gpu, err);
+    if (gpu)
+        return gpu;
+
+    gpu_sighting sighting;
+    if (!saw_gpu && gpu_probe(&sighting)) {
+        saw_gpu = true;
+        error_prefix(err, "cannot use %s", sighting.name);
+    }
+    if (kind != DEVICE_AUTO)
+        return NULL;
+    if (!saw_gpu)
+        return cpu_device_open();
+
+    error cause = *err;
+    fail(err, "%s; pass --device cpu to run without the GPU", cause.message);
+    return NULL;
+}
+
+void device_close(device *d)
+{
+    if (d)
+        d->backend->close(d);
+}
+
+const device_info *device_describe(const device *d)
+{
+    return &d->info;
+}
+
+void *device_stream(const device *d)
+{
+    return d->stream;
+}
+
+size_t device_free_bytes(device *d)
+{
+    return d->backend->free_bytes(d);
+}
+
+void *device_alloc(device *d, size_t n_bytes, error *err)
+{
+    return d->backend->alloc(d, MAX(n_bytes, 1), err);
+}
+
+void device_free(device *d, void *memory)
+{
+    if (memory)
+        d->backend->free(d, memory);
+}
+
+void *device_alloc_host(device *d, size_t n_bytes, error *err)
+{
+    return d->backend->alloc_host(d, MAX(n_bytes, 1), err);
+}
+
+void device_free_host(device *d, void *memory)
+{
+    if (memory)
+        d->backend->free_host(d, memory);
+}
+
+void device_upload(device *d, void *to, const void *from_host, size_t n_bytes)
+{
+    if (n_bytes > 0)
+        d->backend->upload(d, to, from_host, n_bytes);
+}
+
+void device_download(device *d, void *to_host, const void *from, size_t n_bytes)
+{
+    if (n_bytes > 0)
+        d->backend->download(d, to_host, from, n_bytes);
+}
+
+void device_set_bytes(device *d, void *to, uint8_t value, size_t n_bytes)
+{
+    if (n_bytes > 0)
+        d->backend->set_bytes(d, to, value, n_bytes);
+}
+
+bool device_wait(device *d, error *err)
+{
+    return d->backend->wait(d, err);
+}
+
+device_event *device_event_create(device *d)
+{
+    return d->backend->event_create(d);
+}
+
+void device_event_free(device *d, device_event *event)
+{
+    if (event)
+        d->backend->event_free(d, event);
+}
+
+void device_event_record(device *d, device_event *event)
+{
+    d->backend->event_record(d, event);
+}
+
+bool device_event_wait(device *d, device_event *event, error *err)
+{
+    return d->backend->event_wait(d, event, err);
+}
+
+double device_event_seconds(device *d, device_event *start, device_event *end)
+{
+    return d->backend->event_seconds(d, start, end);
+}
+
+void device_graph_begin(device *d)
+{
+    INVARIANT(d->backend->graph_begin);
+    d->backend->graph_begin(d);
+}
+
+device_graph *device_graph_end(device *d, error *err)
+{
+    return d->backend->graph_end(d, err);
+}
+
+void device_graph_launch(device *d, device_graph *graph)
+{
+    d->backend->graph_launch(d, graph);
+}
+
+void device_graph_free(device *d, device_graph *graph)
+{
+    if (graph)
+        d->backend->graph_free(d, graph);
+}

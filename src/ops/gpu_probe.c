@@ -1,0 +1,75 @@
+#include "ops/gpu_probe.h"
+
+#include "base/buffer.h"
+#include "base/common.h"
+
+#include <dlfcn.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { MAX_AMD_NODES = 256, MAX_PROPERTIES_BYTES = 1 << 16 };
+
+/* The driver applies CUDA_VISIBLE_DEVICES itself. It stays loaded, since it may have started threads. */
+static bool probe_nvidia(gpu_sighting *sighting)
+{
+    void *driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL);
+    if (!driver)
+        return false;
+    int (*init)(unsigned flags) = dlsym(driver, "cuInit");
+    int (*get_device)(int *handle, int ordinal) = dlsym(driver, "cuDeviceGet");
+    int (*get_name)(char *name, int n_bytes, int handle) = dlsym(driver, "cuDeviceGetName");
+    int handle = 0;
+    return init && get_device && get_name && init(0) == 0 && get_device(&handle, 0) == 0 &&
+           get_name(sighting->name, sizeof sighting->name, handle) == 0;
+}
+
+static bool amd_is_hidden(void)
+{
+    static const char *const variables[] = {"CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES",
+                                            "ROCR_VISIBLE_DEVICES"};
+    for (size_t i = 0; i < COUNT_OF(variables); i++) {
+        const char *visible = getenv(variables[i]);
+        if (visible && (visible[0] == '\0' || visible[0] == '-'))
+            return true;
+    }
+    return false;
+}
+
+/* 90402 for gfx942; 0 for a node that is a CPU, or absent. */
+static long amd_node_version(const char *nodes_folder, int node)
+{
+    static const char key[] = "gfx_target_version ";
+    buffer path = {0}, properties = {0};
+    error unreadable;
+    buffer_printf(&path, "%s/%d/properties", nodes_folder, node);
+    bool is_read = buffer_read_file(&properties, path.data, MAX_PROPERTIES_BYTES, &unreadable);
+    const char *line = is_read ? strstr(buffer_span(&properties).data, key) : NULL;
+    long version = line ? strtol(line + strlen(key), NULL, 10) : 0;
+    buffer_free(&path);
+    buffer_free(&properties);
+    return version;
+}
+
+bool gpu_probe_amd(const char *nodes_folder, gpu_sighting *sighting)
+{
+    if (amd_is_hidden())
+        return false;
+    for (int node = 0; node < MAX_AMD_NODES; node++) {
+        long version = amd_node_version(nodes_folder, node);
+        if (version > 0) {
+            snprintf(sighting->name, sizeof sighting->name, "AMD gfx%ld%lx%lx", version / 10000,
+                     version / 100 % 100, version % 100);
+            return true;
+        }
+    }
+    return false;
+}
+
+bool gpu_probe(gpu_sighting *sighting)
+{
+    /* A container sees its host's nodes whether or not it was given the device. */
+    return probe_nvidia(sighting) ||
+           (access("/dev/kfd", F_OK) == 0 && gpu_probe_amd("/sys/class/kfd/kfd/topology/nodes", sighting));
+}
