@@ -1,0 +1,45 @@
+/* The command line. One table of options yields parsing, defaults and help, in vLLM's spellings. */
+#pragma once
+
+#include "base/error.h"
+#include "glim.h"
+
+#include <stdio.h>
+
+/* Bits, so that an option can name the commands that take it. */
+typedef enum { COMMAND_SERVE = 1, COMMAND_CHAT = 2, COMMAND_BENCH = 4 } command_id;
+
+typedef struct {
+    const char **words;
+    size_t count;
+} word_list;
+
+/* What the options say. Its text is borrowed from the arguments. */
+typedef struct {
+    glim_options engine;
+    bool help;
+
+    const char *host;
+    int32_t port;
+    word_list served_model_names;
+    bool disable_access_log;
+
+    const char *system_prompt, *reasoning_effort;
+    double temperature; /* NaN for the checkpoint's */
+} settings;
+
+typedef struct {
+    command_id id;
+    const char *name;
+    const char *operand; /* the option that a bare argument sets */
+    bool needs_operand;
+    const char *summary;
+    bool (*run)(const settings *s, error *err);
+} command;
+
+/* Reads the arguments that follow the command's name. In their array, `--a=v` is replaced by `v`. */
+bool options_parse(const command *c, word_list arguments, settings *s, error *err);
+
+/* Prints "glim NAME OPERAND", and returns its width. */
+int options_print_synopsis(const command *c, FILE *out);
+void options_print_help(const command *c, FILE *out);
