@@ -22,6 +22,18 @@ DEVICE float lanes_max(float value)
     return value;
 }
 
+/* The sum over this lane and those before it. */
+DEVICE int lanes_running_sum(int value)
+{
+    int lane = threadIdx.x % LANES;
+#pragma unroll
+    for (int distance = 1; distance < LANES; distance *= 2) {
+        int earlier = shuffle(value, (lane - distance) & (LANES - 1));
+        value += lane >= distance ? earlier : 0;
+    }
+    return value;
+}
+
 /* Every thread gets the sum. `partials` is shared memory with a float for each warp; a barrier must
  * come before it is used again. */
 DEVICE float block_sum(float value, float *partials)

@@ -56,6 +56,8 @@ DEVICE T shuffle_xor(T value, int mask)
     return __shfl_xor_sync(~0U, value, mask);
 }
 
+/* CUDA's headers keep the name for a retired function. */
+#define ballot lanes_ballot
 DEVICE uint64_t ballot(bool vote)
 {
     return __ballot_sync(~0U, vote);
