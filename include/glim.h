@@ -46,7 +46,7 @@ typedef struct {
     double gpu_memory_utilization;  /* the share of a GPU's memory for everything; by default 0.9 */
     bool enforce_eager;             /* no CUDA graphs */
     int32_t num_pages;              /* pages of 64 tokens in the cache, in place of as many as fit */
-    uint64_t seed;                  /* of dummy weights, and of requests that bring no seed */
+    uint64_t seed;                  /* decides the seeds of requests that bring none */
 } glim_options;
 
 /* Loads the model, logs the kernels and the memory plan, and starts the thread. Null on failure. */
@@ -139,11 +139,11 @@ typedef void glim_callback(void *user, const glim_event *event);
 typedef uint64_t glim_request_id;
 
 /* Whether the request is one that glim_submit() takes. The error says what is wrong with it. */
-bool glim_validate(const glim_engine *engine, const glim_request *request, glim_error *err);
+bool glim_validate(const glim_engine *engine, const glim_request *asked, glim_error *err);
 
 /* Copies and queues the request. Its events, which may begin before this returns, end with exactly one
  * that is final; on a failed engine that is an error. Returns 0, and sends no event, if it is invalid. */
-glim_request_id glim_submit(glim_engine *engine, const glim_request *request, glim_callback *callback,
+glim_request_id glim_submit(glim_engine *engine, const glim_request *asked, glim_callback *callback,
                             void *user, glim_error *err);
 
 /* Ends the request at the next step. Its final event still comes. Harmless if it has already ended. */

@@ -1,0 +1,118 @@
+#include "engine/batch.h"
+
+#include "base/error.h"
+
+enum { ARRAY_ALIGNMENT = 16 };
+
+static void *next_array(uint8_t *block, size_t *n_bytes, int32_t count, size_t item_bytes)
+{
+    size_t start = ROUND_UP(*n_bytes, ARRAY_ALIGNMENT);
+    *n_bytes = start + (size_t)count * item_bytes;
+    return block ? block + start : NULL;
+}
+
+batch batch_at(void *block, batch_counts counts)
+{
+    batch b = {.counts = counts, .n_bytes = sizeof counts};
+    b.requests = next_array(block, &b.n_bytes, counts.n_outputs, sizeof *b.requests);
+    b.output_rows = next_array(block, &b.n_bytes, counts.n_outputs, sizeof *b.output_rows);
+    b.seqs = next_array(block, &b.n_bytes, counts.n_seqs, sizeof *b.seqs);
+    b.rows = next_array(block, &b.n_bytes, counts.n_rows, sizeof *b.rows);
+    b.tokens = next_array(block, &b.n_bytes, counts.n_rows, sizeof *b.tokens);
+    b.pages = next_array(block, &b.n_bytes, counts.n_pages, sizeof *b.pages);
+    return b;
+}
+
+size_t batch_bytes(batch_counts counts)
+{
+    return batch_at(NULL, counts).n_bytes;
+}
+
+batch_view batch_view_of(const batch *b)
+{
+    return (batch_view){
+        .n_rows = b->counts.n_rows,
+        .n_seqs = b->counts.n_seqs,
+        .n_generating = b->counts.n_generating,
+        .max_length = b->counts.max_length,
+        .seqs = b->seqs,
+        .rows = b->rows,
+        .pages = b->pages,
+    };
+}
+
+static batch_counts count_step(const step *planned, int32_t n_padding)
+{
+    batch_counts counts = {
+        .n_rows = planned->n_rows + n_padding,
+        .n_seqs = planned->n_items + n_padding,
+        .n_generating = planned->n_generating + n_padding,
+        .max_length = 1,
+        .n_outputs = planned->n_outputs + n_padding,
+    };
+    for (int32_t i = 0; i < planned->n_items; i++) {
+        int32_t length = planned->items[i].position + planned->items[i].n_rows;
+        counts.max_length = MAX(counts.max_length, length);
+        counts.n_pages += pages_for(length);
+    }
+    return counts;
+}
+
+/* What the logits of the row before `position` are for. */
+static sample_request request_for(const sequence *seq, int32_t position)
+{
+    if (position < seq->n_prompt)
+        return (sample_request){.position = position,
+                                .slot = NO_SLOT,
+                                .token = seq->tokens[position],
+                                .n_top = seq->prompt_n_top,
+                                .top_p = 1};
+    sample_request request = seq->sampling;
+    request.position = position;
+    request.slot = seq->slot;
+    request.token = SAMPLE_TOKEN;
+    return request;
+}
+
+/* `done` counts what has been written so far. */
+static void write_item(const batch *b, batch_counts *done, const step_item *item)
+{
+    const sequence *seq = item->seq;
+    int32_t end = item->position + item->n_rows;
+    b->seqs[done->n_seqs] = (batch_seq){done->n_rows, item->n_rows, item->position, seq->slot};
+    for (int32_t position = item->position; position < end; position++) {
+        int32_t row = done->n_rows++;
+        b->rows[row] = (batch_row){done->n_seqs, position, seq->slot, done->n_pages};
+        b->tokens[row] = position < seq->n_known ? seq->tokens[position] : TOKEN_FROM_SLOT;
+        if (position >= end - item->n_outputs) {
+            b->output_rows[done->n_outputs] = row;
+            b->requests[done->n_outputs++] = request_for(seq, position + 1);
+        }
+    }
+    memcpy(b->pages + done->n_pages, seq->pages, (size_t)pages_for(end) * sizeof *b->pages);
+    done->n_pages += pages_for(end);
+    done->n_seqs++;
+}
+
+static void write_padding(const batch *b, int32_t row)
+{
+    b->seqs[row] = (batch_seq){.first_row = row, .n_rows = 1, .slot = NO_SLOT};
+    b->rows[row] = (batch_row){.seq = row, .slot = NO_SLOT};
+    b->tokens[row] = 0;
+    b->output_rows[row] = row;
+    b->requests[row] =
+        (sample_request){.slot = NO_SLOT, .token = SAMPLE_TOKEN, .n_top = NO_LOGPROBS, .top_p = 1};
+}
+
+batch batch_write(void *block, const step *planned, int32_t n_padding)
+{
+    INVARIANT(n_padding == 0 || planned->n_generating == planned->n_items);
+    batch b = batch_at(block, count_step(planned, n_padding));
+    memcpy(block, &b.counts, sizeof b.counts);
+    batch_counts done = {0};
+    for (int32_t i = 0; i < planned->n_items; i++)
+        write_item(&b, &done, &planned->items[i]);
+    for (int32_t row = done.n_rows; row < b.counts.n_rows; row++)
+        write_padding(&b, row);
+    return b;
+}

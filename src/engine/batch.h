@@ -1,0 +1,32 @@
+/* A step as plain data in one block: its counts, then its arrays, with no pointer inside.
+ * One copy takes it to the device, and it is all that running the step needs. */
+#pragma once
+
+#include "engine/scheduler.h"
+
+typedef struct {
+    int32_t n_rows, n_seqs, n_generating, max_length; /* as in batch_view */
+    int32_t n_outputs;                                /* rows whose logits are wanted */
+    int32_t n_pages;
+} batch_counts;
+
+/* Where a block's arrays are. Only n_bytes depends on n_pages, so a graph can keep the pointers. */
+typedef struct {
+    batch_counts counts;
+    sample_request *requests; /* [n_outputs] */
+    int32_t *output_rows;     /* [n_outputs] */
+    batch_seq *seqs;          /* [n_seqs] */
+    batch_row *rows;          /* [n_rows] */
+    int32_t *tokens;          /* [n_rows] */
+    int32_t *pages;           /* [n_pages] */
+    size_t n_bytes;
+} batch;
+
+size_t batch_bytes(batch_counts counts);
+/* Reads nothing, so the block may be device memory. */
+batch batch_at(void *block, batch_counts counts);
+batch_view batch_view_of(const batch *b);
+
+/* Writes a step that has just been planned, with its outputs in the order of its items. If every sequence
+ * in it is generating, n_padding rows may follow, each a sequence with an output to be ignored. */
+batch batch_write(void *block, const step *planned, int32_t n_padding);

@@ -1,0 +1,12 @@
+/* What the benchmark and the tests need of an engine beyond glim.h. */
+#pragma once
+
+#include "engine/loaded_model.h"
+
+device *engine_open_device(glim_device which, error *err);
+
+/* glim_open() on a device that is already open, and must outlive the engine. Ignores options->device. */
+glim_engine *engine_open(device *dev, const glim_options *options, error *err);
+
+/* Its dispatcher and runner belong to the engine's thread, so only callbacks may use them. */
+const loaded_model *engine_model(const glim_engine *engine);

@@ -1,0 +1,139 @@
+#include "engine/loaded_model.h"
+
+#include "base/log.h"
+
+static const double DEFAULT_UTILIZATION = 0.9;
+/* A GPU needs large steps to be busy. A CPU gains nothing from them, and would keep streams waiting. */
+static const runner_limits GPU_DEFAULTS = {.max_rows = 8192, .max_seqs = 256};
+static const runner_limits CPU_DEFAULTS = {.max_rows = 1024, .max_seqs = 32};
+
+static bool check_options(const glim_options *options, error *err)
+{
+    if (!options->model == !options->config_json)
+        return fail(err, "give either a model's folder or the text of its config");
+    if (options->config_json && !(options->load_format == GLIM_LOAD_DUMMY && options->skip_tokenizer))
+        return fail(err, "a config alone needs dummy weights and no tokenizer");
+    if (options->max_model_len < 0 || options->max_num_seqs < 0 || options->max_num_batched_tokens < 0 ||
+        options->num_pages < 0)
+        return fail(err, "no limit on tokens, sequences or pages may be negative");
+    if (!(options->gpu_memory_utilization >= 0 && options->gpu_memory_utilization <= 1))
+        return fail(err, "gpu_memory_utilization must be from 0 to 1, not %g",
+                    options->gpu_memory_utilization);
+    return true;
+}
+
+static bool read_config(model_config *config, const glim_options *options, error *err)
+{
+    if (options->model ? !config_read(config, options->model, err)
+                       : !config_parse(config, span_of(options->config_json), err))
+        return false;
+    if (options->max_model_len > config->max_positions)
+        return fail(err, "max_model_len is %d, but the model has only %d positions", options->max_model_len,
+                    config->max_positions);
+    return true;
+}
+
+static bool open_tokenizer(loaded_model *model, const glim_options *options, error *err)
+{
+    if (options->skip_tokenizer)
+        return true;
+    buffer path = {0};
+    buffer_printf(&path, "%s/tokenizer.json", options->model);
+    model->tokenizer = tokenizer_open(path.data, err);
+    buffer_free(&path);
+    return model->tokenizer != NULL;
+}
+
+static runner_limits settle_limits(const glim_options *options, const model_config *config, device_kind kind)
+{
+    runner_limits limits = kind == DEVICE_CPU ? CPU_DEFAULTS : GPU_DEFAULTS;
+    limits.max_length = options->max_model_len > 0 ? options->max_model_len : config->max_positions;
+    if (options->max_num_seqs > 0)
+        limits.max_seqs = options->max_num_seqs;
+    limits.max_rows = options->max_num_batched_tokens > 0 ? options->max_num_batched_tokens
+                                                          : MAX(limits.max_rows, limits.max_seqs);
+    if (limits.max_seqs > limits.max_rows) {
+        log_warning("max_num_seqs is lowered from %d to %d, since each sequence needs a token in every step",
+                    limits.max_seqs, limits.max_rows);
+        limits.max_seqs = limits.max_rows;
+    }
+    return limits;
+}
+
+static const char *dtype_name(dtype type)
+{
+    return type == DTYPE_F32 ? "float32" : "bfloat16";
+}
+
+static bool make_plan(loaded_model *model, const glim_options *options, runner_limits limits, error *err)
+{
+    device *dev = dispatcher_device(model->ops);
+    const state_layout *layout = runner_state_layout(model->runner);
+    memory_needs needs = {
+        .weight_bytes = (int64_t)model->weights->device_bytes,
+        .working_bytes = (int64_t)runner_working_bytes(model->runner),
+        .page_bytes = layout->page_bytes,
+        .slot_bytes = layout->slot_bytes,
+        .max_positions = model->config.max_positions,
+        .n_slots = limits.max_seqs,
+        .max_length = options->max_model_len,
+        .n_pages = options->num_pages,
+    };
+    memory_supply supply = {
+        .device = *device_describe(dev),
+        .free_bytes = (int64_t)device_free_bytes(dev),
+        .utilization =
+            options->gpu_memory_utilization > 0 ? options->gpu_memory_utilization : DEFAULT_UTILIZATION,
+    };
+    if (!plan_memory(&model->plan, &needs, &supply, err))
+        return false;
+    dispatcher_log_plan(model->ops);
+    plan_log(&model->plan, &needs, dtype_name(layout->type));
+    return true;
+}
+
+bool model_load(loaded_model *model, device *dev, const glim_options *options, error *err)
+{
+    const model_config *config = &model->config;
+    const device_info *info = device_describe(dev);
+    dtype activations = options->dtype == GLIM_DTYPE_FLOAT32 ? DTYPE_F32 : DTYPE_BF16;
+    if (!check_options(options, err) || !read_config(&model->config, options, err))
+        return false;
+    log_info("%s with %d layers, in %s on %s", architecture_name(config->architecture), config->n_layers,
+             dtype_name(activations), info->name);
+
+    const char *checkpoint = options->load_format == GLIM_LOAD_DUMMY ? NULL : options->model;
+    model->weights = weights_describe(config, checkpoint, activations, err);
+    if (!model->weights)
+        return false;
+    runner_limits limits = settle_limits(options, config, info->kind);
+    model->ops = dispatcher_create(dev, activations);
+    model->runner = runner_create(config, model->weights, model->ops, limits, err);
+    if (!model->runner || !make_plan(model, options, limits, err) || !open_tokenizer(model, options, err))
+        return false;
+
+    if (!weights_load(model->weights, model->ops, err) || !runner_allocate(model->runner, &model->plan, err))
+        return false;
+    if (info->kind != DEVICE_CPU && !options->enforce_eager && !runner_capture_graphs(model->runner, err))
+        return false;
+
+    model->facts = (glim_model){
+        .architecture = architecture_name(config->architecture),
+        .device_name = info->name,
+        .vocab_size = config->vocab_size,
+        .max_model_len = model->plan.max_length,
+        .max_num_seqs = model->plan.n_slots,
+        .max_num_batched_tokens = limits.max_rows,
+        .sampling = {config->generation.temperature, config->generation.top_p, config->generation.top_k},
+        .tokenizer = model->tokenizer,
+    };
+    return true;
+}
+
+void model_unload(loaded_model *model)
+{
+    runner_free(model->runner);
+    weights_free(model->weights);
+    dispatcher_free(model->ops);
+    tokenizer_close(model->tokenizer);
+}

@@ -1,0 +1,38 @@
+/* Runs steps on the device, and owns the memory that they touch: activations, state, batches and results.
+ * All of it is allocated before the first step. One thread at a time uses a runner. */
+#pragma once
+
+#include "engine/scheduler.h"
+#include "model/forward.h"
+#include "model/plan.h"
+
+typedef struct runner runner;
+
+typedef struct {
+    int32_t max_rows, max_seqs, max_length;
+} runner_limits;
+
+/* Chooses kernels for every step within the limits, and allocates nothing on the device, so the weights
+ * need not be loaded yet. Borrows its arguments. */
+runner *runner_create(const model_config *config, const model_weights *weights, dispatcher *ops,
+                      runner_limits limits, error *err);
+/* Accepts null. */
+void runner_free(runner *r);
+
+const state_layout *runner_state_layout(const runner *r);
+/* What runner_allocate() takes on the device, besides pages and slots. */
+size_t runner_working_bytes(const runner *r);
+/* The plan must be within the limits. */
+bool runner_allocate(runner *r, const memory_plan *plan, error *err);
+
+/* Records steps of generating sequences as graphs, at a range of sizes. Such steps are then padded to the
+ * next size and replayed. GPUs only; the weights must be loaded. */
+bool runner_capture_graphs(runner *r, error *err);
+/* While they are paused, every operation goes through the dispatcher again. */
+void runner_pause_graphs(runner *r, bool is_paused);
+
+/* Queues a step that has just been planned, without waiting. One earlier step may be uncollected. */
+void runner_launch(runner *r, const step *planned);
+/* Waits for the oldest uncollected step, and returns its results, in the order of its items. They last
+ * until the next launch. Null if the device has failed. */
+const sample_result *runner_collect(runner *r, error *err);

@@ -1,0 +1,63 @@
+/* Decides which rows each step computes, and owns the pages and slots. It makes no device call.
+ *
+ * Sequences are served in order of arrival. Every running sequence that is generating gets a row, and
+ * pieces of prompts fill the rest of the step. A sequence is admitted with pages for all the tokens it has,
+ * so only generating can run out of them; the newest sequence then gives up its state, and later computes
+ * it again.
+ *
+ * A step is planned while the one before it is still running, so a sequence may be preempted or removed
+ * with a result on its way. That result is sound, because the device finishes a step before the next one
+ * reuses its pages: a preempted sequence takes it as usual, and a removed one has vanished from the step.
+ * Engine thread only. */
+#pragma once
+
+#include "engine/sequence.h"
+#include "state/pool.h"
+
+/* One sequence's rows in a step. The last n_outputs of them yield a result each. */
+typedef struct {
+    sequence *seq; /* null once removed */
+    int32_t position, n_rows;
+    int32_t n_outputs;
+} step_item;
+
+typedef struct {
+    step_item *items; /* those that are generating first, with one row each */
+    int32_t n_items, n_generating;
+    int32_t n_rows, n_outputs;
+} step;
+
+typedef struct {
+    int32_t max_rows; /* of a step; at least n_slots, so that no generating sequence has to wait */
+    int32_t n_slots, n_pages;
+} scheduler_limits;
+
+typedef struct {
+    sequence *first, *last;
+    int32_t length;
+} sequence_queue;
+
+typedef struct {
+    int32_t max_rows;
+    pool pages, slots;
+    sequence_queue running, waiting; /* oldest first; all that run are older than all that wait */
+    step steps[2];                   /* the latest two, in turn */
+    uint64_t n_steps, n_preemptions;
+} scheduler;
+
+void scheduler_init(scheduler *s, scheduler_limits limits);
+/* Accepts a zeroed scheduler. The sequences remain the caller's. */
+void scheduler_destroy(scheduler *s);
+
+/* Borrows the sequence until it is removed. It must have a row, and fit the pages when alone. */
+void scheduler_add(scheduler *s, sequence *seq);
+/* At any time: frees what it holds, and erases it from the steps whose results are still to come. */
+void scheduler_remove(scheduler *s, sequence *seq);
+/* Null if there is no such sequence. */
+sequence *scheduler_find(const scheduler *s, uint64_t id);
+/* Null if there is no sequence at all. */
+sequence *scheduler_oldest(const scheduler *s);
+
+/* The next step, or null if no row can be computed until a result comes or a sequence is added.
+ * The tokens of every step but the latest must have been appended to their sequences by now. */
+const step *scheduler_plan(scheduler *s);

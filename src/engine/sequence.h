@@ -1,0 +1,39 @@
+/* A request as the scheduler sees it: its tokens, how far they have been planned, and what it holds.
+ *
+ * The row at position p reads token p, and its logits score or choose token p + 1. The last token is
+ * therefore never read, and a sequence has at most max_length - 1 rows. */
+#pragma once
+
+#include "ops/ops.h"
+
+typedef struct sequence {
+    uint64_t id;
+    int32_t n_prompt;
+    int32_t max_length;      /* the prompt and the longest output */
+    sample_request sampling; /* for each generated token; the batch fills in position and slot */
+    int32_t prompt_n_top;    /* NO_LOGPROBS, or the prompt is scored, with so many alternatives */
+
+    int32_t *tokens; /* [max_length] */
+    int32_t n_known; /* tokens that the host has; the device may have chosen more */
+
+    /* The scheduler's own. */
+    int32_t n_computed; /* rows planned since the sequence was last admitted */
+    int32_t n_reached;  /* rows ever planned: those below it yield nothing when computed again */
+    int32_t slot;       /* NO_SLOT while waiting */
+    int32_t *pages, n_pages;
+    struct sequence *previous, *next;
+} sequence;
+
+/* Copies the prompt. The caller then sets id, sampling and prompt_n_top. */
+void sequence_init(sequence *seq, const int32_t *prompt, int32_t n_prompt, int32_t max_tokens);
+void sequence_destroy(sequence *seq);
+
+static inline int32_t sequence_max_rows(const sequence *seq)
+{
+    return seq->max_length - 1;
+}
+
+static inline int32_t pages_for(int32_t n_rows)
+{
+    return (int32_t)CEIL_DIV((int64_t)n_rows, PAGE_TOKENS);
+}

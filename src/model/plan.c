@@ -1,0 +1,122 @@
+#include "model/plan.h"
+
+#include "base/log.h"
+#include "ops/ops.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+
+/* What a GPU's driver takes for kernels' code, their stacks and graphs. */
+static const int64_t DRIVER_BYTES = (int64_t)512 << 20;
+/* Host memory is shared with everything else, so the cache takes little of it unless asked. */
+static const int64_t HOST_CACHE_BYTES = (int64_t)1 << 30;
+static const double HOST_UTILIZATION = 0.9;
+/* Slots are of no use without pages, so pages keep one part in so many of the room for both. */
+enum { PAGES_KEEP_ONE_IN = 4 };
+
+typedef struct {
+    char text[32];
+} size_text;
+
+static size_text in_units(int64_t n_bytes)
+{
+    size_text size;
+    bool is_large = n_bytes >= 1000000000;
+    snprintf(size.text, sizeof size.text, "%.1f %s", (double)n_bytes / (is_large ? 1e9 : 1e6),
+             is_large ? "GB" : "MB");
+    return size;
+}
+
+static int64_t usable_bytes(const memory_supply *supply)
+{
+    if (supply->device.kind == DEVICE_CPU)
+        return (int64_t)(HOST_UTILIZATION * (double)supply->free_bytes);
+    int64_t share = (int64_t)(supply->utilization * (double)supply->device.total_bytes);
+    return MAX(MIN(share, supply->free_bytes) - DRIVER_BYTES, 0);
+}
+
+static int64_t pages_of(int64_t n_tokens)
+{
+    return CEIL_DIV(n_tokens, PAGE_TOKENS);
+}
+
+static int64_t how_many_fit(int64_t room, int64_t item_bytes)
+{
+    return item_bytes > 0 ? MIN(room / item_bytes, INT32_MAX) : INT32_MAX;
+}
+
+static bool refuse(const memory_needs *needs, const memory_supply *supply, int64_t n_pages, error *err)
+{
+    int64_t fixed_bytes = needs->weight_bytes + needs->working_bytes + needs->slot_bytes;
+    int64_t state_bytes = needs->slot_bytes + n_pages * needs->page_bytes;
+    int64_t usable = usable_bytes(supply);
+    int64_t n_tokens = how_many_fit(usable - fixed_bytes, needs->page_bytes) * PAGE_TOKENS;
+
+    char limit[64] = "", advice[96] = "";
+    if (supply->device.kind != DEVICE_CPU)
+        snprintf(limit, sizeof limit, " at --gpu-memory-utilization %g", supply->utilization);
+    if (usable > fixed_bytes && n_tokens > 0)
+        snprintf(advice, sizeof advice, "; a context of %" PRId64 " tokens would fit", n_tokens);
+    return fail(err,
+                "not enough memory: the model needs %s (%s of weights, %s of working memory, and %s of state "
+                "for %" PRId64 " tokens), but %s has %s, of which %s is free and %s may be used%s%s",
+                in_units(needs->weight_bytes + needs->working_bytes + state_bytes).text,
+                in_units(needs->weight_bytes).text, in_units(needs->working_bytes).text,
+                in_units(state_bytes).text, n_pages * PAGE_TOKENS, supply->device.name,
+                in_units((int64_t)supply->device.total_bytes).text, in_units(supply->free_bytes).text,
+                in_units(usable).text, limit, advice);
+}
+
+bool plan_memory(memory_plan *plan, const memory_needs *needs, const memory_supply *supply, error *err)
+{
+    if (needs->n_pages > 0 && pages_of(needs->max_length) > needs->n_pages)
+        return fail(err, "a context of %d tokens needs %" PRId64 " pages, but the cache was given %d",
+                    needs->max_length, pages_of(needs->max_length), needs->n_pages);
+
+    int64_t usable = usable_bytes(supply);
+    int64_t room = usable - needs->weight_bytes - needs->working_bytes;
+    int64_t fewest_pages = needs->n_pages > 0 ? needs->n_pages : MAX(pages_of(needs->max_length), 1);
+    if (needs->slot_bytes + fewest_pages * needs->page_bytes > room)
+        return refuse(needs, supply, fewest_pages, err);
+
+    int32_t max_length = needs->max_length > 0 ? needs->max_length : needs->max_positions;
+    int64_t most_pages = needs->n_pages > 0 ? needs->n_pages : needs->n_slots * pages_of(max_length);
+    if (supply->device.kind == DEVICE_CPU)
+        most_pages = MIN(most_pages, MAX(how_many_fit(HOST_CACHE_BYTES, needs->page_bytes), fewest_pages));
+
+    int64_t kept_pages = MIN(how_many_fit(room / PAGES_KEEP_ONE_IN, needs->page_bytes), most_pages);
+    int64_t room_for_slots = room - MAX(kept_pages, fewest_pages) * needs->page_bytes;
+    int64_t n_slots = MIN(MAX(how_many_fit(room_for_slots, needs->slot_bytes), 1), needs->n_slots);
+    int64_t n_pages = MIN(how_many_fit(room - n_slots * needs->slot_bytes, needs->page_bytes), most_pages);
+
+    *plan = (memory_plan){
+        .n_slots = (int32_t)n_slots,
+        .n_pages = (int32_t)n_pages,
+        .max_length = (int32_t)MIN(max_length, n_pages * PAGE_TOKENS),
+        .total_bytes = needs->weight_bytes + needs->working_bytes + n_slots * needs->slot_bytes +
+                       n_pages * needs->page_bytes,
+        .usable_bytes = usable,
+    };
+    return true;
+}
+
+void plan_log(const memory_plan *plan, const memory_needs *needs, const char *cache_type)
+{
+    log_info("memory plan: %s of the %s that may be used", in_units(plan->total_bytes).text,
+             in_units(plan->usable_bytes).text);
+    log_info("  weights         %9s", in_units(needs->weight_bytes).text);
+    log_info("  working memory  %9s", in_units(needs->working_bytes).text);
+    log_info("  slots           %9s  for %d sequences", in_units(plan->n_slots * needs->slot_bytes).text,
+             plan->n_slots);
+    log_info("  cache           %9s  for %" PRId64 " tokens in %d pages; cache type %s",
+             in_units(plan->n_pages * needs->page_bytes).text, (int64_t)plan->n_pages * PAGE_TOKENS,
+             plan->n_pages, cache_type);
+    if (plan->n_slots < needs->n_slots)
+        log_warning("max_num_seqs is lowered from %d to %d, since each sequence holds %s of state",
+                    needs->n_slots, plan->n_slots, in_units(needs->slot_bytes).text);
+    if (needs->max_length == 0 && plan->max_length < needs->max_positions)
+        log_warning("max_model_len is %d, as much of the model's %d as the cache holds", plan->max_length,
+                    needs->max_positions);
+    else
+        log_info("max_model_len is %d", plan->max_length);
+}

@@ -1,0 +1,33 @@
+/* The memory plan: how a device's memory is divided between weights, working memory, slots and pages.
+ * It is arithmetic alone, done before any weight is read. */
+#pragma once
+
+#include "ops/device.h"
+
+typedef struct {
+    int64_t weight_bytes;
+    int64_t working_bytes; /* activations, kernels' scratch and the batch, for the largest step */
+    int64_t page_bytes, slot_bytes;
+    int32_t max_positions; /* the model's */
+    int32_t n_slots;       /* at most */
+    int32_t max_length;    /* 0 for as long as fits */
+    int32_t n_pages;       /* 0 for as many as fit and can be used */
+} memory_needs;
+
+typedef struct {
+    device_info device;
+    int64_t free_bytes;
+    double utilization; /* of a GPU's total */
+} memory_supply;
+
+typedef struct {
+    int32_t n_slots, n_pages;
+    int32_t max_length; /* one sequence of this length fits */
+    int64_t total_bytes, usable_bytes;
+} memory_plan;
+
+/* The error says how much is needed and how much there is. */
+bool plan_memory(memory_plan *plan, const memory_needs *needs, const memory_supply *supply, error *err);
+
+/* Logs the plan, and each limit that it had to lower. */
+void plan_log(const memory_plan *plan, const memory_needs *needs, const char *cache_type);
