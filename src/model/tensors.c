@@ -1,0 +1,307 @@
+/* The tensor table, and the list of tensors that it gives for a config. */
+#include "model/tensors.h"
+
+#include "model/weights.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+/* Where a tensor occurs. */
+typedef enum {
+    IN_MODEL,
+    IN_HEAD,
+    IN_LAYER,
+    IN_MHC,
+    IN_KDA,
+    IN_MLA,
+    IN_INDEXER,
+    IN_POOLS,
+    IN_DENSE,
+    IN_MOE,
+    IN_MTP,
+    N_SCOPES,
+} scope;
+
+typedef enum {
+    NO_SIZE,
+    ONE,
+    THREE,
+    VOCAB,
+    HIDDEN,
+    HIDDEN_2,
+    STREAMS,
+    MIXES,
+    KDA_HEADS,
+    KDA_HEAD,
+    KDA_ALL,
+    TAPS,
+    Q_RANK,
+    KV_RANK,
+    KV_ROW,
+    Q_ALL,
+    KV_ALL,
+    V_ALL,
+    IDX_HEADS,
+    IDX_HEAD,
+    IDX_ALL,
+    POOL,
+    DENSE,
+    EXPERTS,
+    ROUTED,
+    SHARED,
+    N_SIZES,
+} size_name;
+
+/* The official block-FP8 releases that quantise a matrix. */
+typedef enum { FP8_NEVER, FP8_DSA, FP8_BOTH } fp8_releases;
+
+typedef struct {
+    scope scope;
+    const char *name;
+    size_name shape[3];
+    tensor_keeping keeping;
+    size_t field;
+    fp8_releases fp8;
+    dummy_range dummy;
+} tensor_rule;
+
+#define TOP(member) offsetof(model_weights, member)
+#define AT(member) offsetof(layer_weights, member)
+
+/* clang-format off */
+
+/* Dummy blocks add little to the residual, so it stays near each token's own embedding: finite at any
+ * depth, and different enough between sequences to spread them over the experts. */
+#define UNIT   {0, 1}
+#define FAINT  {0, 0.05F}
+#define NORM   {1, 0.1F}
+
+static const tensor_rule rules[] = {
+{IN_MODEL,   "embed_tokens.weight",                 {VOCAB, HIDDEN},      KEEP_EMBEDDING, TOP(embedding),           FP8_NEVER, {0, 1.7F}},
+{IN_MODEL,   "norm.weight",                         {HIDDEN},             KEEP_FLOATS,    TOP(final_norm),          FP8_NEVER, NORM},
+{IN_HEAD,    HEAD_TENSOR,                           {VOCAB, HIDDEN},      KEEP_MATRIX,    TOP(head),                FP8_NEVER, UNIT},
+
+{IN_LAYER,   "input_layernorm.weight",              {HIDDEN},             KEEP_FLOATS,    AT(before_mixer.norm),              FP8_NEVER, NORM},
+{IN_LAYER,   "post_attention_layernorm.weight",     {HIDDEN},             KEEP_FLOATS,    AT(before_feed_forward.norm),       FP8_NEVER, NORM},
+{IN_MHC,     "hc_attn_fn",                          {MIXES, STREAMS},     KEEP_MATRIX,    AT(before_mixer.projection),        FP8_NEVER, UNIT},
+{IN_MHC,     "hc_attn_scale",                       {THREE},              KEEP_FLOATS,    AT(before_mixer.scale),             FP8_NEVER, {0.4F, 0.2F}},
+{IN_MHC,     "hc_attn_base",                        {MIXES},              KEEP_FLOATS,    AT(before_mixer.base),              FP8_NEVER, {0, 0.5F}},
+{IN_MHC,     "hc_ffn_fn",                           {MIXES, STREAMS},     KEEP_MATRIX,    AT(before_feed_forward.projection), FP8_NEVER, UNIT},
+{IN_MHC,     "hc_ffn_scale",                        {THREE},              KEEP_FLOATS,    AT(before_feed_forward.scale),      FP8_NEVER, {0.4F, 0.2F}},
+{IN_MHC,     "hc_ffn_base",                         {MIXES},              KEEP_FLOATS,    AT(before_feed_forward.base),       FP8_NEVER, {0, 0.5F}},
+
+{IN_KDA,     "self_attn.q_proj.weight",             {KDA_ALL, HIDDEN},    KEEP_MATRIX,    AT(kda.q),                FP8_NEVER, UNIT},
+{IN_KDA,     "self_attn.k_proj.weight",             {KDA_ALL, HIDDEN},    KEEP_MATRIX,    AT(kda.k),                FP8_NEVER, UNIT},
+{IN_KDA,     "self_attn.v_proj.weight",             {KDA_ALL, HIDDEN},    KEEP_MATRIX,    AT(kda.v),                FP8_NEVER, UNIT},
+{IN_KDA,     "self_attn.f_a_proj.weight",           {KDA_HEAD, HIDDEN},   KEEP_MATRIX,    AT(kda.forget_a),         FP8_NEVER, UNIT},
+{IN_KDA,     "self_attn.g_a_proj.weight",           {KDA_HEAD, HIDDEN},   KEEP_MATRIX,    AT(kda.gate_a),           FP8_NEVER, UNIT},
+{IN_KDA,     "self_attn.b_proj.weight",             {KDA_HEADS, HIDDEN},  KEEP_MATRIX,    AT(kda.beta),             FP8_NEVER, UNIT},
+{IN_KDA,     "self_attn.f_b_proj.weight",           {KDA_ALL, KDA_HEAD},  KEEP_MATRIX,    AT(kda.forget_b),         FP8_NEVER, UNIT},
+{IN_KDA,     "self_attn.g_b_proj.weight",           {KDA_ALL, KDA_HEAD},  KEEP_MATRIX,    AT(kda.gate_b),           FP8_NEVER, UNIT},
+{IN_KDA,     "self_attn.#_conv1d.weight",           {KDA_ALL, ONE, TAPS}, KEEP_TAPS,      AT(kda.taps),             FP8_NEVER, {0, 0.8F}},
+{IN_KDA,     "self_attn.A_log",                     {KDA_HEADS},          KEEP_FLOATS,    AT(kda.a_log),            FP8_NEVER, {0, 0.4F}},
+{IN_KDA,     "self_attn.dt_bias",                   {KDA_ALL},            KEEP_FLOATS,    AT(kda.dt_bias),          FP8_NEVER, {-3, 3}},
+{IN_KDA,     "self_attn.o_norm.weight",             {KDA_HEAD},           KEEP_FLOATS,    AT(kda.norm),             FP8_NEVER, NORM},
+{IN_KDA,     "self_attn.o_proj.weight",             {HIDDEN, KDA_ALL},    KEEP_MATRIX,    AT(kda.out),              FP8_NEVER, FAINT},
+
+{IN_MLA,     "self_attn.q_a_proj.weight",           {Q_RANK, HIDDEN},     KEEP_MATRIX,    AT(mla.q_a),              FP8_BOTH,  UNIT},
+{IN_MLA,     "self_attn.kv_a_proj_with_mqa.weight", {KV_ROW, HIDDEN},     KEEP_MATRIX,    AT(mla.kv_a),             FP8_BOTH,  UNIT},
+{IN_MLA,     "self_attn.q_a_layernorm.weight",      {Q_RANK},             KEEP_FLOATS,    AT(mla.q_norm),           FP8_NEVER, NORM},
+{IN_MLA,     "self_attn.kv_a_layernorm.weight",     {KV_RANK},            KEEP_FLOATS,    AT(mla.kv_norm),          FP8_NEVER, NORM},
+{IN_MLA,     "self_attn.q_b_proj.weight",           {Q_ALL, Q_RANK},      KEEP_MATRIX,    AT(mla.q_b),              FP8_BOTH,  UNIT},
+{IN_MLA,     "self_attn.kv_b_proj.weight",          {KV_ALL, KV_RANK},    KEEP_K_UP,      AT(mla.k_up),             FP8_DSA,   {0, 0.7F}},
+{IN_MLA,     "self_attn.kv_b_proj.weight",          {KV_ALL, KV_RANK},    KEEP_V_UP,      AT(mla.v_up),             FP8_DSA,   UNIT},
+{IN_MLA,     "self_attn.o_proj.weight",             {HIDDEN, V_ALL},      KEEP_MATRIX,    AT(mla.out),              FP8_BOTH,  FAINT},
+
+{IN_INDEXER, "self_attn.indexer.wq_b.weight",       {IDX_ALL, Q_RANK},    KEEP_MATRIX,    AT(indexer.query),        FP8_DSA,   UNIT},
+{IN_INDEXER, "self_attn.indexer.wk.weight",         {IDX_HEAD, HIDDEN},   KEEP_MATRIX,    AT(indexer.key),          FP8_DSA,   UNIT},
+{IN_INDEXER, "self_attn.indexer.weights_proj.weight", {IDX_HEADS, HIDDEN}, KEEP_MATRIX,   AT(indexer.head_weights), FP8_NEVER, UNIT},
+{IN_INDEXER, "self_attn.indexer.k_norm.weight",     {IDX_HEAD},           KEEP_FLOATS,    AT(indexer.norm),         FP8_NEVER, NORM},
+{IN_INDEXER, "self_attn.indexer.k_norm.bias",       {IDX_HEAD},           KEEP_FLOATS,    AT(indexer.norm_bias),    FP8_NEVER, {0, 0.1F}},
+{IN_POOLS,   "self_attn.indexer.index_kpool_compress_gate", {IDX_HEAD, HIDDEN}, KEEP_MATRIX, AT(indexer.pool_gate), FP8_NEVER, UNIT},
+{IN_POOLS,   "self_attn.indexer.index_kpool_compress_ape",  {POOL, IDX_HEAD},   KEEP_FLOATS, AT(indexer.pool_bias), FP8_NEVER, UNIT},
+
+{IN_DENSE,   "mlp.gate_proj.weight",                {DENSE, HIDDEN},      KEEP_MATRIX,    AT(mlp.gate),             FP8_BOTH,  UNIT},
+{IN_DENSE,   "mlp.up_proj.weight",                  {DENSE, HIDDEN},      KEEP_MATRIX,    AT(mlp.up),               FP8_BOTH,  UNIT},
+{IN_DENSE,   "mlp.down_proj.weight",                {HIDDEN, DENSE},      KEEP_MATRIX,    AT(mlp.down),             FP8_BOTH,  FAINT},
+
+{IN_MOE,     "mlp.gate.weight",                     {EXPERTS, HIDDEN},    KEEP_MATRIX,    AT(moe.router),           FP8_NEVER, UNIT},
+{IN_MOE,     "mlp.gate.e_score_correction_bias",    {EXPERTS},            KEEP_FLOATS,    AT(moe.router_bias),      FP8_NEVER, {0, 0.001F}},
+{IN_MOE,     "mlp.shared_experts.gate_proj.weight", {SHARED, HIDDEN},     KEEP_MATRIX,    AT(mlp.gate),             FP8_BOTH,  UNIT},
+{IN_MOE,     "mlp.shared_experts.up_proj.weight",   {SHARED, HIDDEN},     KEEP_MATRIX,    AT(mlp.up),               FP8_BOTH,  UNIT},
+{IN_MOE,     "mlp.shared_experts.down_proj.weight", {HIDDEN, SHARED},     KEEP_MATRIX,    AT(mlp.down),             FP8_BOTH,  FAINT},
+{IN_MOE,     "mlp.experts.#.gate_proj.weight",      {ROUTED, HIDDEN},     KEEP_EXPERTS,   AT(moe.gate),             FP8_BOTH,  UNIT},
+{IN_MOE,     "mlp.experts.#.up_proj.weight",        {ROUTED, HIDDEN},     KEEP_EXPERTS,   AT(moe.up),               FP8_BOTH,  UNIT},
+{IN_MOE,     "mlp.experts.#.down_proj.weight",      {HIDDEN, ROUTED},     KEEP_EXPERTS,   AT(moe.down),             FP8_BOTH,  FAINT},
+
+{IN_MTP,     "enorm.weight",                        {HIDDEN},             .keeping = KEEP_NOTHING},
+{IN_MTP,     "hnorm.weight",                        {HIDDEN},             .keeping = KEEP_NOTHING},
+{IN_MTP,     "eh_proj.weight",                      {HIDDEN, HIDDEN_2},   .keeping = KEEP_NOTHING},
+{IN_MTP,     "shared_head.norm.weight",             {HIDDEN},             .keeping = KEEP_NOTHING},
+};
+
+/* Recognised by name alone, after VISION_PREFIX. A # stands for a block's number. */
+static const char *const vision_names[] = {
+    "patch_embed.proj.weight",            "patch_embed.proj.bias",
+    "blocks.#.norm1.weight",              "blocks.#.norm2.weight",
+    "blocks.#.attn.qkv.weight",           "blocks.#.attn.qkv.bias",
+    "blocks.#.attn.q_norm.weight",        "blocks.#.attn.k_norm.weight",
+    "blocks.#.attn.proj.weight",          "blocks.#.attn.proj.bias",
+    "blocks.#.mlp.gate_proj.weight",      "blocks.#.mlp.gate_proj.bias",
+    "blocks.#.mlp.up_proj.weight",        "blocks.#.mlp.up_proj.bias",
+    "blocks.#.mlp.down_proj.weight",      "blocks.#.mlp.down_proj.bias",
+    "downsample.weight",                  "downsample.bias",
+    "merger.post_projection_norm.weight", "merger.post_projection_norm.bias",
+    "merger.gate_proj.weight",            "merger.up_proj.weight",
+    "merger.down_proj.weight",            "merger.proj.weight",
+    "post_layernorm.weight",
+};
+
+/* clang-format on */
+
+#define VISION_PREFIX "model.visual."
+
+static tensor_shape shape_of(const tensor_rule *rule, const model_config *c)
+{
+    const int32_t sizes[N_SIZES] = {
+        [ONE] = 1,
+        [THREE] = 3,
+        [VOCAB] = c->vocab_size,
+        [HIDDEN] = c->hidden_size,
+        [HIDDEN_2] = 2 * c->hidden_size,
+        [STREAMS] = c->residual.n_streams * c->hidden_size,
+        [MIXES] = c->residual.n_streams * (2 + c->residual.n_streams),
+        [KDA_HEADS] = c->kda.n_heads,
+        [KDA_HEAD] = c->kda.head_dim,
+        [KDA_ALL] = c->kda.n_heads * c->kda.head_dim,
+        [TAPS] = c->kda.n_taps,
+        [Q_RANK] = c->mla.q_rank,
+        [KV_RANK] = c->mla.kv_rank,
+        [KV_ROW] = c->mla.kv_rank + c->mla.rope_dim,
+        [Q_ALL] = c->mla.n_heads * (c->mla.nope_dim + c->mla.rope_dim),
+        [KV_ALL] = c->mla.n_heads * (c->mla.nope_dim + c->mla.v_dim),
+        [V_ALL] = c->mla.n_heads * c->mla.v_dim,
+        [IDX_HEADS] = c->indexer.n_heads,
+        [IDX_HEAD] = c->indexer.head_dim,
+        [IDX_ALL] = c->indexer.n_heads * c->indexer.head_dim,
+        [POOL] = c->indexer.pool,
+        [DENSE] = c->dense_width,
+        [EXPERTS] = c->moe.n_experts,
+        [ROUTED] = c->moe.width,
+        [SHARED] = c->moe.shared_width,
+    };
+    tensor_shape shape = {0};
+    for (size_t i = 0; i < COUNT_OF(rule->shape) && rule->shape[i] != NO_SIZE; i++)
+        shape.sizes[shape.rank++] = sizes[rule->shape[i]];
+    return shape;
+}
+
+static void add_scopes(tensor_list *list, const model_config *c, int32_t layer, const bool has[N_SCOPES])
+{
+    fp8_releases least = c->architecture == ARCHITECTURE_DSA ? FP8_DSA : FP8_BOTH;
+    list->items = xrealloc(list->items, list->count + COUNT_OF(rules), sizeof *list->items);
+    for (const tensor_rule *rule = rules; rule < rules + COUNT_OF(rules); rule++) {
+        if (!has[rule->scope])
+            continue;
+        list->items[list->count++] = (model_tensor){
+            .name = rule->name,
+            .layer = layer,
+            .keeping = rule->keeping,
+            .field = rule->field,
+            .shape = shape_of(rule, c),
+            .n_parts = rule->keeping == KEEP_EXPERTS ? c->moe.n_experts
+                       : rule->keeping == KEEP_TAPS  ? 3
+                                                     : 1,
+            .stored_format = c->is_fp8 && rule->fp8 >= least ? FORMAT_FP8_BLOCK : FORMAT_BF16,
+            .dummy = rule->dummy,
+        };
+    }
+}
+
+static void add_layer(tensor_list *list, const model_config *c, int32_t layer, layer_config kind)
+{
+    bool is_mtp = layer >= c->n_layers;
+    const bool has[N_SCOPES] = {
+        [IN_LAYER] = true,
+        [IN_MHC] = c->residual.n_streams > 1 && !is_mtp,
+        [IN_KDA] = kind.mixer == MIXER_KDA,
+        [IN_MLA] = kind.mixer == MIXER_MLA,
+        [IN_INDEXER] = kind.has_indexer,
+        [IN_POOLS] = kind.has_indexer && c->architecture == ARCHITECTURE_FLASH,
+        [IN_DENSE] = kind.feed_forward == FEED_FORWARD_DENSE,
+        [IN_MOE] = kind.feed_forward == FEED_FORWARD_EXPERTS,
+        [IN_MTP] = is_mtp,
+    };
+    add_scopes(list, c, layer, has);
+}
+
+void tensors_add_model(tensor_list *list, const model_config *config, bool has_head)
+{
+    add_scopes(list, config, NO_LAYER, (const bool[N_SCOPES]){[IN_MODEL] = true, [IN_HEAD] = has_head});
+    for (int32_t layer = 0; layer < config->n_layers; layer++)
+        add_layer(list, config, layer, config->layers[layer]);
+}
+
+void tensors_add_mtp_layer(tensor_list *list, const model_config *config, int32_t layer)
+{
+    add_layer(list, config, layer, (layer_config){MIXER_MLA, FEED_FORWARD_EXPERTS, .has_indexer = true});
+}
+
+void tensor_list_free(tensor_list *list)
+{
+    for (size_t i = 0; i < list->count; i++)
+        free(list->items[i].stored);
+    free(list->items);
+    *list = (tensor_list){0};
+}
+
+/* ---- Names ---- */
+
+static const char *model_prefix(const model_config *config)
+{
+    return config->architecture == ARCHITECTURE_FLASH ? "model.language_model." : "model.";
+}
+
+void tensor_layer_prefix(char out[MAX_TENSOR_NAME], const model_config *config, int32_t layer)
+{
+    snprintf(out, MAX_TENSOR_NAME, "%slayers.%d.", model_prefix(config), layer);
+}
+
+void tensor_name(char out[MAX_TENSOR_NAME], const model_config *config, const model_tensor *t, int32_t part)
+{
+    if (t->layer == NO_LAYER)
+        snprintf(out, MAX_TENSOR_NAME, "%s", strcmp(t->name, HEAD_TENSOR) == 0 ? "" : model_prefix(config));
+    else
+        tensor_layer_prefix(out, config, t->layer);
+    char *end = out + strlen(out);
+    size_t room = MAX_TENSOR_NAME - strlen(out);
+    const char *mark = strchr(t->name, '#');
+    if (!mark)
+        snprintf(end, room, "%s", t->name);
+    else if (t->keeping == KEEP_TAPS)
+        snprintf(end, room, "%.*s%c%s", (int)(mark - t->name), t->name, "qkv"[part], mark + 1);
+    else
+        snprintf(end, room, "%.*s%d%s", (int)(mark - t->name), t->name, part, mark + 1);
+}
+
+static bool matches(const char *pattern, const char *name)
+{
+    for (; *pattern; pattern++) {
+        size_t n_matched = *pattern == '#' ? strspn(name, "0123456789") : *pattern == *name;
+        if (n_matched == 0)
+            return false;
+        name += n_matched;
+    }
+    return *name == '\0';
+}
+
+bool tensor_is_vision(const model_config *config, const char *name)
+{
+    if (config->architecture != ARCHITECTURE_FLASH ||
+        strncmp(name, VISION_PREFIX, strlen(VISION_PREFIX)) != 0)
+        return false;
+    for (size_t i = 0; i < COUNT_OF(vision_names); i++)
+        if (matches(vision_names[i], name + strlen(VISION_PREFIX)))
+            return true;
+    return false;
+}

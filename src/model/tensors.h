@@ -1,0 +1,87 @@
+/* The table of a model's tensors. Checking a checkpoint, placing weights, loading them and making dummy
+ * ones all read it, and nothing else knows a tensor's name or shape. */
+#pragma once
+
+#include "model/config.h"
+#include "weights/checkpoint.h"
+#include "weights/formats.h"
+
+/* What a tensor becomes on the device. */
+typedef enum {
+    KEEP_MATRIX,    /* a matrix, in its stored format */
+    KEEP_EMBEDDING, /* the same, but never FP8 */
+    KEEP_EXPERTS,   /* expert_matrices: one part for each expert */
+    KEEP_FLOATS,    /* F32 values */
+    KEEP_TAPS,      /* F32 values, in three parts: q, k and v */
+    KEEP_K_UP,      /* a matrix of each head's key rows of kv_b_proj, transposed, in the activation type */
+    KEEP_V_UP,      /* likewise its value rows, as they are */
+    KEEP_NOTHING,   /* checked, and left on disk */
+} tensor_keeping;
+
+/* Dummy values are uniform within `spread` of `centre`. A matrix's spread is then multiplied by
+ * sqrt(3 / n_in), which makes it the ratio of an output's size to an input's. */
+typedef struct {
+    float centre, spread;
+} dummy_range;
+
+typedef struct {
+    const stored_tensor *values;
+    const stored_tensor *scales; /* null unless the values are FP8 */
+} stored_part;
+
+enum { NO_LAYER = -1, MAX_TENSOR_NAME = 128 };
+
+/* One weight of the model. Its parts are tensors of one shape on disk, and lie back to back in memory. */
+typedef struct {
+    /* From the table and the config. */
+    const char *name; /* after the prefix of the model or the layer; a # stands for the part */
+    int32_t layer;
+    tensor_keeping keeping;
+    size_t field; /* the offset of its member in layer_weights, or in model_weights */
+    tensor_shape shape;
+    int32_t n_parts;
+    weight_format stored_format; /* that of the official release, until a checkpoint says otherwise */
+    dummy_range dummy;
+
+    /* From a checkpoint. */
+    stored_part *stored; /* [n_parts], owned; null for dummy weights */
+
+    /* From placement: one part as the device holds it, and offsets in the weights' allocation. */
+    weight_format format;
+    int32_t n_out, n_in;
+    size_t data_at, scales_at, table_at;
+} model_tensor;
+
+typedef struct {
+    model_tensor *items;
+    size_t count;
+} tensor_list;
+
+/* Each of these appends to the list. */
+void tensors_add_model(tensor_list *list, const model_config *config, bool has_head);
+void tensors_add_mtp_layer(tensor_list *list, const model_config *config, int32_t layer);
+void tensor_list_free(tensor_list *list);
+
+/* Names on disk. */
+#define HEAD_TENSOR "lm_head.weight"
+#define SCALES_SUFFIX "_scale_inv"
+void tensor_name(char out[MAX_TENSOR_NAME], const model_config *config, const model_tensor *t, int32_t part);
+void tensor_layer_prefix(char out[MAX_TENSOR_NAME], const model_config *config, int32_t layer);
+bool tensor_is_vision(const model_config *config, const char *name);
+
+static inline size_t tensor_part_values(const model_tensor *t)
+{
+    return (size_t)t->n_out * (size_t)t->n_in;
+}
+
+static inline size_t tensor_part_bytes(const model_tensor *t)
+{
+    return tensor_part_values(t) * (size_t)format_value_bytes(t->format);
+}
+
+static inline size_t tensor_part_scales(const model_tensor *t)
+{
+    if (t->format != FORMAT_FP8_BLOCK)
+        return 0;
+    return (size_t)CEIL_DIV(t->n_out, FP8_BLOCK) * (size_t)CEIL_DIV(t->n_in, FP8_BLOCK);
+}
