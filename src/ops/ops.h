@@ -174,7 +174,8 @@ typedef struct {
     const expert_pointers *table; /* [n_experts] */
 } expert_matrices;
 
-/* out += sum over a row's experts of share * mlp(x). `out` holds the shared expert's result. */
+/* out += sum over a row's experts of share * mlp(x). `out` holds the shared expert's result.
+ * That must have been computed after x and the routing, which a back end may then read early. */
 typedef struct {
     int32_t n_rows, n_experts, top_k;
     const void *x;       /* [n_rows, gate.arena.n_in] */

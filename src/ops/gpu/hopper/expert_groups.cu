@@ -1,0 +1,119 @@
+/* Grouping is one block, bound by latency. Combining is bound by bandwidth. */
+#include "ops/gpu/hopper/expert_groups.cuh"
+
+namespace
+{
+
+struct group_params {
+    experts_args args;
+    expert_groups groups;
+};
+
+/* The sum of `value` over the threads before this one. */
+DEVICE int sum_before(int value, int *warp_totals)
+{
+    int lane = threadIdx.x % LANES, warp = threadIdx.x / LANES, through = lanes_running_sum(value);
+    if (lane == LANES - 1)
+        warp_totals[warp] = through;
+    __syncthreads();
+    for (int i = 0; i < warp; i++)
+        through += warp_totals[i];
+    return through - value;
+}
+
+__global__ void __launch_bounds__(MAX_GROUPED_EXPERTS) group_pairs(const __grid_constant__ group_params p)
+{
+    __shared__ int cursors[MAX_GROUPED_EXPERTS], warp_totals[2][MAX_GROUPED_EXPERTS / LANES];
+    const expert_groups &groups = p.groups;
+    int n_pairs = p.args.n_rows * p.args.top_k, expert = threadIdx.x;
+    release_next();
+    cursors[expert] = 0;
+    __syncthreads();
+    await_inputs();
+
+#pragma unroll 8
+    for (int pair = threadIdx.x; pair < n_pairs; pair += blockDim.x)
+        if (int id = p.args.ids[pair]; id != NO_EXPERT)
+            atomicAdd(&cursors[id], 1);
+    __syncthreads();
+
+    int count = cursors[expert], n_tiles = CEIL_DIV(count, groups.tile_places);
+    int first_place = sum_before(count, warp_totals[0]), first_tile = sum_before(n_tiles, warp_totals[1]);
+    for (int i = 0; i < n_tiles; i++) {
+        int done = i * groups.tile_places;
+        groups.tiles[first_tile + i] = {expert, first_place + done, min(count - done, groups.tile_places)};
+    }
+    if (threadIdx.x == blockDim.x - 1)
+        *groups.n_tiles = first_tile + n_tiles;
+    cursors[expert] = first_place;
+    __syncthreads();
+
+#pragma unroll 8
+    for (int pair = threadIdx.x; pair < n_pairs; pair += blockDim.x) {
+        int id = p.args.ids[pair], place = id == NO_EXPERT ? NO_PLACE : atomicAdd(&cursors[id], 1);
+        groups.places[pair] = place;
+        if (place != NO_PLACE)
+            groups.rows[place] = pair / p.args.top_k;
+    }
+}
+
+constexpr int COMBINE_THREADS = 128;
+
+__global__ void __launch_bounds__(COMBINE_THREADS) combine_results(const __grid_constant__ group_params p)
+{
+    release_next();
+    await_inputs();
+    int64_t row = blockIdx.x, width = p.args.down.arena.n_out;
+    int column = (blockIdx.y * COMBINE_THREADS + threadIdx.x) * 8;
+    if (column >= width)
+        return;
+    bf16 *out = static_cast<bf16 *>(p.args.out) + row * width + column;
+    float sums[8];
+    load_bf16x8(out, sums);
+#pragma unroll 8
+    for (int choice = 0; choice < p.args.top_k; choice++) {
+        int64_t pair = row * p.args.top_k + choice;
+        int place = p.groups.places[pair];
+        float share = p.args.shares[pair], values[8] = {};
+        if (place != NO_PLACE)
+            load_bf16x8(p.groups.results + place * width + column, values);
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            sums[i] += share * values[i];
+    }
+    store_bf16x8(out, sums);
+}
+
+} // namespace
+
+expert_groups carve_expert_groups(scratch_carver &scratch, const experts_args &args, int tile_places)
+{
+    size_t n_pairs = (size_t)args.n_rows * args.top_k, n_used = MIN(n_pairs, (size_t)args.n_experts);
+    int max_tiles = (int)(n_used + (n_pairs - n_used) / tile_places);
+    return {tile_places,
+            max_tiles,
+            scratch.take<int32_t>(1),
+            scratch.take<expert_tile>(max_tiles),
+            scratch.take<int32_t>(n_pairs),
+            scratch.take<int32_t>(n_pairs),
+            scratch.take<bf16>(n_pairs * args.down.arena.n_out)};
+}
+
+void group_by_expert(const experts_args &args, const expert_groups &groups, const op_context *context)
+{
+    int n_threads = ROUND_UP(MAX(args.n_experts, MIN(args.n_rows * args.top_k, MAX_GROUPED_EXPERTS)), LANES);
+    launch(group_pairs, {dim3(1), n_threads}, group_params{args, groups}, context);
+}
+
+void combine_experts(const experts_args &args, const expert_groups &groups, const op_context *context)
+{
+    dim3 grid(args.n_rows, CEIL_DIV(args.down.arena.n_out, COMBINE_THREADS * 8));
+    launch(combine_results, {grid, COMBINE_THREADS}, group_params{args, groups}, context);
+}
+
+const char *unfit_experts(const experts_args &args, const op_context *context)
+{
+    if (args.n_experts > MAX_GROUPED_EXPERTS)
+        return "it takes up to 1,024 experts";
+    return unfit_mlp(args.gate.arena, args.up.arena, args.down.arena, context);
+}

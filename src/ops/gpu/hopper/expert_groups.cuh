@@ -1,0 +1,29 @@
+/* Sorting a step's (row, expert) pairs by expert, and adding their results back to the rows. */
+#pragma once
+
+#include "ops/gpu/hopper/matrix_rules.cuh"
+#include "ops/gpu/scratch.cuh"
+
+constexpr int MAX_GROUPED_EXPERTS = 1024;
+constexpr int NO_PLACE = -1;
+
+/* Consecutive places that all go to one expert. */
+struct expert_tile {
+    int32_t expert, first_place, n_places;
+};
+
+/* The order within an expert varies from run to run. No result depends on it, since a matrix product
+ * treats every row alike. */
+struct expert_groups {
+    int tile_places, max_tiles;
+    int32_t *n_tiles;
+    expert_tile *tiles; /* [max_tiles] */
+    int32_t *places;    /* [n_rows, top_k], or NO_PLACE */
+    int32_t *rows;      /* [place] */
+    bf16 *results;      /* [place, down.n_out] */
+};
+
+expert_groups carve_expert_groups(scratch_carver &scratch, const experts_args &args, int tile_places);
+void group_by_expert(const experts_args &args, const expert_groups &groups, const op_context *context);
+void combine_experts(const experts_args &args, const expert_groups &groups, const op_context *context);
+const char *unfit_experts(const experts_args &args, const op_context *context);

@@ -1,0 +1,417 @@
+/* The tiled matrix product. Limit: tensor cores, fed from L2.
+ *
+ * One block stays on each SM and walks over tiles of 128 rows. One thread keeps a ring of stages filled
+ * by tensor copies, across tile boundaries; two warpgroups each multiply 64 rows. A tile's weights are
+ * two halves: neighbouring rows of one matrix, or the same rows of gate and up, which puts both inputs of
+ * the activation in one thread. FP8 sums are scaled and added in F32 after every 128 inputs, while the
+ * other warpgroup has the tensor cores. */
+#include "ops/gpu/hopper/gemm_wgmma.cuh"
+
+#include "ops/gpu/hopper/wgmma.cuh"
+
+namespace
+{
+
+constexpr int THREADS = 3 * WARPGROUP;
+constexpr int MULTIPLYING_WARPS = 8;
+constexpr int WIDE_HALF = 128, NARROW_HALF = 32;
+/* Row tiles that run together, so that they stay in L2 while the weights pass by. */
+constexpr int BAND_TILES = 16;
+
+struct gemm_params {
+    struct {
+        CUtensorMap x, weight, up;
+    } maps[MAX_PROJECTIONS];
+    gemm product;
+    int end_columns[MAX_PROJECTIONS]; /* in tiles */
+};
+
+template <int HALF>
+struct gemm_shared {
+    static constexpr int N_STAGES = HALF == WIDE_HALF ? 4 : 8;
+    struct stage {
+        uint8_t x[GEMM_TILE_ROWS][SWIZZLE_BYTES];
+        uint8_t weights[2][HALF][SWIZZLE_BYTES];
+    } stages[N_STAGES];
+    store_buffer buffers[MULTIPLYING_WARPS];
+    async_barrier filled[N_STAGES], emptied[N_STAGES];
+};
+
+__host__ __device__ int tile_columns(const gemm &product, int half)
+{
+    return product.is_gated ? half : 2 * half;
+}
+
+__host__ __device__ int group_columns(const gemm_part &part)
+{
+    return part.weight.arena.n_out / part.n_groups;
+}
+
+struct tile {
+    int part, group, column; /* the column counts within the group */
+    int expert, first_row, n_rows;
+    int n_steps;
+};
+
+template <int HALF>
+struct tile_walk {
+    const gemm_params &p;
+    int n_row_tiles, n_column_tiles, index;
+
+    DEVICE explicit tile_walk(const gemm_params &params)
+        : p(params), n_row_tiles(p.product.n_experts ? *p.product.groups.n_tiles
+                                                     : CEIL_DIV(p.product.n_rows, GEMM_TILE_ROWS)),
+          n_column_tiles(p.end_columns[p.product.n_parts - 1]), index(blockIdx.x)
+    {
+    }
+
+    DEVICE bool next(tile &t)
+    {
+        if (index >= n_row_tiles * n_column_tiles)
+            return false;
+        int band = index / (BAND_TILES * n_column_tiles), in_band = index % (BAND_TILES * n_column_tiles);
+        int height = min(BAND_TILES, n_row_tiles - band * BAND_TILES);
+        int row_tile = band * BAND_TILES + in_band % height, column_tile = in_band / height;
+        index += gridDim.x;
+
+        for (t.part = 0; column_tile >= p.end_columns[t.part];)
+            t.part++;
+        column_tile -= t.part ? p.end_columns[t.part - 1] : 0;
+        const gemm_part &part = p.product.parts[t.part];
+        int width = tile_columns(p.product, HALF), group_tiles = CEIL_DIV(group_columns(part), width);
+        t.group = column_tile / group_tiles;
+        t.column = column_tile % group_tiles * width;
+        t.n_steps = CEIL_DIV((int)matrix_row_bytes(part.weight.arena), SWIZZLE_BYTES);
+
+        expert_tile rows = {0, row_tile * GEMM_TILE_ROWS, p.product.n_rows - row_tile * GEMM_TILE_ROWS};
+        if (p.product.n_experts)
+            rows = p.product.groups.tiles[row_tile];
+        t.expert = rows.expert, t.first_row = rows.first_place, t.n_rows = rows.n_places;
+        return true;
+    }
+};
+
+/* The third coordinate of a weight's tensor map: the expert's place in the arena, or the head. */
+DEVICE int weight_plane(const expert_matrices &weight, const tile &t)
+{
+    if (!weight.table)
+        return t.group;
+    int64_t offset = (const uint8_t *)weight.table[t.expert].data - (const uint8_t *)weight.arena.data;
+    return (int)(offset / (weight.arena.n_out * matrix_row_bytes(weight.arena)));
+}
+
+template <int HALF>
+DEVICE void load_tiles(const gemm_params &p, gemm_shared<HALF> &shared)
+{
+    constexpr int N_STAGES = gemm_shared<HALF>::N_STAGES;
+    bool is_gated = p.product.is_gated;
+    tile_walk<HALF> walk(p);
+    int count = 0;
+    for (tile t; walk.next(t);) {
+        const auto &maps = p.maps[t.part];
+        const gemm_part &part = p.product.parts[t.part];
+        int plane = weight_plane(part.weight, t), second_plane = is_gated ? weight_plane(part.up, t) : plane;
+        for (int step = 0; step < t.n_steps; step++, count++) {
+            auto &stage = shared.stages[count % N_STAGES];
+            async_barrier &filled = shared.filled[count % N_STAGES];
+            int byte = step * SWIZZLE_BYTES;
+            shared.emptied[count % N_STAGES].await_round(count / N_STAGES - 1);
+            filled.arrive_expecting(sizeof stage);
+            copy_box(stage.x, maps.x, byte, t.group, t.first_row, filled);
+            copy_box(stage.weights[0], maps.weight, byte, t.column, plane, filled);
+            copy_box(stage.weights[1], is_gated ? maps.up : maps.weight, byte,
+                     is_gated ? t.column : t.column + HALF, second_plane, filled);
+        }
+    }
+}
+
+/* A multiplying warpgroup's view of the ring. */
+template <int HALF>
+struct ring_reader {
+    static constexpr int N_STAGES = gemm_shared<HALF>::N_STAGES;
+    gemm_shared<HALF> &shared;
+    int first_row;
+    unsigned count = 0;
+
+    DEVICE const typename gemm_shared<HALF>::stage &take()
+    {
+        shared.filled[count % N_STAGES].await_round(count / N_STAGES);
+        return shared.stages[count++ % N_STAGES];
+    }
+
+    DEVICE void give_back(int n_takes_ago)
+    {
+        if (threadIdx.x % LANES == 0)
+            shared.emptied[(count - n_takes_ago) % N_STAGES].arrive();
+    }
+};
+
+template <int HALF>
+DEVICE void multiply_bf16(float (&sums)[HALF], ring_reader<HALF> &ring, int n_steps)
+{
+    for (int step = 0; step < n_steps; step++) {
+        const auto &stage = ring.take();
+        uint64_t x = describe_operand(stage.x[ring.first_row]), weights = describe_operand(stage.weights);
+        begin_products(sums);
+#pragma unroll
+        for (int k = 0; k < 4; k++)
+            product_bf16(sums, x + 2 * k, weights + 2 * k, true);
+        commit_products();
+        await_products<1>(sums);
+        if (step > 0)
+            ring.give_back(2);
+    }
+    await_products<0>(sums);
+    ring.give_back(1);
+}
+
+DEVICE const float *weight_scales(const expert_matrices &weight, const tile &t, int row)
+{
+    return scales_of_row(weight.table ? expert_matrix(weight, t.expert) : weight.arena,
+                         min(row, weight.arena.n_out - 1));
+}
+
+template <int HALF>
+DEVICE void multiply_fp8(float (&sums)[HALF], ring_reader<HALF> &ring, const gemm &product, const tile &t)
+{
+    const gemm_part &part = product.parts[t.part];
+    const float *of_weights[2] = {weight_scales(part.weight, t, t.column),
+                                  product.is_gated ? weight_scales(part.up, t, t.column)
+                                                   : weight_scales(part.weight, t, t.column + HALF)};
+    const float *of_x = part.x.scales + t.first_row;
+    int rows[2] = {min(ring.first_row + sums_row(0), t.n_rows - 1),
+                   min(ring.first_row + sums_row(1), t.n_rows - 1)};
+    /* Scales are loaded a step ahead, since a step is shorter than a trip to memory. */
+    float4 next = {of_x[rows[0]], of_x[rows[1]], of_weights[0][0], of_weights[1][0]};
+    float unscaled[HALF / 2];
+    for (int step = 0; step < t.n_steps; step++) {
+        float4 scales = next;
+        of_x += product.n_rows;
+        if (step + 1 < t.n_steps)
+            next = {of_x[rows[0]], of_x[rows[1]], of_weights[0][step + 1], of_weights[1][step + 1]};
+        const auto &stage = ring.take();
+        uint64_t x = describe_operand(stage.x[ring.first_row]);
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            uint64_t weights = describe_operand(stage.weights[half]);
+            begin_products(unscaled);
+#pragma unroll
+            for (int k = 0; k < 4; k++)
+                product_fp8(unscaled, x + 2 * k, weights + 2 * k, k > 0);
+            commit_products();
+            await_products<0>(unscaled);
+            if (half == 1)
+                ring.give_back(1);
+            float of_half = half ? scales.w : scales.z, upper = scales.x * of_half,
+                  lower = scales.y * of_half;
+#pragma unroll
+            for (int i = 0; i < HALF / 2; i++)
+                sums[half * HALF / 2 + i] += unscaled[i] * (i % 4 < 2 ? upper : lower);
+        }
+    }
+}
+
+/* Where a warpgroup's share of a tile goes. */
+struct destination {
+    int64_t row, start;
+    int n_rows, n_columns;
+};
+
+/* The first FP8_BLOCK columns, each row with its own scale. */
+DEVICE void store_fp8(store_buffer &buffer, const float (&sums)[WIDE_HALF], const gemm_part &part,
+                      float *scales, const destination &to)
+{
+#pragma unroll
+    for (int h = 0; h < 2; h++) {
+        float largest = 0;
+#pragma unroll
+        for (int j = 0; j < FP8_BLOCK / 8; j++)
+            largest = fmaxf(largest, fmaxf(fabsf(sums[4 * j + 2 * h]), fabsf(sums[4 * j + 2 * h + 1])));
+        float scale = fp8_scale(lanes_max<4>(largest)), factor = 1 / scale;
+        if (sums_column() == 0 && sums_row(h) < to.n_rows)
+            scales[to.row + sums_row(h)] = scale;
+#pragma unroll
+        for (int j = 0; j < FP8_BLOCK / 8; j++)
+            *reinterpret_cast<uint16_t *>(&buffer.rows[sums_row(h) % 16][8 * j + sums_column()]) =
+                pack_fp8(sums[4 * j + 2 * h] * factor, sums[4 * j + 2 * h + 1] * factor);
+    }
+    buffer.flush<FP8_BLOCK>((uint8_t *)part.out + to.start, part.out_stride, to.n_rows, to.n_columns);
+}
+
+/* For F32 results, and rows that do not start and end on 16 bytes. Both are narrow. */
+template <int N>
+DEVICE void store_singly(const float (&sums)[N], const gemm_part &part, const destination &to)
+{
+#pragma unroll
+    for (int h = 0; h < 2; h++) {
+        int64_t start = to.start + sums_row(h) * part.out_stride + sums_column();
+        int n_columns = sums_row(h) < to.n_rows ? to.n_columns - sums_column() : 0;
+#pragma unroll
+        for (int i = 0; i < N / 2; i++) {
+            int column = i / 2 * 8 + i % 2;
+            float value = sums[i / 2 * 4 + 2 * h + i % 2];
+            if (column < n_columns && part.out_is_f32)
+                static_cast<float *>(part.out)[start + column] = value;
+            else if (column < n_columns)
+                static_cast<bf16 *>(part.out)[start + column] = to_bf16(value);
+        }
+    }
+}
+
+template <int HALF>
+DEVICE void store_tile(store_buffer &buffer, float (&sums)[HALF], const gemm &product, const tile &t,
+                       int first_row)
+{
+    const gemm_part &part = product.parts[t.part];
+    int64_t row = t.first_row + first_row;
+    destination to = {row, row * part.out_stride + t.group * group_columns(part) + t.column,
+                      t.n_rows - first_row, group_columns(part) - t.column};
+    bf16 *out = static_cast<bf16 *>(part.out) + to.start;
+    if (product.is_gated) {
+#pragma unroll
+        for (int i = 0; i < HALF / 2; i++)
+            sums[i] = swiglu(sums[i], sums[HALF / 2 + i], product.limit);
+        if constexpr (HALF == WIDE_HALF)
+            if (part.out_scales)
+                return store_fp8(buffer, sums, part,
+                                 part.out_scales + (int64_t)(t.column / FP8_BLOCK) * product.n_rows, to);
+        buffer.store_bf16<HALF>(out, part.out_stride, sums, to.n_rows, to.n_columns);
+    } else if (part.out_is_f32 || part.out_stride % 8 || group_columns(part) % 8) {
+        store_singly(sums, part, to);
+    } else {
+        buffer.store_bf16<2 * HALF>(out, part.out_stride, sums, to.n_rows, to.n_columns);
+    }
+}
+
+template <bool IS_FP8, int HALF>
+DEVICE void multiply_tiles(const gemm_params &p, gemm_shared<HALF> &shared, int warpgroup)
+{
+    ring_reader<HALF> ring = {shared, 64 * warpgroup};
+    tile_walk<HALF> walk(p);
+    for (tile t; walk.next(t);) {
+        if (ring.first_row >= t.n_rows) {
+            for (int step = 0; step < t.n_steps; step++) {
+                ring.take();
+                warp_barrier();
+                ring.give_back(1);
+            }
+            continue;
+        }
+        float sums[HALF] = {};
+        if constexpr (IS_FP8)
+            multiply_fp8(sums, ring, p.product, t);
+        else
+            multiply_bf16(sums, ring, t.n_steps);
+        store_tile(shared.buffers[threadIdx.x / LANES], sums, p.product, t, ring.first_row);
+    }
+}
+
+template <bool IS_FP8, int HALF>
+__global__ void __launch_bounds__(THREADS, 1) tiled_product(const __grid_constant__ gemm_params p)
+{
+    auto &shared = aligned_shared<gemm_shared<HALF>>();
+    if (threadIdx.x < gemm_shared<HALF>::N_STAGES) {
+        shared.filled[threadIdx.x].init(1);
+        shared.emptied[threadIdx.x].init(MULTIPLYING_WARPS);
+        fence_async_reads();
+    }
+    __syncthreads();
+    await_inputs();
+    release_next();
+    /* The shuffle tells the compiler that a warp agrees, so that descriptors stay in uniform registers. */
+    int warpgroup = shuffle((int)threadIdx.x / WARPGROUP, 0);
+    if (warpgroup == 2) {
+        become_loader();
+        if (threadIdx.x == 2 * WARPGROUP)
+            load_tiles(p, shared);
+    } else {
+        become_multiplier();
+        multiply_tiles<IS_FP8>(p, shared, warpgroup);
+    }
+}
+
+/* Bytes along the first axis, in boxes of one swizzled row. */
+CUtensorMap map_tensor(const void *data, const cuuint64_t (&sizes)[3], const cuuint64_t (&strides)[2],
+                       cuuint32_t box_y, cuuint32_t box_z)
+{
+    static const auto encode = [] {
+        void *function = nullptr;
+        cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
+        INVARIANT(function);
+        return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+    }();
+    const cuuint32_t box[3] = {SWIZZLE_BYTES, box_y, box_z}, steps[3] = {1, 1, 1};
+    CUtensorMap map;
+    CUresult result = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<void *>(data), sizes, strides,
+                             box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    INVARIANT(result == CUDA_SUCCESS);
+    return map;
+}
+
+CUtensorMap map_weight(const gemm &product, const gemm_part &part, const matrix &weight, int half)
+{
+    cuuint64_t row_bytes = matrix_row_bytes(weight), n_rows = group_columns(part);
+    cuuint64_t n_planes = product.n_experts ? product.n_experts : part.n_groups;
+    return map_tensor(weight.data, {row_bytes, n_rows, n_planes}, {row_bytes, n_rows * row_bytes}, half, 1);
+}
+
+CUtensorMap map_input(const gemm &product, const gemm_part &part)
+{
+    cuuint64_t value_bytes = format_value_bytes(part.weight.arena.format);
+    cuuint64_t stride = part.x.stride * value_bytes, row_bytes = matrix_row_bytes(part.weight.arena);
+    return map_tensor(part.x.data, {row_bytes, (cuuint64_t)part.n_groups, (cuuint64_t)product.n_rows},
+                      {part.n_groups > 1 ? part.x_group_stride * value_bytes : stride, stride}, 1,
+                      GEMM_TILE_ROWS);
+}
+
+int count_column_tiles(const gemm &product, int n_parts, int half)
+{
+    int count = 0;
+    for (int i = 0; i < n_parts; i++)
+        count += product.parts[i].n_groups *
+                 CEIL_DIV(group_columns(product.parts[i]), tile_columns(product, half));
+    return count;
+}
+
+int count_tiles(const gemm &product, int half)
+{
+    int n_row_tiles = product.n_experts ? product.groups.max_tiles : CEIL_DIV(product.n_rows, GEMM_TILE_ROWS);
+    return n_row_tiles * count_column_tiles(product, product.n_parts, half);
+}
+
+template <int HALF>
+void launch_product(const gemm &product, const op_context *context)
+{
+    gemm_params p = {.product = product};
+    for (int i = 0; i < product.n_parts; i++) {
+        const gemm_part &part = product.parts[i];
+        p.maps[i].x = map_input(product, part);
+        p.maps[i].weight = map_weight(product, part, part.weight.arena, HALF);
+        if (product.is_gated)
+            p.maps[i].up = map_weight(product, part, part.up.arena, HALF);
+        p.end_columns[i] = count_column_tiles(product, i + 1, HALF);
+    }
+    launch_shape shape = {dim3(MIN(count_tiles(product, HALF), context->device->n_cores)), THREADS,
+                          sizeof(gemm_shared<HALF>) + SWIZZLE_ALIGNMENT};
+    bool is_fp8 = product.parts[0].weight.arena.format == FORMAT_FP8_BLOCK;
+    launch(is_fp8 ? tiled_product<true, HALF> : tiled_product<false, HALF>, shape, p, context);
+}
+
+} // namespace
+
+/* A narrow tile does a quarter of the work in nearly half the time: it pays only by filling idle SMs. */
+bool gemm_is_wide(const gemm &product, const op_context *context)
+{
+    int n_sms = context->device->n_cores;
+    return 9 * CEIL_DIV(count_tiles(product, WIDE_HALF), n_sms) <=
+           4 * CEIL_DIV(count_tiles(product, NARROW_HALF), n_sms);
+}
+
+void run_gemm(const gemm &product, const op_context *context)
+{
+    if (gemm_is_wide(product, context))
+        launch_product<WIDE_HALF>(product, context);
+    else
+        launch_product<NARROW_HALF>(product, context);
+}

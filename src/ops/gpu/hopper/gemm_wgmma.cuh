@@ -1,0 +1,59 @@
+/* Tiled matrix products for many rows: dense, by head, gated, and by expert. */
+#pragma once
+
+#include "ops/gpu/hopper/expert_groups.cuh"
+
+constexpr int GEMM_TILE_ROWS = 128;
+
+/* Rows in the format of the weights that they will meet. */
+struct gemm_input {
+    void *data;
+    int64_t stride; /* in values */
+    float *scales;  /* FP8 only: [ceil(width / FP8_BLOCK), n_rows] */
+};
+
+struct gemm_part {
+    gemm_input x;
+    expert_matrices weight, up; /* no tables for a dense product; `up` only for a gated one */
+    int n_groups, x_group_stride;
+    void *out;
+    int64_t out_stride;
+    bool out_is_f32;
+    float *out_scales; /* set to have a gated FP8 product write a gemm_input for FP8 weights */
+};
+
+/* All parts have one format. */
+struct gemm {
+    int n_rows, n_parts;
+    gemm_part parts[MAX_PROJECTIONS];
+    bool is_gated;
+    float limit;
+    int n_experts; /* 0 for a dense product */
+    expert_groups groups;
+};
+
+/* Whether its tiles span a whole scale block of gated outputs, as `out_scales` needs. */
+bool gemm_is_wide(const gemm &product, const op_context *context);
+void run_gemm(const gemm &product, const op_context *context);
+
+gemm_input carve_gemm_input(scratch_carver &scratch, const matrix &weight, size_t n_rows);
+
+/* Copies rows of x into `to`, rounding to FP8 if it has scales. With `places`, row r goes to each of
+ * places[r * n_copies ...]; `to` has n_rows * n_copies rows. */
+void stage_gemm_input(const gemm_input &to, const void *x, int64_t x_stride, int n_rows, int width,
+                      const int32_t *places, int n_copies, const op_context *context);
+
+constexpr float FP8_LARGEST = 448.0F;
+
+/* What a block of activations is divided by. Never zero. */
+DEVICE float fp8_scale(float largest_magnitude)
+{
+    return fmaxf(largest_magnitude, 1e-10F) / FP8_LARGEST;
+}
+
+DEVICE uint16_t pack_fp8(float low, float high)
+{
+    uint16_t pair;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+    return pair;
+}

@@ -1,0 +1,169 @@
+/* Projections, feed-forward blocks and experts for many rows, as sequences of tiled products.
+ * Inputs of FP8 weights are rounded to FP8, with a scale for each row and 128 columns. */
+#include "ops/gpu/hopper/gemm_wgmma.cuh"
+
+namespace
+{
+
+bool is_fp8(const matrix &weight)
+{
+    return weight.format == FORMAT_FP8_BLOCK;
+}
+
+gemm_input as_it_is(const void *x, int64_t stride)
+{
+    return {const_cast<void *>(x), stride, nullptr};
+}
+
+void run_linear(const void *untyped, const op_context *context)
+{
+    const auto &args = *static_cast<const linear_args *>(untyped);
+    scratch_carver scratch = {context->scratch};
+    gemm products[2] = {{args.n_rows}, {args.n_rows}};
+    const projection *staged = nullptr;
+    gemm_input rounded = {};
+    for (int i = 0; i < args.n_parts; i++) {
+        const projection &part = args.parts[i];
+        bool rounds = is_fp8(part.weight);
+        if (rounds && !(staged && staged->x == part.x && staged->x_stride == part.x_stride &&
+                        staged->weight.n_in == part.weight.n_in)) {
+            rounded = carve_gemm_input(scratch, part.weight, args.n_rows);
+            stage_gemm_input(rounded, part.x, part.x_stride, args.n_rows, part.weight.n_in, nullptr, 1,
+                             context);
+            staged = &part;
+        }
+        gemm &product = products[rounds];
+        product.parts[product.n_parts++] = {.x = rounds ? rounded : as_it_is(part.x, part.x_stride),
+                                            .weight = {part.weight},
+                                            .n_groups = MAX(part.n_groups, 1),
+                                            .x_group_stride = part.x_group_stride,
+                                            .out = part.out,
+                                            .out_stride = part.out_stride,
+                                            .out_is_f32 = part.out_is_f32};
+    }
+    for (const gemm &product : products)
+        if (product.n_parts > 0)
+            run_gemm(product, context);
+}
+
+size_t linear_scratch(const void *untyped, const op_context *)
+{
+    const auto &args = *static_cast<const linear_args *>(untyped);
+    scratch_carver scratch;
+    for (int i = 0; i < args.n_parts; i++)
+        if (is_fp8(args.parts[i].weight))
+            carve_gemm_input(scratch, args.parts[i].weight, args.n_rows);
+    return scratch.n_bytes;
+}
+
+const char *linear_unfit(const void *args, const op_context *context)
+{
+    return unfit_linear(*static_cast<const linear_args *>(args), context);
+}
+
+struct mlp_buffers {
+    gemm_input x, inner;
+    bf16 *unrounded; /* the inner rows, when the gated product cannot round them itself */
+};
+
+mlp_buffers carve_mlp(scratch_carver &scratch, const matrix &gate, const matrix &down, size_t n_rows)
+{
+    return {carve_gemm_input(scratch, gate, n_rows), carve_gemm_input(scratch, down, n_rows),
+            scratch.take<bf16>(is_fp8(down) ? n_rows * down.n_in : 0)};
+}
+
+/* `product` says which rows there are; they wait in buffers.x. */
+void run_gated_and_down(gemm product, const mlp_buffers &buffers, const expert_matrices &gate,
+                        const expert_matrices &up, const expert_matrices &down, void *out,
+                        const op_context *context)
+{
+    int width = down.arena.n_in;
+    gemm_part &part = product.parts[0];
+    product.n_parts = 1;
+    product.is_gated = true;
+    part = {.x = buffers.x, .weight = gate, .up = up, .n_groups = 1, .out_stride = width};
+    bool rounds_later = is_fp8(down.arena) && !gemm_is_wide(product, context);
+    part.out = rounds_later ? buffers.unrounded : buffers.inner.data;
+    part.out_scales = rounds_later ? nullptr : buffers.inner.scales;
+    run_gemm(product, context);
+    if (rounds_later)
+        stage_gemm_input(buffers.inner, buffers.unrounded, width, product.n_rows, width, nullptr, 1, context);
+
+    product.is_gated = false;
+    part = {.x = buffers.inner, .weight = down, .n_groups = 1, .out = out, .out_stride = down.arena.n_out};
+    run_gemm(product, context);
+}
+
+void run_mlp(const void *untyped, const op_context *context)
+{
+    const auto &args = *static_cast<const mlp_args *>(untyped);
+    scratch_carver scratch = {context->scratch};
+    mlp_buffers buffers = carve_mlp(scratch, args.gate, args.down, args.n_rows);
+    if (is_fp8(args.gate))
+        stage_gemm_input(buffers.x, args.x, args.gate.n_in, args.n_rows, args.gate.n_in, nullptr, 1, context);
+    else
+        buffers.x = as_it_is(args.x, args.gate.n_in);
+    run_gated_and_down({.n_rows = args.n_rows, .limit = args.limit}, buffers, {args.gate}, {args.up},
+                       {args.down}, args.out, context);
+}
+
+size_t mlp_scratch(const void *untyped, const op_context *)
+{
+    const auto &args = *static_cast<const mlp_args *>(untyped);
+    scratch_carver scratch;
+    carve_mlp(scratch, args.gate, args.down, args.n_rows);
+    return scratch.n_bytes;
+}
+
+const char *mlp_unfit(const void *untyped, const op_context *context)
+{
+    const auto &args = *static_cast<const mlp_args *>(untyped);
+    return unfit_mlp(args.gate, args.up, args.down, context);
+}
+
+struct experts_buffers {
+    expert_groups groups;
+    mlp_buffers mlp;
+};
+
+experts_buffers carve_experts(scratch_carver &scratch, const experts_args &args)
+{
+    return {carve_expert_groups(scratch, args, GEMM_TILE_ROWS),
+            carve_mlp(scratch, args.gate.arena, args.down.arena, (size_t)args.n_rows * args.top_k)};
+}
+
+void run_experts(const void *untyped, const op_context *context)
+{
+    const auto &args = *static_cast<const experts_args *>(untyped);
+    scratch_carver scratch = {context->scratch};
+    auto [groups, buffers] = carve_experts(scratch, args);
+    int width = args.gate.arena.n_in;
+    group_by_expert(args, groups, context);
+    stage_gemm_input(buffers.x, args.x, width, args.n_rows, width, groups.places, args.top_k, context);
+    gemm product = {.n_rows = args.n_rows * args.top_k,
+                    .limit = args.limit,
+                    .n_experts = args.n_experts,
+                    .groups = groups};
+    run_gated_and_down(product, buffers, args.gate, args.up, args.down, groups.results, context);
+    combine_experts(args, groups, context);
+}
+
+size_t experts_scratch(const void *args, const op_context *)
+{
+    scratch_carver scratch;
+    carve_experts(scratch, *static_cast<const experts_args *>(args));
+    return scratch.n_bytes;
+}
+
+const char *experts_unfit(const void *args, const op_context *context)
+{
+    return unfit_experts(*static_cast<const experts_args *>(args), context);
+}
+
+} // namespace
+
+extern const kernel hopper_linear_wgmma = {OP_LINEAR,    "hopper/wgmma", 10,
+                                           linear_unfit, linear_scratch, run_linear};
+extern const kernel hopper_mlp_wgmma = {OP_MLP, "hopper/wgmma", 10, mlp_unfit, mlp_scratch, run_mlp};
+extern const kernel hopper_experts_wgmma = {OP_EXPERTS,    "hopper/wgmma",  10,
+                                            experts_unfit, experts_scratch, run_experts};

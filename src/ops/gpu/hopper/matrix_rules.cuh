@@ -1,0 +1,56 @@
+/* Which matrices the Hopper kernels take, and where streaming gives way to tiled products. */
+#pragma once
+
+#include "ops/gpu/hopper/warp.cuh"
+
+/* A streaming block multiplies its weights by this many rows at most. */
+constexpr int STREAM_ROWS = 16;
+
+inline const char *unfit_matrix(const matrix &weight, const op_context *context)
+{
+    if (const char *reason = unless_hopper(context))
+        return reason;
+    if (weight.format != FORMAT_BF16 && weight.format != FORMAT_FP8_BLOCK)
+        return "it takes BF16 and block-FP8 weights";
+    return weight.n_in % 16 ? "a matrix's input width must be a multiple of 16" : nullptr;
+}
+
+inline const char *unfit_linear(const linear_args &args, const op_context *context)
+{
+    for (int i = 0; i < args.n_parts; i++) {
+        const projection &part = args.parts[i];
+        if (const char *reason = unfit_matrix(part.weight, context))
+            return reason;
+        if (part.x_stride % 8 || part.x_group_stride % 8)
+            return "input rows and heads must start on 16 bytes";
+    }
+    return nullptr;
+}
+
+inline const char *unfit_mlp(const matrix &gate, const matrix &up, const matrix &down,
+                             const op_context *context)
+{
+    if (gate.format != up.format)
+        return "gate and up must have one format";
+    const char *reason = unfit_matrix(gate, context);
+    return reason ? reason : unfit_matrix(down, context);
+}
+
+HOST_DEVICE int64_t matrix_row_bytes(const matrix &weight)
+{
+    return (int64_t)weight.n_in * format_value_bytes(weight.format);
+}
+
+/* The row of scales that covers output `row`. */
+DEVICE const float *scales_of_row(const matrix &weight, int row)
+{
+    return weight.scales + row / FP8_BLOCK * CEIL_DIV(weight.n_in, FP8_BLOCK);
+}
+
+DEVICE matrix expert_matrix(const expert_matrices &experts, int expert)
+{
+    matrix weight = experts.arena;
+    weight.data = experts.table[expert].data;
+    weight.scales = experts.table[expert].scales;
+    return weight;
+}

@@ -1,0 +1,215 @@
+/* Hopper's asynchronous instructions: barriers in shared memory, tensor copies and warpgroup MMA.
+ * The emulator has none of them, so it leaves out the files named *wgmma*. */
+#pragma once
+
+#include "ops/gpu/hopper/warp.cuh"
+
+#include <cuda.h>
+
+constexpr int WARPGROUP = 4 * LANES;
+
+/* Operands lie in shared memory as rows of 128 bytes, whose 16-byte pieces are permuted by the row's
+ * number. The pattern repeats every eight rows, and is tied to the address. */
+constexpr int SWIZZLE_BYTES = 128;
+constexpr int SWIZZLE_ALIGNMENT = 8 * SWIZZLE_BYTES;
+
+DEVICE int swizzled_offset(int row, int piece)
+{
+    return row * SWIZZLE_BYTES + (piece ^ (row % 8)) * 16;
+}
+
+/* The launch must ask for SWIZZLE_ALIGNMENT bytes more than a T. */
+template <typename T>
+DEVICE T &aligned_shared()
+{
+    uint8_t *start = shared_memory<uint8_t>();
+    return *reinterpret_cast<T *>(start + (-shared_address(start) & (SWIZZLE_ALIGNMENT - 1)));
+}
+
+struct async_barrier {
+    uint64_t state;
+
+    DEVICE void init(int n_arrivals)
+    {
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(n_arrivals));
+    }
+
+    DEVICE void arrive()
+    {
+        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+    }
+
+    DEVICE void arrive_expecting(int n_bytes)
+    {
+        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+                     "r"(n_bytes)
+                     : "memory");
+    }
+
+    /* Arrives once this thread's copy_async() calls have landed. */
+    DEVICE void arrive_after_copies()
+    {
+        asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this))
+                     : "memory");
+    }
+
+    /* Rounds count from 0. Round -1 has always ended. */
+    DEVICE void await_round(int round)
+    {
+        asm volatile("{\n.reg .pred done;\nagain:\n"
+                     "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+                     "@!done bra again;\n}" ::"r"(shared_address(this)),
+                     "r"(round & 1)
+                     : "memory");
+    }
+};
+
+/* Orders ordinary writes to shared memory before the tensor cores' or the copy engine's use of it. */
+DEVICE void fence_async_reads()
+{
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+template <int N_THREADS>
+DEVICE void partial_barrier()
+{
+    asm volatile("bar.sync 1, %0;" ::"n"(N_THREADS) : "memory");
+}
+
+/* Moves registers from the warpgroup that loads to the two that multiply. */
+DEVICE void become_loader()
+{
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
+}
+
+DEVICE void become_multiplier()
+{
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
+}
+
+/* Parts of the box that lie outside the tensor arrive as zeros. */
+DEVICE void copy_box(void *to_shared, const CUtensorMap &map, int x, int y, int z, async_barrier &landed)
+{
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
+                 "[%0], [%1, {%2, %3, %4}], [%5];" ::"r"(shared_address(to_shared)),
+                 "l"(&map), "r"(x), "r"(y), "r"(z), "r"(shared_address(&landed))
+                 : "memory");
+}
+
+/* Describes a swizzled operand. `panel_bytes`, the distance between blocks of 64 columns, matters only
+ * for a transposed one. Adding n to the result moves it on by 16 n bytes. */
+DEVICE uint64_t describe_operand(const void *start, int panel_bytes = 16)
+{
+    return (uint64_t)((shared_address(start) & 0x3FFFF) >> 4) | (uint64_t)(panel_bytes >> 4) << 16 |
+           (uint64_t)(SWIZZLE_ALIGNMENT >> 4) << 32 | 1ULL << 62;
+}
+
+/* The compiler does not know that the MMAs write their sums later: this keeps it from moving a use. */
+template <int N>
+DEVICE void pin_sums(float (&sums)[N])
+{
+#pragma unroll
+    for (int i = 0; i < N; i++)
+        asm volatile("" : "+f"(sums[i])::"memory");
+}
+
+template <int N>
+DEVICE void begin_products(float (&sums)[N])
+{
+    pin_sums(sums);
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+DEVICE void commit_products()
+{
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+template <int PENDING, int N>
+DEVICE void await_products(float (&sums)[N])
+{
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+    if (PENDING == 0)
+        pin_sums(sums);
+}
+
+/* A warpgroup's 64 x n sums: value 4 j + 2 h + i of a thread is at row sums_row(h), column
+ * 8 j + sums_column() + i. Each product takes 32 bytes along the operands' rows. */
+DEVICE int sums_row(int h)
+{
+    return threadIdx.x % WARPGROUP / LANES * 16 + threadIdx.x % LANES / 4 + 8 * h;
+}
+
+DEVICE int sums_column()
+{
+    return threadIdx.x % 4 * 2;
+}
+
+// clang-format off
+#define SUMS_4(i) "+f"(sums[i]), "+f"(sums[(i) + 1]), "+f"(sums[(i) + 2]), "+f"(sums[(i) + 3])
+#define SUMS_16(i) SUMS_4(i), SUMS_4((i) + 4), SUMS_4((i) + 8), SUMS_4((i) + 12)
+#define SUMS_32(i) SUMS_16(i), SUMS_16((i) + 16)
+#define SUMS_64(i) SUMS_32(i), SUMS_32((i) + 32)
+#define SUMS_128(i) SUMS_64(i), SUMS_64((i) + 64)
+#define TEN(tens) ",%" #tens "0,%" #tens "1,%" #tens "2,%" #tens "3,%" #tens "4,%" #tens "5,%" #tens "6,%" \
+                  #tens "7,%" #tens "8,%" #tens "9"
+#define NAMES_10 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9"
+#define NAMES_60 NAMES_10 TEN(1) TEN(2) TEN(3) TEN(4) TEN(5)
+#define NAMES_16 NAMES_10 ",%10,%11,%12,%13,%14,%15"
+#define NAMES_32 NAMES_10 TEN(1) TEN(2) ",%30,%31"
+#define NAMES_64 NAMES_60 ",%60,%61,%62,%63"
+#define NAMES_128 NAMES_60 TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11) ",%120,%121,%122,%123,%124,%125,%126,%127"
+
+#define DEFINE_PRODUCT(name, N, shape_and_types, operands, flag, options)                       \
+    DEVICE void name(float (&sums)[N], uint64_t a, uint64_t b, bool keeps_sums)                 \
+    {                                                                                           \
+        asm volatile("{\n.reg .pred keeps;\nsetp.ne.b32 keeps, " flag ", 0;\n"                  \
+                     "wgmma.mma_async.sync.aligned." shape_and_types " {" NAMES_##N "}, "       \
+                     operands ", keeps, 1, 1" options ";\n}"                                    \
+                     : SUMS_##N(0) : "l"(a), "l"(b), "r"((int)keeps_sums));                     \
+    }
+
+DEFINE_PRODUCT(product_bf16, 32, "m64n64k16.f32.bf16.bf16", "%32, %33", "%34", ", 0, 0")
+DEFINE_PRODUCT(product_bf16, 128, "m64n256k16.f32.bf16.bf16", "%128, %129", "%130", ", 0, 0")
+DEFINE_PRODUCT(product_bf16_transposed, 128, "m64n256k16.f32.bf16.bf16", "%128, %129", "%130", ", 0, 1")
+DEFINE_PRODUCT(product_fp8, 16, "m64n32k32.f32.e4m3.e4m3", "%16, %17", "%18", "")
+DEFINE_PRODUCT(product_fp8, 64, "m64n128k32.f32.e4m3.e4m3", "%64, %65", "%66", "")
+// clang-format on
+
+/* A warp's 16 rows on their way out. Passing through here turns 4-byte stores into whole lines. */
+struct store_buffer {
+    alignas(16) uint8_t rows[16][SWIZZLE_BYTES + 16];
+
+    /* Writes the first ROW_BYTES of each row. `out` is the warpgroup's first row. */
+    template <int ROW_BYTES>
+    DEVICE void flush(void *out, int64_t stride_bytes, int n_rows, int n_bytes)
+    {
+        constexpr int PIECES = ROW_BYTES / 16;
+        int lane = threadIdx.x % LANES, first_row = threadIdx.x % WARPGROUP / LANES * 16;
+        warp_barrier();
+#pragma unroll
+        for (int i = 0; i < 16 * PIECES / LANES; i++) {
+            int row = (i * LANES + lane) / PIECES, offset = lane % PIECES * 16;
+            if (first_row + row < n_rows && offset < n_bytes)
+                *reinterpret_cast<uint4 *>((uint8_t *)out + (first_row + row) * stride_bytes + offset) =
+                    *reinterpret_cast<const uint4 *>(&rows[row][offset]);
+        }
+        warp_barrier();
+    }
+
+    /* Stores the first COLUMNS of a warpgroup's sums. Rows start and end on 16 bytes. */
+    template <int COLUMNS, int N>
+    DEVICE void store_bf16(bf16 *out, int64_t stride, const float (&sums)[N], int n_rows, int n_columns)
+    {
+        constexpr int STEP = MIN(COLUMNS, 64);
+#pragma unroll
+        for (int column = 0; column < COLUMNS; column += STEP) {
+#pragma unroll
+            for (int i = 0; i < STEP / 2; i += 2)
+                *reinterpret_cast<uint32_t *>(
+                    &rows[sums_row(i / 2 % 2) % 16][i / 4 * 16 + 2 * sums_column()]) =
+                    pack_bf16(sums[column / 2 + i], sums[column / 2 + i + 1]);
+            flush<2 * STEP>(out + column, 2 * stride, n_rows, 2 * (n_columns - column));
+        }
+    }
+};

@@ -1,0 +1,228 @@
+/* Projections, feed-forward blocks and experts. */
+#include "ops/twin.h"
+
+#include <math.h>
+#include <string.h>
+
+#define BF16 FORMAT_BF16
+#define FP8 FORMAT_FP8_BLOCK
+#define STREAM "hopper/stream"
+#define DIRECT "hopper/direct"
+#define WGMMA "hopper/wgmma"
+
+/* Rounding to E4M3 costs 2.7% of a uniform or normal tensor's norm. */
+static const double ONE_ROUNDING = 3e-3, TWO_ROUNDINGS = 6e-3, INNER_IN_FP8 = 3.5e-2;
+
+typedef struct {
+    weight_format format;
+    int32_t n_out, n_in, n_groups;
+    bool out_is_f32;
+} part_shape;
+
+/* Values that survive rounding to FP8 exactly, under scales that differ from block to block, so that a
+ * kernel which rounds its inputs is held to the same tolerance as one that does not. */
+static void *exact_rows(twin *t, int32_t n_rows, int32_t width, float largest)
+{
+    bf16 *x = twin_blank(t, BF16, (int64_t)n_rows * width);
+    float scale = 0;
+    for (int64_t i = 0; i < (int64_t)n_rows * width; i++) {
+        bool starts_block = i % width % FP8_BLOCK == 0;
+        if (starts_block)
+            scale = ldexpf(1, ilogbf(largest / 448) - twin_below(t, 3));
+        float value = starts_block ? 448 : fp8_to_float(fp8_from_float(twin_uniform(t, -448, 448)));
+        x[i] = bf16_from_float(value * scale);
+    }
+    return x;
+}
+
+static double matrix_bytes(matrix weight)
+{
+    return (double)weight.n_out * weight.n_in * format_value_bytes(weight.format);
+}
+
+static void check_linear(twin *t, const char *kernel_name, int32_t n_rows, const part_shape *shapes,
+                         int32_t n_parts)
+{
+    linear_args args = {.n_rows = n_rows, .n_parts = n_parts};
+    double n_bytes = 0, n_flops = 0;
+    for (int32_t i = 0; i < n_parts; i++) {
+        part_shape shape = shapes[i];
+        projection *part = &args.parts[i];
+        int32_t group_stride = shape.n_groups ? shape.n_in + 64 : 0;
+        *part = (projection){.weight = twin_matrix(t, shape.format, shape.n_out, shape.n_in),
+                             .x_stride = shape.n_groups ? shape.n_groups * group_stride : shape.n_in,
+                             .out_stride = shape.n_out + 64,
+                             .n_groups = shape.n_groups,
+                             .x_group_stride = group_stride,
+                             .out_is_f32 = shape.out_is_f32};
+        if (i > 0 && part[-1].x_stride == part->x_stride)
+            part->x = part[-1].x;
+        else if (n_rows > 1024)
+            part->x = twin_random(t, BF16, (int64_t)n_rows * part->x_stride, -1, 1);
+        else
+            part->x = exact_rows(t, n_rows, part->x_stride, 2);
+        part->out = twin_blank(t, shape.out_is_f32 ? FORMAT_F32 : BF16, (int64_t)n_rows * part->out_stride);
+        n_bytes += matrix_bytes(part->weight);
+        n_flops += 2.0 * n_rows * shape.n_out * shape.n_in;
+    }
+    twin_set_work(t, n_bytes, n_flops);
+    twin_run(t, OP_LINEAR, kernel_name, &args, sizeof args);
+    for (int32_t i = 0; i < n_parts; i++)
+        twin_expect_close(t, "out", args.parts[i].out, ONE_ROUNDING);
+}
+
+#define LINEAR_CASE(name, size, kernel_name, n_rows, ...)                                                    \
+    TWIN_CASE(linear_##name, size)                                                                           \
+    {                                                                                                        \
+        const part_shape shapes[] = {__VA_ARGS__};                                                           \
+        check_linear(t, kernel_name, n_rows, shapes, COUNT_OF(shapes));                                      \
+    }
+
+// clang-format off
+#define DENSE(format, n_out, n_in) {format, n_out, n_in, 0, false}
+#define LOGITS(n_out, n_in) {BF16, n_out, n_in, 0, true}
+#define HEADS(n_heads, n_out, n_in) {BF16, (n_heads) * (n_out), n_in, n_heads, false}
+// clang-format on
+#define AWKWARD DENSE(FP8, 200, 400), DENSE(FP8, 133, 400), LOGITS(5, 400), DENSE(BF16, 72, 2064), HEADS(3, 40, 48)
+#define KDA_INPUT                                                                                            \
+    DENSE(BF16, 8192, 4096), DENSE(BF16, 8192, 4096), DENSE(BF16, 8192, 4096), DENSE(BF16, 128, 4096),       \
+        DENSE(BF16, 128, 4096), LOGITS(64, 4096)
+#define KDA_GATES DENSE(BF16, 8192, 128), DENSE(BF16, 8192, 128)
+#define MLA_INPUT DENSE(FP8, 2048, 6144), DENSE(FP8, 576, 6144), DENSE(FP8, 128, 6144), LOGITS(32, 6144)
+#define MLA_HEADS HEADS(64, 512, 192), HEADS(64, 256, 512)
+
+LINEAR_CASE(stream_one_row, TWIN_SMALL, STREAM, 1, AWKWARD)
+LINEAR_CASE(stream_two_tiles_of_rows, TWIN_SMALL, STREAM, 27, AWKWARD)
+LINEAR_CASE(stream_long_fp8_rows, TWIN_SMALL, STREAM, 5, DENSE(FP8, 144, 4224))
+LINEAR_CASE(stream_kda_input, TWIN_LARGE, STREAM, 1, KDA_INPUT)
+LINEAR_CASE(stream_kda_gates, TWIN_LARGE, STREAM, 16, KDA_GATES)
+LINEAR_CASE(stream_mla_input, TWIN_LARGE, STREAM, 9, MLA_INPUT)
+LINEAR_CASE(stream_mla_heads, TWIN_LARGE, STREAM, 2, MLA_HEADS)
+LINEAR_CASE(stream_mla_output, TWIN_LARGE, STREAM, 1, DENSE(FP8, 4096, 16384))
+LINEAR_CASE(wgmma_awkward, TWIN_LARGE, WGMMA, 37, AWKWARD)
+LINEAR_CASE(wgmma_awkward_and_wide, TWIN_LARGE, WGMMA, 1001, DENSE(FP8, 4168, 400), LOGITS(4099, 400))
+LINEAR_CASE(wgmma_kda_input, TWIN_LARGE, WGMMA, 300, KDA_INPUT)
+LINEAR_CASE(wgmma_mla_input, TWIN_LARGE, WGMMA, 128, MLA_INPUT)
+LINEAR_CASE(wgmma_mla_heads, TWIN_LARGE, WGMMA, 200, MLA_HEADS)
+LINEAR_CASE(wgmma_mla_query, TWIN_LARGE, WGMMA, 333, DENSE(FP8, 16384, 2048))
+LINEAR_CASE(wgmma_several_bands, TWIN_LARGE, WGMMA, 4500, DENSE(BF16, 1000, 256))
+LINEAR_CASE(stream_head, TWIN_TIMED, STREAM, 1, LOGITS(154880, 4096))
+LINEAR_CASE(stream_fp8_head, TWIN_TIMED, STREAM, 1, DENSE(FP8, 154880, 4096))
+LINEAR_CASE(wgmma_head_128, TWIN_TIMED, WGMMA, 128, LOGITS(154880, 4096))
+LINEAR_CASE(wgmma_kda_input_8192, TWIN_TIMED, WGMMA, 8192, KDA_INPUT)
+LINEAR_CASE(wgmma_kda_gates_8192, TWIN_TIMED, WGMMA, 8192, KDA_GATES)
+LINEAR_CASE(wgmma_mla_heads_8192, TWIN_TIMED, WGMMA, 8192, MLA_HEADS)
+LINEAR_CASE(wgmma_mla_output_128, TWIN_TIMED, WGMMA, 128, DENSE(FP8, 6144, 16384))
+LINEAR_CASE(wgmma_mla_output_8192, TWIN_TIMED, WGMMA, 8192, DENSE(FP8, 6144, 16384))
+
+/* With the identity as x, the products are the weights themselves. */
+TWIN_CASE(linear_stream_widens_every_fp8_code, TWIN_SMALL)
+{
+    enum { SIDE = 16 };
+    matrix weight = twin_matrix(t, FP8, SIDE, SIDE);
+    bf16 *x = twin_blank(t, BF16, SIDE * SIDE);
+    for (int32_t i = 0; i < SIDE * SIDE; i++) {
+        ((uint8_t *)weight.data)[i] = isnan(fp8_to_float((uint8_t)i)) || i == 0x80 ? 0 : (uint8_t)i;
+        x[i] = bf16_from_float(i / SIDE == i % SIDE ? 1.0F : 0.0F);
+    }
+    linear_args args = {SIDE, 1, {{weight, x, twin_blank(t, FORMAT_F32, SIDE * SIDE), SIDE, SIDE, 0, 0, true}}};
+    twin_run(t, OP_LINEAR, STREAM, &args, sizeof args);
+    twin_expect_equal(t, "out", args.parts[0].out);
+}
+
+typedef struct {
+    weight_format format;
+    int32_t width, inner, n_experts, top_k;
+} block_shape;
+
+/* Inputs are large enough that gate and up often pass the limit: a kernel that ignores it is far off. */
+static const float LIMIT = 10, PAST_THE_LIMIT = 64;
+
+static void *block_input(twin *t, int32_t n_rows, int32_t width)
+{
+    return n_rows > 1024 ? twin_random(t, BF16, (int64_t)n_rows * width, -1, 1)
+                         : exact_rows(t, n_rows, width, PAST_THE_LIMIT);
+}
+
+static double block_tolerance(const char *kernel_name, block_shape shape)
+{
+    return shape.format == FP8 && strcmp(kernel_name, WGMMA) == 0 ? INNER_IN_FP8 : TWO_ROUNDINGS;
+}
+
+static void check_mlp(twin *t, const char *kernel_name, int32_t n_rows, block_shape shape)
+{
+    mlp_args args = {.n_rows = n_rows, .limit = LIMIT};
+    args.x = block_input(t, n_rows, shape.width);
+    args.out = twin_blank(t, BF16, (int64_t)n_rows * shape.width);
+    args.gate = twin_matrix(t, shape.format, shape.inner, shape.width);
+    args.up = twin_matrix(t, shape.format, shape.inner, shape.width);
+    args.down = twin_matrix(t, shape.format, shape.width, shape.inner);
+    twin_set_work(t, 3 * matrix_bytes(args.gate), 6.0 * n_rows * shape.width * shape.inner);
+    twin_run(t, OP_MLP, kernel_name, &args, sizeof args);
+    twin_expect_close(t, "out", args.out, block_tolerance(kernel_name, shape));
+}
+
+/* The second row, if there is one, is padding. */
+static void check_experts(twin *t, const char *kernel_name, int32_t n_rows, block_shape shape)
+{
+    int32_t n_pairs = n_rows * shape.top_k, n_used = 0;
+    int32_t *ids = twin_blank_ints(t, n_pairs);
+    float *shares = twin_blank(t, FORMAT_F32, n_pairs);
+    bool is_used[512] = {false};
+    for (int32_t pair = 0; pair < n_pairs; pair++) {
+        if (pair % shape.top_k == 0)
+            twin_distinct(t, ids + pair, shape.top_k, shape.n_experts);
+        n_used += !is_used[ids[pair]];
+        is_used[ids[pair]] = true;
+        shares[pair] = twin_uniform(t, 0.1F, 1);
+        if (pair / shape.top_k == 1)
+            ids[pair] = NO_EXPERT, shares[pair] = 0;
+    }
+    experts_args args = {n_rows, shape.n_experts, shape.top_k, .ids = ids, .shares = shares, .limit = LIMIT};
+    args.x = block_input(t, n_rows, shape.width);
+    args.out = twin_random(t, BF16, (int64_t)n_rows * shape.width, -20, 20);
+    args.gate = twin_experts(t, shape.format, shape.n_experts, shape.inner, shape.width);
+    args.up = twin_experts(t, shape.format, shape.n_experts, shape.inner, shape.width);
+    args.down = twin_experts(t, shape.format, shape.n_experts, shape.width, shape.inner);
+    twin_set_work(t, 3 * n_used * matrix_bytes(args.gate.arena), 6.0 * n_pairs * shape.width * shape.inner);
+    twin_run(t, OP_EXPERTS, kernel_name, &args, sizeof args);
+    twin_expect_close(t, "out", args.out, block_tolerance(kernel_name, shape));
+}
+
+#define MLP_CASE(name, size, kernel_name, n_rows, ...)                                                       \
+    TWIN_CASE(mlp_##name, size)                                                                              \
+    {                                                                                                        \
+        check_mlp(t, kernel_name, n_rows, (block_shape){__VA_ARGS__, 0, 0});                                 \
+    }
+
+#define EXPERTS_CASE(name, size, kernel_name, n_rows, ...)                                                   \
+    TWIN_CASE(experts_##name, size)                                                                          \
+    {                                                                                                        \
+        check_experts(t, kernel_name, n_rows, (block_shape){__VA_ARGS__});                                   \
+    }
+
+MLP_CASE(stream_fp8_clamps, TWIN_SMALL, STREAM, 11, FP8, 528, 144)
+MLP_CASE(stream_bf16_clamps, TWIN_SMALL, STREAM, 3, BF16, 272, 80)
+MLP_CASE(stream_shared_expert, TWIN_LARGE, STREAM, 1, FP8, 4096, 2048)
+MLP_CASE(wgmma_fp8_clamps, TWIN_LARGE, WGMMA, 70, FP8, 528, 144)
+MLP_CASE(wgmma_bf16_clamps, TWIN_LARGE, WGMMA, 70, BF16, 272, 80)
+MLP_CASE(wgmma_shared_expert, TWIN_LARGE, WGMMA, 128, FP8, 6144, 2048)
+MLP_CASE(wgmma_dense_fp8, TWIN_LARGE, WGMMA, 200, FP8, 4096, 12288)
+MLP_CASE(wgmma_dense_bf16, TWIN_LARGE, WGMMA, 1000, BF16, 1024, 2064)
+MLP_CASE(wgmma_dense_8192, TWIN_TIMED, WGMMA, 8192, FP8, 4096, 12288)
+
+EXPERTS_CASE(direct_fp8_clamps, TWIN_SMALL, DIRECT, 1, FP8, 272, 144, 12, 10)
+EXPERTS_CASE(direct_bf16_clamps, TWIN_SMALL, DIRECT, 1, BF16, 144, 48, 5, 2)
+EXPERTS_CASE(stream_fp8_clamps, TWIN_SMALL, STREAM, 16, FP8, 272, 144, 5, 3)
+EXPERTS_CASE(stream_bf16_clamps, TWIN_SMALL, STREAM, 100, BF16, 48, 32, 40, 4)
+EXPERTS_CASE(direct_flash, TWIN_LARGE, DIRECT, 1, FP8, 4096, 2048, 16, 8)
+EXPERTS_CASE(stream_dsa, TWIN_LARGE, STREAM, 20, FP8, 6144, 2048, 16, 8)
+EXPERTS_CASE(wgmma_fp8_clamps, TWIN_LARGE, WGMMA, 100, FP8, 272, 144, 5, 3)
+EXPERTS_CASE(wgmma_bf16_clamps, TWIN_LARGE, WGMMA, 700, BF16, 272, 144, 300, 8)
+EXPERTS_CASE(wgmma_wide_and_ragged, TWIN_LARGE, WGMMA, 1000, FP8, 528, 400, 50, 7)
+EXPERTS_CASE(wgmma_flash, TWIN_LARGE, WGMMA, 300, FP8, 4096, 2048, 16, 8)
+EXPERTS_CASE(stream_flash_128, TWIN_TIMED, STREAM, 128, FP8, 4096, 2048, 288, 8)
+EXPERTS_CASE(stream_flash_360, TWIN_TIMED, STREAM, 360, FP8, 4096, 2048, 288, 8)
+EXPERTS_CASE(wgmma_flash_128, TWIN_TIMED, WGMMA, 128, FP8, 4096, 2048, 288, 8)
+EXPERTS_CASE(wgmma_flash_1024, TWIN_TIMED, WGMMA, 1024, FP8, 4096, 2048, 288, 8)
+EXPERTS_CASE(wgmma_flash_8192, TWIN_TIMED, WGMMA, 8192, FP8, 4096, 2048, 288, 8)
