@@ -1,0 +1,160 @@
+/* The CPU as a device: host memory, and a stream whose work is done as it is queued. */
+#include "ops/backend.h"
+
+#include "base/buffer.h"
+#include "ops/carver.h"
+#include "ops/cpu/vector.h"
+
+#include <omp.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#define DECLARE_KERNEL(ID, name) extern const kernel cpu_##name;
+FOR_EACH_OP(DECLARE_KERNEL)
+#define LIST_KERNEL(ID, name) &cpu_##name,
+const kernel *const cpu_kernels[] = {FOR_EACH_OP(LIST_KERNEL) NULL};
+
+/* ---- What the machine offers ---- */
+
+enum { MAX_SYSTEM_FILE_BYTES = 1 << 16 };
+
+/* The number after `label` in one of the kernel's files, or `otherwise` if there is none. */
+static size_t read_number(const char *path, const char *label, size_t otherwise)
+{
+    buffer text = {0};
+    error unreadable;
+    size_t number = otherwise;
+    bool is_read = buffer_read_file(&text, path, MAX_SYSTEM_FILE_BYTES, &unreadable);
+    const char *found = is_read ? strstr(buffer_span(&text).data, label) : NULL;
+    if (found) {
+        char *end = NULL;
+        size_t parsed = strtoull(found + strlen(label), &end, 10);
+        number = end > found + strlen(label) ? parsed : otherwise;
+    }
+    buffer_free(&text);
+    return number;
+}
+
+/* A container sees its host's memory and cores, but may use only what its control group allows. */
+static size_t total_bytes(void)
+{
+    size_t installed = (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE);
+    size_t allowed = read_number("/sys/fs/cgroup/memory.max", "", SIZE_MAX);
+    return MIN(installed, allowed);
+}
+
+static int32_t usable_threads(void)
+{
+    size_t wanted = (size_t)omp_get_max_threads();
+    size_t quota = read_number("/sys/fs/cgroup/cpu.max", "", 0);
+    size_t period = read_number("/sys/fs/cgroup/cpu.max", " ", 0);
+    return (int32_t)(quota > 0 && period > 0 ? MIN(wanted, CEIL_DIV(quota, period)) : wanted);
+}
+
+static size_t cpu_free_bytes(device *d)
+{
+    size_t total = d->info.total_bytes;
+    size_t available = read_number("/proc/meminfo", "MemAvailable:", total / 1024) * 1024;
+    size_t used_by_group = read_number("/sys/fs/cgroup/memory.stat", "anon ", 0);
+    return MIN(available, total - MIN(used_by_group, total));
+}
+
+/* ---- Memory ---- */
+
+static void *cpu_alloc(device *d, size_t n_bytes, error *err)
+{
+    void *memory = NULL;
+    if (n_bytes <= d->info.total_bytes && posix_memalign(&memory, CARVED_ALIGNMENT, n_bytes) == 0)
+        return memory;
+    fail(err, "cannot allocate %zu bytes of host memory, of which %zu are free", n_bytes, cpu_free_bytes(d));
+    return NULL;
+}
+
+static void cpu_free(device *d, void *memory)
+{
+    (void)d;
+    free(memory);
+}
+
+static void cpu_copy(device *d, void *to, const void *from, size_t n_bytes)
+{
+    (void)d;
+    memcpy(to, from, n_bytes);
+}
+
+static void cpu_set_bytes(device *d, void *to, uint8_t value, size_t n_bytes)
+{
+    (void)d;
+    memset(to, value, n_bytes);
+}
+
+/* ---- Time. An event is the moment at which it was recorded. ---- */
+
+static bool cpu_wait(device *d, error *err)
+{
+    (void)d, (void)err;
+    return true;
+}
+
+static device_event *cpu_event_create(device *d)
+{
+    (void)d;
+    return xcalloc(1, sizeof(double));
+}
+
+static void cpu_event_free(device *d, device_event *event)
+{
+    cpu_free(d, event);
+}
+
+static void cpu_event_record(device *d, device_event *event)
+{
+    (void)d;
+    *(double *)event = monotonic_seconds();
+}
+
+static bool cpu_event_wait(device *d, device_event *event, error *err)
+{
+    (void)event;
+    return cpu_wait(d, err);
+}
+
+static double cpu_event_seconds(device *d, device_event *start, device_event *end)
+{
+    (void)d;
+    return *(double *)end - *(double *)start;
+}
+
+static void cpu_close(device *d)
+{
+    free(d);
+}
+
+static const device_backend cpu_backend = {
+    .kernels = cpu_kernels,
+    .close = cpu_close,
+    .free_bytes = cpu_free_bytes,
+    .alloc = cpu_alloc,
+    .free = cpu_free,
+    .alloc_host = cpu_alloc,
+    .free_host = cpu_free,
+    .upload = cpu_copy,
+    .download = cpu_copy,
+    .set_bytes = cpu_set_bytes,
+    .wait = cpu_wait,
+    .event_create = cpu_event_create,
+    .event_free = cpu_event_free,
+    .event_record = cpu_event_record,
+    .event_wait = cpu_event_wait,
+    .event_seconds = cpu_event_seconds,
+};
+
+device *cpu_device_open(void)
+{
+    device *d = xcalloc(1, sizeof *d);
+    d->backend = &cpu_backend;
+    d->info = (device_info){.kind = DEVICE_CPU, .n_cores = usable_threads(), .total_bytes = total_bytes()};
+    snprintf(d->info.name, sizeof d->info.name, "CPU with %s", simd()->name);
+    return d;
+}

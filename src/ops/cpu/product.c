@@ -1,0 +1,84 @@
+#include "ops/cpu/product.h"
+
+#include "ops/cpu/rows.h"
+
+/* A task's share of the result: enough rows to repay decoding the weights, and outputs the inputs. */
+enum { BLOCK_ROWS = 96, BLOCK_OUTS = 64 };
+
+/* Fetching and decoding a weight takes as long as using it for this many rows. */
+enum { DECODING_WORK = 8 };
+
+typedef struct {
+    const projection *projection;
+    dtype x_type;
+    int32_t n_rows, n_groups;
+    int32_t group_outs, group_blocks; /* of one group */
+} product;
+
+void multiply_floats(float *out, const float *x, int32_t n_rows, const matrix *weight, int32_t first_out,
+                     int32_t n_outs, float *panel)
+{
+    for (int32_t done = 0; done < n_outs; done += PANEL_ROWS) {
+        int32_t count = MIN(PANEL_ROWS, n_outs - done);
+        load_matrix_rows(panel, weight, first_out + done, count);
+        simd()->dot_products(out + done, n_outs, x, n_rows, panel, count, weight->n_in);
+    }
+}
+
+int64_t project_room_floats(int32_t n_in)
+{
+    return (int64_t)(BLOCK_ROWS + PANEL_ROWS) * n_in + (int64_t)BLOCK_ROWS * BLOCK_OUTS;
+}
+
+static void project_block(const void *args, task *t)
+{
+    const product *job = args;
+    const projection *p = job->projection;
+    int32_t block = (int32_t)(t->index % job->group_blocks);
+    int32_t group = (int32_t)(t->index / job->group_blocks % job->n_groups);
+    int64_t first_row = t->index / job->group_blocks / job->n_groups * BLOCK_ROWS;
+    int32_t first_out = group * job->group_outs + block * BLOCK_OUTS;
+    int32_t n_rows = (int32_t)MIN(BLOCK_ROWS, job->n_rows - first_row);
+    int32_t n_outs = MIN(BLOCK_OUTS, job->group_outs - block * BLOCK_OUTS);
+    int64_t n_in = p->weight.n_in, first_in = (int64_t)group * p->x_group_stride;
+
+    float *x = task_floats(t, n_rows * n_in), *out = task_floats(t, (int64_t)n_rows * n_outs);
+    for (int64_t row = 0; row < n_rows; row++)
+        load_floats(x + row * n_in, p->x, (first_row + row) * p->x_stride + first_in, n_in, job->x_type);
+    multiply_floats(out, x, n_rows, &p->weight, first_out, n_outs, task_floats(t, PANEL_ROWS * n_in));
+    for (int64_t row = 0; row < n_rows; row++)
+        store_floats(p->out, (first_row + row) * p->out_stride + first_out, out + row * n_outs, n_outs,
+                     p->out_is_f32 ? DTYPE_F32 : t->type);
+}
+
+void project(const projection *p, int32_t n_rows, dtype x_type, const op_context *context)
+{
+    product job = {.projection = p, .x_type = x_type, .n_rows = n_rows, .n_groups = MAX(p->n_groups, 1)};
+    job.group_outs = p->weight.n_out / job.n_groups;
+    job.group_blocks = CEIL_DIV(job.group_outs, BLOCK_OUTS);
+    task_list tasks = {
+        .run = project_block,
+        .n_tasks = (int64_t)CEIL_DIV(n_rows, BLOCK_ROWS) * job.n_groups * job.group_blocks,
+        .work = (int64_t)p->weight.n_out * p->weight.n_in * (n_rows + DECODING_WORK),
+        .room_floats = project_room_floats(p->weight.n_in),
+    };
+    run_tasks(tasks, &job, context);
+}
+
+static size_t linear_scratch_bytes(const void *args, const op_context *context)
+{
+    const linear_args *a = args;
+    int32_t widest = 0;
+    for (int32_t i = 0; i < a->n_parts; i++)
+        widest = MAX(widest, a->parts[i].weight.n_in);
+    return tasks_scratch_bytes(project_room_floats(widest), context);
+}
+
+static void linear_run(const void *args, const op_context *context)
+{
+    const linear_args *a = args;
+    for (int32_t i = 0; i < a->n_parts; i++)
+        project(&a->parts[i], a->n_rows, context->activations, context);
+}
+
+const kernel cpu_linear = {OP_LINEAR, "cpu/reference", 0, NULL, linear_scratch_bytes, linear_run};

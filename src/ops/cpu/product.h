@@ -1,0 +1,17 @@
+/* Rows times a matrix in any format. A panel of weights is decoded once, and then meets many rows. */
+#pragma once
+
+#include "ops/cpu/tasks.h"
+
+enum { PANEL_ROWS = 16 };
+
+/* On this thread: out[n_rows, n_outs] = x[n_rows, n_in] . (weight's rows from first_out)^T.
+ * `panel` is room for PANEL_ROWS * n_in floats. */
+void multiply_floats(float *out, const float *x, int32_t n_rows, const matrix *weight, int32_t first_out,
+                     int32_t n_outs, float *panel);
+
+/* The room that each task of project() takes. */
+int64_t project_room_floats(int32_t n_in);
+
+/* On all threads: one projection, whose x holds `x_type`. */
+void project(const projection *p, int32_t n_rows, dtype x_type, const op_context *context);

@@ -1,0 +1,116 @@
+/* Choosing tokens and scoring them, on the CPU. */
+#include "ops/cpu/ranking.h"
+#include "ops/cpu/tasks.h"
+#include "ops/random.h"
+
+/* One row of logits, all finite. */
+typedef struct {
+    const float *logits;
+    int32_t count;
+    int32_t likeliest;
+    ranked *room; /* [count] */
+} distribution;
+
+/* Measured from the greatest, so that no temperature makes it overflow. */
+static float tempered(const distribution *d, int32_t token, float temperature)
+{
+    return (d->logits[token] - d->logits[d->likeliest]) / temperature;
+}
+
+static ranking likeliest_tokens(const distribution *d, int32_t count)
+{
+    ranking best = {d->room, .capacity = MIN(count, d->count)};
+    for (int32_t token = 0; token < d->count; token++)
+        ranking_offer(&best, d->logits[token], token);
+    ranking_sort_best_first(&best);
+    return best;
+}
+
+/* Lists in d->room the tokens that top-k and top-p leave, and returns their number. */
+static int32_t list_candidates(const distribution *d, const sample_request *request)
+{
+    int32_t top_k = request->top_k > 0 ? request->top_k : d->count;
+    if (top_k >= d->count && request->top_p >= 1) {
+        for (int32_t token = 0; token < d->count; token++)
+            d->room[token].index = token;
+        return d->count;
+    }
+    ranking best = likeliest_tokens(d, top_k);
+    if (request->top_p >= 1)
+        return best.count;
+
+    double total = 0, mass = 0;
+    for (int32_t i = 0; i < best.count; i++)
+        total += expf(tempered(d, best.entries[i].index, request->temperature));
+    int32_t n_kept = 0;
+    do
+        mass += expf(tempered(d, best.entries[n_kept++].index, request->temperature));
+    while (n_kept < best.count && mass < request->top_p * total);
+    return n_kept;
+}
+
+static int32_t draw_token(const distribution *d, const sample_request *request)
+{
+    int32_t n_candidates = list_candidates(d, request);
+    uint64_t key = noise_key(request->seed, request->position);
+    ranked winner;
+    ranking race = {&winner, .capacity = 1};
+    for (int32_t i = 0; i < n_candidates; i++) {
+        int32_t token = d->room[i].index;
+        ranking_offer(&race, tempered(d, token, request->temperature) + gumbel_noise(key, token), token);
+    }
+    return race.count > 0 ? winner.index : d->likeliest;
+}
+
+static void write_logprobs(sample_result *result, const distribution *d, int32_t n_top)
+{
+    double total = 0;
+    for (int32_t token = 0; token < d->count; token++)
+        total += expf(tempered(d, token, 1.0F));
+    float log_total = (float)log(total);
+
+    result->logprob = tempered(d, result->token, 1.0F) - log_total;
+    ranking best = likeliest_tokens(d, n_top);
+    for (int32_t i = 0; i < best.count; i++) {
+        result->top_ids[i] = best.entries[i].index;
+        result->top_logprobs[i] = tempered(d, best.entries[i].index, 1.0F) - log_total;
+    }
+}
+
+static void sample_row(const void *args, task *t)
+{
+    const sample_args *a = args;
+    const sample_request *request = &a->requests[t->index];
+    sample_result *result = &a->results[t->index];
+    distribution d = {a->logits + t->index * a->vocab_size, a->vocab_size,
+                      .room = task_take(t, a->vocab_size, sizeof(ranked))};
+
+    bool is_broken = false;
+    for (int32_t token = 0; token < d.count; token++) {
+        is_broken |= !isfinite(d.logits[token]);
+        if (d.logits[token] > d.logits[d.likeliest])
+            d.likeliest = token;
+    }
+
+    result->is_broken = is_broken;
+    if (request->token != SAMPLE_TOKEN)
+        result->token = request->token;
+    else if (is_broken || request->temperature == 0)
+        result->token = d.likeliest;
+    else
+        result->token = draw_token(&d, request);
+
+    if (request->slot != NO_SLOT)
+        a->slot_tokens[request->slot] = result->token;
+    if (request->n_top != NO_LOGPROBS && !is_broken)
+        write_logprobs(result, &d, request->n_top);
+}
+
+static task_list sample_tasks(const sample_args *a)
+{
+    int64_t vocab_size = a->vocab_size;
+    return (task_list){sample_row, a->n_rows, .work = a->n_rows * vocab_size * SCALAR_WORK,
+                       .room_floats = 2 * vocab_size};
+}
+
+KERNEL_OF_TASKS(SAMPLE, sample);

@@ -1,0 +1,35 @@
+/* The few loops in which the CPU spends its time, compiled for each instruction set.
+ *
+ * Arrays need no alignment. The order in which a result is summed depends on the length of its sum alone,
+ * never on how many results a call makes, so a row's values do not depend on its batch. */
+#pragma once
+
+#include "weights/formats.h"
+
+typedef struct {
+    const char *name;
+
+    void (*decode_bf16)(float *to, const bf16 *from, int64_t count);
+    void (*encode_bf16)(bf16 *to, const float *from, int64_t count);
+    void (*decode_fp8)(float *to, const uint8_t *from, float scale, int64_t count);
+
+    /* out[i * out_stride + j] = a[i] . b[j], for a [n_a, width] and b [n_b, width] */
+    void (*dot_products)(float *out, int64_t out_stride, const float *a, int32_t n_a, const float *b,
+                         int32_t n_b, int64_t width);
+
+    /* out[i] += sum over j of weights[i * weights_stride + j] * rows[j],
+     * for out [n_out, width] and rows [n_rows, width] */
+    void (*add_weighted_rows)(float *out, int32_t n_out, const float *weights, int64_t weights_stride,
+                              const float *rows, int32_t n_rows, int64_t width);
+
+    /* y = keep * y + gain * x */
+    void (*blend)(float *y, float keep, const float *x, float gain, int64_t count);
+} vector_routines;
+
+enum { MAX_INSTRUCTION_SETS = 3 };
+
+/* Lists those that this processor runs, widest first, and returns their number. */
+int32_t list_vector_routines(const vector_routines *list[MAX_INSTRUCTION_SETS]);
+
+/* The widest. */
+const vector_routines *simd(void);

@@ -1,0 +1,16 @@
+/* vector.h for AVX2. */
+#include "ops/cpu/vector.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#define ROUTINES avx2_routines
+#define ROUTINES_NAME "AVX2"
+#define TARGET __attribute__((target("avx2,fma")))
+#define MULTIPLY_ADD(a, b, c) _mm256_fmadd_ps(a, b, c)
+#define WIDEN_BYTES(from) _mm256_cvtepu8_epi32(_mm_loadu_si64(from))
+#define WIDEN_HALVES(from) _mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)(from)))
+enum { LANES = 8, TILE_ROWS = 3 };
+
+#include "ops/cpu/vector_loops.inc"
+#endif

@@ -1,0 +1,12 @@
+/* vector.h for the 128-bit vectors that every target has: SSE2, or NEON. */
+#include "ops/cpu/vector.h"
+
+#define ROUTINES baseline_routines
+#define ROUTINES_NAME "128-bit vectors"
+#define TARGET
+#define MULTIPLY_ADD(a, b, c) ((a) * (b) + (c))
+#define WIDEN_BYTES(from) ((integers){(from)[0], (from)[1], (from)[2], (from)[3]})
+#define WIDEN_HALVES(from) WIDEN_BYTES(from)
+enum { LANES = 4, TILE_ROWS = 2 };
+
+#include "ops/cpu/vector_loops.inc"
