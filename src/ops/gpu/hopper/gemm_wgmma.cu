@@ -175,20 +175,22 @@ template <int HALF>
 DEVICE void multiply_fp8(float (&sums)[HALF], ring_reader<HALF> &ring, const gemm &product, const tile &t)
 {
     const gemm_part &part = product.parts[t.part];
-    const float *of_weights[2] = {weight_scales(part.weight, t, t.column),
-                                  product.is_gated ? weight_scales(part.up, t, t.column)
-                                                   : weight_scales(part.weight, t, t.column + HALF)};
+    /* Odd lanes fetch the second half's scale. Were the address the same in all lanes, the compiler would
+     * move the value to a uniform register at once, and wait for it there. */
+    const float *of_weights = threadIdx.x % 2 == 0 ? weight_scales(part.weight, t, t.column)
+                              : product.is_gated   ? weight_scales(part.up, t, t.column)
+                                                   : weight_scales(part.weight, t, t.column + HALF);
     const float *of_x = part.x.scales + t.first_row;
     int rows[2] = {min(ring.first_row + sums_row(0), t.n_rows - 1),
                    min(ring.first_row + sums_row(1), t.n_rows - 1)};
-    /* Scales are loaded a step ahead, since a step is shorter than a trip to memory. */
-    float4 next = {of_x[rows[0]], of_x[rows[1]], of_weights[0][0], of_weights[1][0]};
+    /* Scales are loaded a step ahead, since a trip to memory takes about as long as a step. */
+    float3 next = {of_x[rows[0]], of_x[rows[1]], __ldg(of_weights)};
     float unscaled[HALF / 2];
     for (int step = 0; step < t.n_steps; step++) {
-        float4 scales = next;
+        float4 scales = {next.x, next.y, shuffle(next.z, 0), shuffle(next.z, 1)};
         of_x += product.n_rows;
         if (step + 1 < t.n_steps)
-            next = {of_x[rows[0]], of_x[rows[1]], of_weights[0][step + 1], of_weights[1][step + 1]};
+            next = {of_x[rows[0]], of_x[rows[1]], __ldg(of_weights + step + 1)};
         const auto &stage = ring.take();
         uint64_t x = describe_operand(stage.x[ring.first_row]);
 #pragma unroll
