@@ -1,0 +1,227 @@
+/* Normalises, rotates, pools and caches index keys.
+ *
+ * Bound by latency: weights and addresses are fetched before the inputs exist, and then every token has a
+ * warp of its own, so one round trip to memory remains. A lane holds whole rotary pairs. With pools, a
+ * block makes one pool's key. The block of a piece's first row is the only one to touch the slot: it
+ * finishes the pool that was open, and then leaves the piece's last tokens in its place. */
+#include "ops/gpu/math.cuh"
+
+namespace
+{
+
+constexpr int WIDTH = 128;
+constexpr int PAIRS = WIDTH / 2 / LANES; /* in a lane */
+constexpr int CHANNELS = 2 * PAIRS;
+constexpr int MAX_POOL = 16;
+constexpr int TOKENS_PER_BLOCK = 4; /* without pools */
+
+/* A lane's channels and their weights. Entries 2i and 2i + 1 are a pair. */
+struct lane_channels {
+    int index[CHANNELS];
+    float norm[CHANNELS], norm_bias[CHANNELS];
+    float frequency[PAIRS]; /* 0 where nothing turns */
+};
+
+DEVICE lane_channels load_channels(const store_keys_args &args)
+{
+    lane_channels own;
+    int n_turning = args.rope.width / 2;
+#pragma unroll
+    for (int i = 0; i < PAIRS; i++) {
+        int pair = i * LANES + (int)threadIdx.x % LANES;
+        bool is_split = pair < n_turning && !args.rope.interleaved;
+        own.index[2 * i] = is_split ? pair : 2 * pair;
+        own.index[2 * i + 1] = is_split ? pair + n_turning : 2 * pair + 1;
+        own.frequency[i] = pair < n_turning ? args.rope.frequencies[pair] : 0.0F;
+    }
+#pragma unroll
+    for (int i = 0; i < CHANNELS; i++) {
+        own.norm[i] = args.norm[own.index[i]];
+        own.norm_bias[i] = args.norm_bias[own.index[i]];
+    }
+    return own;
+}
+
+DEVICE void load_row(const lane_channels &own, const bf16 *row, float (&values)[CHANNELS])
+{
+#pragma unroll
+    for (int i = 0; i < CHANNELS; i++)
+        values[i] = bf16_to_float(row[own.index[i]]);
+}
+
+DEVICE void store_row(const lane_channels &own, bf16 *row, const float (&values)[CHANNELS])
+{
+#pragma unroll
+    for (int i = 0; i < CHANNELS; i++)
+        row[own.index[i]] = to_bf16(values[i]);
+}
+
+DEVICE const bf16 *input_row(const void *tensor, int row)
+{
+    return static_cast<const bf16 *>(tensor) + (int64_t)row * WIDTH;
+}
+
+DEVICE void normalise_and_rotate(const lane_channels &own, int position, float eps, float (&key)[CHANNELS])
+{
+    float sum = 0.0F;
+#pragma unroll
+    for (int i = 0; i < CHANNELS; i++)
+        sum += key[i];
+    float mean = lanes_sum(sum) / WIDTH;
+    float squares = 0.0F;
+#pragma unroll
+    for (int i = 0; i < CHANNELS; i++)
+        squares += (key[i] - mean) * (key[i] - mean);
+    float scale = rsqrtf(lanes_sum(squares) / WIDTH + eps);
+#pragma unroll
+    for (int i = 0; i < CHANNELS; i++)
+        key[i] = (key[i] - mean) * scale * own.norm[i] + own.norm_bias[i];
+
+#pragma unroll
+    for (int i = 0; i < PAIRS; i++) {
+        if (own.frequency[i] == 0.0F)
+            continue;
+        float sine, cosine;
+        sincosf((float)position * own.frequency[i], &sine, &cosine);
+        float x = key[2 * i], y = key[2 * i + 1];
+        key[2 * i] = x * cosine - y * sine;
+        key[2 * i + 1] = y * cosine + x * sine;
+    }
+}
+
+DEVICE bf16 *cache_row(const store_keys_args &args, const batch_row &row)
+{
+    return static_cast<bf16 *>(
+        paged_row(args.cache, args.batch.pages + row.first_page, row.position / args.pool));
+}
+
+__global__ void __launch_bounds__(TOKENS_PER_BLOCK *LANES) store_token_keys(store_keys_args args)
+{
+    release_next();
+    int index = (int)(blockIdx.x * TOKENS_PER_BLOCK + threadIdx.x / LANES);
+    lane_channels own = load_channels(args);
+    if (index >= args.batch.n_rows || args.batch.rows[index].slot == NO_SLOT) {
+        await_inputs();
+        return;
+    }
+    batch_row row = args.batch.rows[index];
+    bf16 *cached = cache_row(args, row);
+    await_inputs();
+
+    float key[CHANNELS];
+    load_row(own, input_row(args.keys, index), key);
+    normalise_and_rotate(own, row.position, args.norm_eps, key);
+    store_row(own, cached, key);
+}
+
+/* One token of a pool, in shared memory. */
+struct pool_member {
+    float key[WIDTH], logit[WIDTH];
+};
+
+DEVICE void store_weighted_sum(const pool_member *members, int pool, bf16 *cached)
+{
+    for (int c = (int)threadIdx.x; c < WIDTH; c += (int)blockDim.x) {
+        float greatest = members[0].logit[c];
+        for (int i = 1; i < pool; i++)
+            greatest = fmaxf(greatest, members[i].logit[c]);
+        float sum = 0.0F, mass = 0.0F;
+        for (int i = 0; i < pool; i++) {
+            float weight = __expf(members[i].logit[c] - greatest);
+            sum += weight * members[i].key[c];
+            mass += weight;
+        }
+        cached[c] = to_bf16(sum / mass);
+    }
+}
+
+/* A block for each row, and a warp for each place in a pool. */
+__global__ void __launch_bounds__(MAX_POOL *LANES) store_pooled_keys(store_keys_args args)
+{
+    release_next();
+    int place = (int)threadIdx.x / LANES;
+    batch_row row = args.batch.rows[blockIdx.x];
+    batch_seq seq = row.slot == NO_SLOT ? batch_seq{} : args.batch.seqs[row.seq];
+    bool leads_piece = row.position == seq.position;
+    int pool_start = row.position & -args.pool;
+    if (row.slot == NO_SLOT || !(leads_piece || row.position == pool_start)) {
+        await_inputs();
+        return;
+    }
+
+    int end = seq.position + seq.n_rows;
+    lane_channels own = load_channels(args);
+    float bias[CHANNELS];
+#pragma unroll
+    for (int i = 0; i < CHANNELS; i++)
+        bias[i] = args.pool_bias[place * WIDTH + own.index[i]];
+    bf16 *cached = cache_row(args, row);
+    bf16 *open_key = static_cast<bf16 *>(slot_state(args.open_pool, row.slot)) + place * 2 * WIDTH;
+    bf16 *open_gate = open_key + WIDTH;
+    bool completes_pool = pool_start + args.pool <= end;
+    bool is_in_slot = pool_start + place < seq.position;
+    if (completes_pool && is_in_slot)
+        prefetch_line(open_key + threadIdx.x % LANES * (2 * WIDTH / LANES));
+    await_inputs();
+
+    float key[CHANNELS], gate[CHANNELS];
+    auto load_from_piece = [&](int position) {
+        int index = seq.first_row + position - seq.position;
+        load_row(own, input_row(args.keys, index), key);
+        load_row(own, input_row(args.gates, index), gate);
+        normalise_and_rotate(own, position, args.norm_eps, key);
+    };
+
+    if (completes_pool) {
+        if (is_in_slot) {
+            load_row(own, open_key, key);
+            load_row(own, open_gate, gate);
+        } else {
+            load_from_piece(pool_start + place);
+        }
+        pool_member *members = shared_memory<pool_member>();
+#pragma unroll
+        for (int i = 0; i < CHANNELS; i++) {
+            /* Rounded as in the slot, so that where a piece ends makes no difference. */
+            members[place].key[own.index[i]] = bf16_to_float(to_bf16(key[i]));
+            members[place].logit[own.index[i]] = gate[i] + bias[i];
+        }
+        __syncthreads();
+        store_weighted_sum(members, args.pool, cached);
+    }
+
+    int waiting = (end & -args.pool) + place;
+    if (leads_piece && waiting >= seq.position && waiting < end) {
+        load_from_piece(waiting);
+        store_row(own, open_key, key);
+        store_row(own, open_gate, gate);
+    }
+}
+
+const char *unfit(const void *untyped, const op_context *context)
+{
+    const auto &args = *static_cast<const store_keys_args *>(untyped);
+    if (context->activations != DTYPE_BF16)
+        return "it needs BF16 activations";
+    if (args.width != WIDTH)
+        return "it needs keys 128 wide";
+    if (args.pool < 1 || MAX_POOL % args.pool != 0)
+        return "it needs pools of 1, 2, 4, 8 or 16";
+    return nullptr;
+}
+
+void run(const void *untyped, const op_context *context)
+{
+    const auto &args = *static_cast<const store_keys_args *>(untyped);
+    int n_rows = args.batch.n_rows;
+    if (args.pool == 1)
+        launch(store_token_keys, {dim3(CEIL_DIV(n_rows, TOKENS_PER_BLOCK)), TOKENS_PER_BLOCK * LANES}, args,
+               context);
+    else
+        launch(store_pooled_keys, {dim3(n_rows), args.pool * LANES, args.pool * sizeof(pool_member)}, args,
+               context);
+}
+
+} // namespace
+
+extern const kernel portable_store_keys = {OP_STORE_KEYS, "portable/store_keys", 0, unfit, nullptr, run};
