@@ -22,7 +22,7 @@ tokenizer *tokenizer_open(const char *path, error *err);
 void tokenizer_close(tokenizer *t);
 
 /* Appends the ids of the text, and no others. Added tokens, such as <|user|>, are recognised in it.
- * Fails, leaving the list as it was, if the text is not UTF-8. */
+ * Fails, leaving the list as it was, if the text is not UTF-8 or has a byte that the vocabulary lacks. */
 bool tokenizer_encode(const tokenizer *t, span text, token_list *out, error *err);
 
 /* One more than the highest id. A model's logits may be wider. */

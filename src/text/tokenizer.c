@@ -1,0 +1,218 @@
+/* Reads tokenizer.json and runs its stages in the order of the `tokenizers` library: added tokens,
+ * normalisation, the added tokens that are marked "normalized", splitting, BPE. */
+#include "text/tokenizer.h"
+
+#include "base/common.h"
+#include "base/utf8.h"
+#include "text/tokenizer/bpe.h"
+#include "text/tokenizer/splitter.h"
+#include "text/tokenizer/trie.h"
+
+#include <stdlib.h>
+#include <utf8proc.h>
+
+struct tokenizer {
+    vocabulary vocabulary;
+    trie raw_tokens, normalized_tokens;
+    bool uses_nfc;
+    splitter *splitter;
+    bpe bpe;
+};
+
+void token_list_append(token_list *list, int32_t id)
+{
+    if (list->count == list->capacity) {
+        list->capacity = MAX(2 * list->capacity, 64);
+        list->ids = xrealloc(list->ids, list->capacity, sizeof *list->ids);
+    }
+    list->ids[list->count++] = id;
+}
+
+void token_list_free(token_list *list)
+{
+    free(list->ids);
+    *list = (token_list){0};
+}
+
+/* Points *text, which is valid UTF-8, at its normal form. Returns the memory to free after using it. */
+static void *normalize(const tokenizer *t, span *text)
+{
+    if (!t->uses_nfc)
+        return NULL;
+    utf8proc_uint8_t *composed;
+    utf8proc_ssize_t length =
+        utf8proc_map((const utf8proc_uint8_t *)text->data, (utf8proc_ssize_t)text->length, &composed,
+                     UTF8PROC_STABLE | UTF8PROC_COMPOSE);
+    if (length < 0)
+        die("cannot normalise text: %s", utf8proc_errmsg(length));
+    *text = (span){(const char *)composed, (size_t)length};
+    return composed;
+}
+
+/* An absent section passes. */
+static bool check_section(const json_object *file, const char *key, const char *supported, error *err)
+{
+    const json_object *section = json_field(file, key), *type = json_field(section, "type");
+    return !section || json_is_text(type, supported) ||
+           fail(err, "%s: type '%s' is not supported, only %s", key, json_span(type).data, supported);
+}
+
+static bool check_sections(const json_object *file, error *err)
+{
+    static const char *const required[] = {"model", "pre_tokenizer", "decoder"};
+    for (size_t i = 0; i < COUNT_OF(required); i++)
+        if (!json_require(file, required[i], err))
+            return false;
+    /* "truncation" and "padding" are defaults for batches, which transformers overrides at every call. */
+    return check_section(file, "normalizer", "NFC", err) &&
+           check_section(file, "post_processor", "ByteLevel", err) &&
+           check_section(file, "decoder", "ByteLevel", err);
+}
+
+static bool read_added_token(tokenizer *t, const json_object *token, error *err)
+{
+    int32_t id = 0;
+    span content = {0};
+    bool is_special = false, is_normalized = false;
+    if (!json_require(token, "id", err) || !json_get_int32(token, "id", 0, VOCABULARY_MAX_ID, &id, err) ||
+        !json_get_string(token, "content", &content, err) ||
+        !json_get_bool(token, "special", &is_special, err) ||
+        !json_get_bool(token, "normalized", &is_normalized, err))
+        return false;
+    if (content.length == 0)
+        return fail(err, "token %d has no content", id);
+    static const char *const unsupported[] = {"single_word", "lstrip", "rstrip"};
+    for (size_t i = 0; i < COUNT_OF(unsupported); i++)
+        if (json_object_get_boolean(json_field(token, unsupported[i])))
+            return fail(err, "'%s', set on %s, is not supported", unsupported[i], content.data);
+
+    void *memory = is_normalized ? normalize(t, &content) : NULL;
+    vocabulary_add(&t->vocabulary, id, content, is_special);
+    trie_add(is_normalized ? &t->normalized_tokens : &t->raw_tokens, content, id);
+    free(memory);
+    return true;
+}
+
+static bool read_sections(tokenizer *t, const json_object *file, error *err)
+{
+    json_object *added = NULL;
+    if (!check_sections(file, err) || !json_get_array(file, "added_tokens", &added, err))
+        return false;
+    t->uses_nfc = json_field(file, "normalizer") != NULL;
+    t->splitter = splitter_read(json_field(file, "pre_tokenizer"), err);
+    if (!t->splitter)
+        return error_prefix(err, "pre_tokenizer");
+    if (!bpe_read(&t->bpe, &t->vocabulary, json_field(file, "model"), err))
+        return error_prefix(err, "model");
+    for (size_t i = 0; added && i < json_object_array_length(added); i++)
+        if (!read_added_token(t, json_object_array_get_idx(added, i), err))
+            return error_prefix(err, "added_tokens");
+    return true;
+}
+
+tokenizer *tokenizer_open(const char *path, error *err)
+{
+    json_object *file = json_read_file(path, err);
+    if (!file)
+        return NULL;
+    tokenizer *t = xcalloc(1, sizeof *t);
+    if (!read_sections(t, file, err)) {
+        error_prefix(err, "%s", path);
+        tokenizer_close(t);
+        t = NULL;
+    }
+    json_object_put(file);
+    return t;
+}
+
+void tokenizer_close(tokenizer *t)
+{
+    if (!t)
+        return;
+    vocabulary_free(&t->vocabulary);
+    trie_free(&t->raw_tokens);
+    trie_free(&t->normalized_tokens);
+    splitter_free(t->splitter);
+    bpe_free(&t->bpe);
+    free(t);
+}
+
+typedef struct {
+    const tokenizer *tokenizer;
+    bpe_scratch scratch;
+    token_list *out;
+} encoder;
+
+static bool encode_piece(void *context, span piece, error *err)
+{
+    encoder *e = context;
+    if (piece.length > INT32_MAX)
+        return fail(err, "a word of %zu bytes is too long", piece.length);
+    return bpe_encode(&e->tokenizer->bpe, piece, &e->scratch, e->out, err);
+}
+
+static bool encode_ordinary_text(encoder *e, span text, error *err)
+{
+    return splitter_run(e->tokenizer->splitter, text, encode_piece, e, err);
+}
+
+static bool encode_around(encoder *e, const trie *tokens, span text,
+                          bool (*encode_gap)(encoder *, span, error *), error *err)
+{
+    for (size_t at = 0; at < text.length;) {
+        trie_match match = trie_search(tokens, text, at);
+        if (match.start > at && !encode_gap(e, (span){text.data + at, match.start - at}, err))
+            return false;
+        if (match.id >= 0)
+            token_list_append(e->out, match.id);
+        at = match.end;
+    }
+    return true;
+}
+
+static bool normalize_and_encode(encoder *e, span text, error *err)
+{
+    void *memory = normalize(e->tokenizer, &text);
+    bool ok = encode_around(e, &e->tokenizer->normalized_tokens, text, encode_ordinary_text, err);
+    free(memory);
+    return ok;
+}
+
+bool tokenizer_encode(const tokenizer *t, span text, token_list *out, error *err)
+{
+    size_t n_valid = utf8_valid_length(text), old_count = out->count;
+    if (n_valid < text.length)
+        return fail(err, "the text is not UTF-8 at byte %zu", n_valid);
+    encoder e = {.tokenizer = t, .out = out};
+    bool ok = encode_around(&e, &t->raw_tokens, text, normalize_and_encode, err);
+    bpe_scratch_free(&e.scratch);
+    if (!ok)
+        out->count = old_count;
+    return ok;
+}
+
+int32_t tokenizer_size(const tokenizer *t)
+{
+    return t->vocabulary.size;
+}
+
+span tokenizer_bytes(const tokenizer *t, int32_t id)
+{
+    return vocabulary_bytes(&t->vocabulary, id);
+}
+
+bool tokenizer_is_special(const tokenizer *t, int32_t id)
+{
+    return id >= 0 && id < t->vocabulary.size && t->vocabulary.entries[id].is_special;
+}
+
+int32_t tokenizer_find(const tokenizer *t, span bytes)
+{
+    const trie *added[] = {&t->raw_tokens, &t->normalized_tokens};
+    for (size_t i = 0; i < COUNT_OF(added); i++) {
+        trie_match match = trie_search(added[i], bytes, 0);
+        if (match.start == 0 && match.end == bytes.length)
+            return match.id;
+    }
+    return vocabulary_find(&t->vocabulary, bytes);
+}
