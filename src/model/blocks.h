@@ -1,0 +1,27 @@
+/* The blocks that layers are made of. Each reads the workspace's `x` and leaves its result in `output`. */
+#pragma once
+
+#include "model/forward.h"
+#include "model/workspace.h"
+
+/* One batch on its way through the layers. */
+typedef struct {
+    const model_config *config;
+    const float *rope_frequencies;
+    const workspace *buffers;
+    dispatcher *ops;
+    batch_view batch;
+    state_memory state;
+} forward_pass;
+
+void run_kda(const forward_pass *pass, int32_t layer, const kda_weights *w);
+
+/* With a null indexer it attends to the positions that the latest indexer selected. */
+void run_sparse_mla(const forward_pass *pass, int32_t layer, const mla_weights *w,
+                    const indexer_weights *indexer);
+
+void run_mlp(const forward_pass *pass, const mlp_weights *w);
+void run_experts(const forward_pass *pass, const moe_weights *w, const mlp_weights *shared);
+
+/* out = x . weight^T, between dense rows, with F32 results. */
+projection dense_to_f32(matrix weight, const void *x, float *out);

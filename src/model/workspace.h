@@ -1,0 +1,64 @@
+/* The buffers that hold a forward pass's activations, each of max_rows rows unless it says otherwise.
+ * `void *` holds the activation type. */
+#pragma once
+
+#include "model/config.h"
+#include "weights/formats.h"
+
+/* c = n_heads * head_dim */
+typedef struct {
+    void *qkv;                       /* [3 c] */
+    void *forget_low, *gate_low;     /* [head_dim] */
+    float *beta;                     /* [n_heads] */
+    void *forget, *gate, *heads_out; /* [c] */
+} kda_buffers;
+
+typedef struct {
+    void *keys, *pool_gates; /* [head_dim] */
+    float *head_weights;     /* [n_heads] */
+    void *queries;           /* [n_heads, head_dim] */
+} indexer_buffers;
+
+typedef struct {
+    void *q_latent;  /* [q_rank] */
+    void *kv;        /* [kv_rank + rope_dim] */
+    void *queries;   /* [n_heads, nope_dim + rope_dim] */
+    void *absorbed;  /* [n_heads, kv_rank] */
+    void *attended;  /* [n_heads, kv_rank] */
+    void *heads_out; /* [n_heads, v_dim], in the memory of `absorbed` */
+    indexer_buffers indexer;
+} mla_buffers;
+
+typedef struct {
+    float *logits; /* [n_experts] */
+    int32_t *ids;  /* [top_k] */
+    float *shares; /* [top_k] */
+} router_buffers;
+
+/* Of max_logit_rows rows. */
+typedef struct {
+    void *x;       /* [hidden] */
+    float *logits; /* [vocab_size] */
+} head_buffers;
+
+typedef struct {
+    /* What passes from block to block. */
+    void *streams;       /* [n_streams, hidden] */
+    float *mix;          /* as in residual_view */
+    void *x, *output;    /* [hidden]: a block's input and result */
+    int32_t *selected;   /* [max_selected]: the latest indexer's positions */
+    int32_t *n_selected; /* [1] */
+    int32_t max_selected;
+
+    /* One block runs at a time, so these four share their memory. */
+    kda_buffers kda;
+    mla_buffers mla;
+    router_buffers router;
+    head_buffers head;
+
+    size_t n_bytes;
+} workspace;
+
+/* Lays the buffers out in `memory`. With null memory they are null, and n_bytes says how much they need. */
+workspace workspace_lay_out(void *memory, const model_config *config, dtype type, int32_t max_rows,
+                            int32_t max_logit_rows);
