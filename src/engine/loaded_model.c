@@ -112,7 +112,8 @@ bool model_load(loaded_model *model, device *dev, const glim_options *options, e
     if (!model->runner || !make_plan(model, options, limits, err) || !open_tokenizer(model, options, err))
         return false;
 
-    if (!weights_load(model->weights, model->ops, err) || !runner_allocate(model->runner, &model->plan, err))
+    if (!weights_load(model->weights, dev, model->ops, err) ||
+        !runner_allocate(model->runner, &model->plan, err))
         return false;
     if (info->kind != DEVICE_CPU && !options->enforce_eager && !runner_capture_graphs(model->runner, err))
         return false;
