@@ -46,6 +46,13 @@ DEVICE float block_sum(float value, float *partials)
     return lanes_sum(lane < (int)blockDim.x / LANES ? partials[lane] : 0.0F);
 }
 
+/* An integer that orders as the value does. NaN comes last, at 1, which leaves 0 to mean "none". */
+DEVICE uint32_t ordered_key(float value)
+{
+    uint32_t bits = __float_as_uint(value + 0.0F); /* the sum turns -0 into +0 */
+    return isnan(value) ? 1 : bits ^ ((uint32_t)((int32_t)bits >> 31) | 0x80000000U);
+}
+
 DEVICE float sigmoid(float x)
 {
     return __fdividef(1.0F, 1.0F + __expf(-x));

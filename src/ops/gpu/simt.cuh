@@ -43,7 +43,7 @@ DEVICE T *shared_memory()
     return reinterpret_cast<T *>(dynamic_shared);
 }
 
-/* Every lane of the warp takes part in these four. */
+/* Every lane of the warp takes part in these five. */
 template <typename T>
 DEVICE T shuffle(T value, int lane)
 {
@@ -61,6 +61,11 @@ DEVICE T shuffle_xor(T value, int mask)
 DEVICE uint64_t ballot(bool vote)
 {
     return __ballot_sync(~0U, vote);
+}
+
+DEVICE uint32_t warp_max(uint32_t value)
+{
+    return __reduce_max_sync(~0U, value);
 }
 
 DEVICE void warp_barrier()
@@ -111,7 +116,7 @@ void launch(void (*function)(Params), const launch_shape &shape, const Params &p
 {
 #ifdef GLIM_EMULATED
     emulate_launch(shape.grid, shape.n_threads, shape.shared_bytes, shape.cluster_blocks,
-                   [&] { function(params); });
+                   [=] { function(params); });
     (void)context;
 #else
     launch_kernel(reinterpret_cast<const void *>(function), shape, &params, context);
