@@ -97,7 +97,7 @@ slot_view twin_slots(twin *t, const batch_view *batch, weight_format format, int
 void twin_set_work(twin *t, double n_bytes, double n_flops);
 /* Runs the named GPU kernel on a copy of `args` whose pointers lead to the GPU's side, with poisoned
  * scratch, and then the CPU's kernel. Fails the case if the kernel is unfit, or leaves a guard region
- * or a counter changed. --time times a case's last run, once the case has passed. */
+ * or a counter changed. --time times the last run of a case that is not small. */
 void twin_run(twin *t, op_id op, const char *kernel_name, const void *args, size_t args_bytes);
 /* Gives the GPU the CPU's values of a tensor again, at the next run. */
 void twin_resend(twin *t, const void *tensor);

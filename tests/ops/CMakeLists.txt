@@ -1,0 +1,49 @@
+# The twin suite, twice: twins_gpu on the CUDA back end, and twins_emulated on the same kernels' sources
+# compiled for the CPU.
+file(GLOB suite_sources CONFIGURE_DEPENDS twin_*.c suite/*.c)
+list(FILTER suite_sources EXCLUDE REGEX "/main\\.c$")
+add_library(twin_suite OBJECT ${suite_sources})
+target_compile_options(twin_suite PRIVATE -fopenmp -Wno-missing-field-initializers)
+target_link_libraries(twin_suite PUBLIC ${CMOCKA})
+
+# Kernels that use the tensor memory accelerator or wgmma say so in their file's name, and need a GPU.
+file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/ops/gpu/*.cu)
+list(FILTER kernel_sources EXCLUDE REGEX "/(runtime|limits|[^/]*wgmma[^/]*)\\.cu$")
+list(APPEND kernel_sources ${CMAKE_CURRENT_SOURCE_DIR}/suite/evict.cu)
+file(GLOB emulator_sources CONFIGURE_DEPENDS emulator/*.cc)
+foreach(source ${kernel_sources})
+  file(RELATIVE_PATH name ${PROJECT_SOURCE_DIR} ${source})
+  file(CONFIGURE OUTPUT emulated/${name}.cc CONTENT "#include \"${source}\"\n")
+  list(APPEND emulator_sources ${CMAKE_CURRENT_BINARY_DIR}/emulated/${name}.cc)
+endforeach()
+
+# A library of its own, so that its thread-local storage is the kernels' shared memory and nothing else.
+add_library(emulated_gpu SHARED ${emulator_sources})
+target_compile_definitions(emulated_gpu PUBLIC GLIM_EMULATED)
+target_compile_options(
+  emulated_gpu PRIVATE -Wall -Wno-unknown-pragmas -Wno-maybe-uninitialized -fno-strict-aliasing
+                       -fno-semantic-interposition -ftls-model=initial-exec -ffp-contract=off
+                       -fsanitize=alignment -fno-sanitize-recover=alignment)
+set_target_properties(emulated_gpu PROPERTIES LIBRARY_OUTPUT_DIRECTORY emulated)
+target_link_options(emulated_gpu PRIVATE -fsanitize=alignment LINKER:-Bsymbolic)
+
+add_executable(twins_emulated suite/main.c)
+target_link_libraries(twins_emulated PRIVATE twin_suite glim_host emulated_gpu)
+add_test(NAME twins_emulated COMMAND twins_emulated)
+
+# The whole program on the emulator, to try a forward pass of GPU kernels where there is no GPU.
+if(TARGET glim)
+  add_executable(glim_emulated EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/src/cli/main.c)
+  target_link_libraries(glim_emulated PRIVATE glim_host emulated_gpu)
+endif()
+
+if(GLIM_CUDA)
+  add_executable(twins_gpu suite/main.c suite/evict.cu)
+  get_target_property(cuda_options glim_gpu COMPILE_OPTIONS)
+  target_compile_options(twins_gpu PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_options}>")
+  target_link_libraries(twins_gpu PRIVATE twin_suite glim_core)
+  # cmocka has no static library. With a copy beside it, the program runs on a bare GPU host.
+  set_target_properties(twins_gpu PROPERTIES BUILD_RPATH "$ORIGIN")
+  file(REAL_PATH ${CMOCKA} cmocka_file)
+  configure_file(${cmocka_file} libcmocka.so.0 COPYONLY)
+endif()

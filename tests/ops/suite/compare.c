@@ -1,0 +1,114 @@
+/* Compares the two sides of a tensor. */
+#include "ops/suite/suite.h"
+
+#include <math.h>
+
+/* One value's error may be this many times what the norm allows. */
+enum { OUTLIER_FACTOR = 8 };
+
+typedef struct {
+    const uint8_t *cpu, *gpu;
+    contents holds;
+    size_t value_bytes, count;
+} sides;
+
+static sides fetch_sides(twin *t, const tensor *x)
+{
+    INVARIANT(x && x->holds != HOLDS_POINTERS);
+    uint8_t *copy = case_alloc(t, x->n_bytes, 1);
+    device_download(t->gpu, copy, x->gpu + x->skipped_bytes, x->n_bytes);
+    await_gpu(t);
+    size_t value_bytes = x->holds == HOLDS_FP8 ? 1 : x->holds == HOLDS_BF16 ? 2 : 4;
+    return (sides){x->host + x->skipped_bytes, copy, x->holds, value_bytes, x->n_bytes / value_bytes};
+}
+
+const void *twin_fetch(twin *t, const void *pointer)
+{
+    if (!t->has_cpu_side)
+        return NULL;
+    sides s = fetch_sides(t, find_tensor(t, pointer));
+    /* In integers, since the base of a far view lies outside the copy. */
+    return (const void *)((uintptr_t)s.gpu + ((uintptr_t)pointer - (uintptr_t)s.cpu));
+}
+
+static inline double value_at(const sides *s, const void *side, size_t i)
+{
+    switch (s->holds) {
+    case HOLDS_BF16:
+        return bf16_to_float(((const bf16 *)side)[i]);
+    case HOLDS_F32:
+        return ((const float *)side)[i];
+    case HOLDS_FP8:
+        return fp8_to_float(((const uint8_t *)side)[i]);
+    default:
+        return ((const int32_t *)side)[i];
+    }
+}
+
+static inline bool is_poison(const sides *s, const uint8_t *side, size_t i)
+{
+    for (size_t byte = 0; byte < s->value_bytes; byte++)
+        if (side[i * s->value_bytes + byte] != POISON)
+            return false;
+    return true;
+}
+
+static void reject_value(twin *t, const char *label, const sides *s, size_t i)
+{
+    twin_expect(t, false, "%s[%zu] is %.9g%s on the GPU and %.9g%s on the CPU", label, i,
+                value_at(s, s->gpu, i), is_poison(s, s->gpu, i) ? " (poison)" : "", value_at(s, s->cpu, i),
+                is_poison(s, s->cpu, i) ? " (poison)" : "");
+}
+
+void twin_expect_close(twin *t, const char *label, const void *pointer, double tolerance)
+{
+    if (!t->has_cpu_side)
+        return;
+    const sides s = fetch_sides(t, find_tensor(t, pointer));
+    double error_squares = 0, squares = 0;
+    size_t n_compared = 0, first_broken = s.count;
+#pragma omp parallel for if (s.count > 1 << 20) reduction(+ : error_squares, squares, n_compared)             \
+    reduction(min : first_broken)
+    for (size_t i = 0; i < s.count; i++) {
+        double cpu = value_at(&s, s.cpu, i), gpu = value_at(&s, s.gpu, i);
+        if (isfinite(cpu) && isfinite(gpu)) {
+            error_squares += (gpu - cpu) * (gpu - cpu);
+            squares += cpu * cpu;
+            n_compared++;
+        } else if (!is_poison(&s, s.cpu, i) || !is_poison(&s, s.gpu, i)) {
+            first_broken = MIN(first_broken, i);
+        }
+    }
+    if (first_broken < s.count)
+        reject_value(t, label, &s, first_broken);
+    twin_expect(t, n_compared > 0, "%s is all poison on both sides", label);
+
+    double rms = sqrt(squares / (double)n_compared), worst_error = 0;
+    size_t worst = 0;
+    for (size_t i = 0; i < s.count && error_squares > 0; i++) {
+        double cpu = value_at(&s, s.cpu, i), difference = fabs(value_at(&s, s.gpu, i) - cpu);
+        if (difference > worst_error * (fabs(cpu) + rms)) {
+            worst_error = difference / (fabs(cpu) + rms);
+            worst = i;
+        }
+    }
+    double norm_error = error_squares > 0 ? sqrt(error_squares / squares) : 0;
+    report(" %s %.1e", label, norm_error);
+    if (norm_error > tolerance || worst_error > OUTLIER_FACTOR * tolerance) {
+        report(" (worst %.1e, tolerance %.1e)", worst_error, tolerance);
+        reject_value(t, label, &s, worst);
+    }
+}
+
+void twin_expect_equal(twin *t, const char *label, const void *pointer)
+{
+    if (!t->has_cpu_side)
+        return;
+    const sides s = fetch_sides(t, find_tensor(t, pointer));
+    if (memcmp(s.cpu, s.gpu, s.count * s.value_bytes) == 0)
+        return;
+    size_t byte = 0;
+    while (s.cpu[byte] == s.gpu[byte])
+        byte++;
+    reject_value(t, label, &s, byte / s.value_bytes);
+}

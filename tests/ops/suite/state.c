@@ -1,0 +1,158 @@
+/* A case's batches, and the pages and slots of their sequences. */
+#include "ops/suite/suite.h"
+
+enum { N_SPARE = 2, GAP_BYTES = 256, FAR_PAGE = 1 << 16, FAR_SLOT = 1 << 10 };
+
+#define FAR_BYTES ((int64_t)1 << 32)
+
+void twin_place_state_far(twin *t)
+{
+    INVARIANT(!t->reserved);
+    t->first_page = FAR_PAGE;
+    t->first_slot = FAR_SLOT;
+}
+
+/* Entry 0 of the page list, where padding rows point, is a page that no sequence owns. */
+static void reserve(twin *t, const int32_t *lengths, int32_t n_seqs)
+{
+    INVARIANT(!t->reserved);
+    t->reserved = case_alloc(t, (size_t)n_seqs, sizeof *t->reserved);
+    t->n_reserved = n_seqs;
+    t->n_slots = n_seqs + N_SPARE;
+    int32_t *slots = case_alloc(t, (size_t)n_seqs, sizeof *slots);
+    twin_distinct(t, slots, n_seqs, t->n_slots);
+
+    int32_t n_listed = 1;
+    for (int32_t i = 0; i < n_seqs; i++) {
+        t->reserved[i] =
+            (reserved_seq){t->first_slot + slots[i], n_listed, CEIL_DIV(lengths[i], PAGE_TOKENS)};
+        n_listed += t->reserved[i].n_pages;
+    }
+    t->n_pages = n_listed + N_SPARE;
+    t->pages = twin_blank_ints(t, n_listed);
+    twin_distinct(t, t->pages, n_listed, t->n_pages);
+    for (int32_t i = 0; i < n_listed; i++)
+        t->pages[i] += t->first_page;
+}
+
+void twin_reserve(twin *t, int32_t n_seqs, int32_t max_length)
+{
+    int32_t *lengths = case_alloc(t, (size_t)n_seqs, sizeof *lengths);
+    for (int32_t i = 0; i < n_seqs; i++)
+        lengths[i] = max_length;
+    reserve(t, lengths, n_seqs);
+}
+
+int32_t twin_n_slots(const twin *t)
+{
+    return t->first_slot + t->n_slots;
+}
+
+static int32_t reservation_of(const twin_seq *seqs, int32_t place)
+{
+    return seqs[place].id ? seqs[place].id - 1 : place;
+}
+
+static void reserve_for_batch(twin *t, const twin_seq *seqs, int32_t n_seqs)
+{
+    int32_t n_reserved = 0;
+    for (int32_t i = 0; i < n_seqs; i++)
+        n_reserved = MAX(n_reserved, reservation_of(seqs, i) + 1);
+    int32_t *lengths = case_alloc(t, (size_t)n_reserved, sizeof *lengths);
+    for (int32_t i = 0; i < n_seqs; i++)
+        if (seqs[i].role != TWIN_PADDING)
+            lengths[reservation_of(seqs, i)] = seqs[i].position + seqs[i].n_rows;
+    reserve(t, lengths, n_reserved);
+}
+
+static reserved_seq find_home(twin *t, const twin_seq *seqs, int32_t place)
+{
+    if (seqs[place].role == TWIN_PADDING)
+        return (reserved_seq){.slot = NO_SLOT};
+    int32_t index = reservation_of(seqs, place), length = seqs[place].position + seqs[place].n_rows;
+    twin_expect(t, index < t->n_reserved && length <= t->reserved[index].n_pages * PAGE_TOKENS,
+                "sequence %d needs more than was reserved", index + 1);
+    return t->reserved[index];
+}
+
+batch_view twin_batch(twin *t, const twin_seq *seqs, int32_t n_seqs)
+{
+    if (!t->reserved)
+        reserve_for_batch(t, seqs, n_seqs);
+    batch_view batch = {.n_seqs = n_seqs, .pages = t->pages};
+    for (int32_t i = 0; i < n_seqs; i++) {
+        if (seqs[i].role != TWIN_PROMPT)
+            twin_expect(t, batch.n_generating++ == i && seqs[i].n_rows == 1,
+                        "sequence %d must have one row, and come before the prompts", i + 1);
+        batch.n_rows += seqs[i].n_rows;
+        batch.max_length = MAX(batch.max_length, seqs[i].position + seqs[i].n_rows);
+    }
+
+    batch_seq *out = (batch_seq *)blank_tensor(t, HOLDS_INTS, 0, (size_t)n_seqs * sizeof *out)->host;
+    batch_row *rows = (batch_row *)blank_tensor(t, HOLDS_INTS, 0, (size_t)batch.n_rows * sizeof *rows)->host;
+    for (int32_t i = 0, row = 0; i < n_seqs; i++) {
+        reserved_seq home = find_home(t, seqs, i);
+        out[i] = (batch_seq){row, seqs[i].n_rows, seqs[i].position, home.slot};
+        for (int32_t j = 0; j < seqs[i].n_rows; j++)
+            rows[row++] = (batch_row){i, seqs[i].position + j, home.slot, home.first_page};
+    }
+    batch.seqs = out;
+    batch.rows = rows;
+    return batch;
+}
+
+batch_view twin_batch_of(twin *t, int32_t n_seqs, twin_seq each)
+{
+    twin_seq *seqs = case_alloc(t, (size_t)n_seqs, sizeof *seqs);
+    for (int32_t i = 0; i < n_seqs; i++)
+        seqs[i] = each;
+    return twin_batch(t, seqs, n_seqs);
+}
+
+/* From one page or slot to the next. */
+static int64_t choose_stride(int64_t n_bytes, int32_t first)
+{
+    return MAX(ROUND_UP(n_bytes, GAP_BYTES), first ? FAR_BYTES / first : 0) + GAP_BYTES;
+}
+
+/* Poisoned, or random throughout when there is no CPU side to write the live parts. */
+static uint8_t *new_state(twin *t, weight_format format, int32_t first, int32_t count, int64_t stride,
+                          float bound)
+{
+    size_t skipped_bytes = (size_t)(first * stride);
+    int64_t n_values = count * stride / format_value_bytes(format);
+    if (!t->has_cpu_side)
+        return random_tensor(t, format, skipped_bytes, n_values, -bound, bound)->host;
+    return blank_tensor(t, contents_of(format), skipped_bytes, (size_t)(count * stride))->host;
+}
+
+paged_view twin_pages(twin *t, const batch_view *batch, twin_moment moment, int32_t width, int32_t pool)
+{
+    paged_view view = {.row_bytes = width * (int32_t)sizeof(bf16), .rows_per_page = PAGE_TOKENS / pool};
+    view.page_bytes = choose_stride((int64_t)view.rows_per_page * view.row_bytes, t->first_page);
+    view.base = new_state(t, FORMAT_BF16, t->first_page, t->n_pages, view.page_bytes, 1);
+    for (int32_t i = 0; i < batch->n_seqs && t->has_cpu_side; i++) {
+        const batch_seq *seq = &batch->seqs[i];
+        if (seq->slot == NO_SLOT)
+            continue;
+        const int32_t *pages = batch->pages + batch->rows[seq->first_row].first_page;
+        int32_t n_complete = (seq->position + (moment == TWIN_AFTER_BATCH ? seq->n_rows : 0)) / pool;
+        uint64_t seed = draw(t);
+#pragma omp parallel for if (n_complete > 1024)
+        for (int32_t row = 0; row < n_complete; row += view.rows_per_page)
+            fill_host(paged_row(view, pages, row), FORMAT_BF16,
+                      (int64_t)MIN(view.rows_per_page, n_complete - row) * width, seed + (uint64_t)row, -1,
+                      1);
+    }
+    return view;
+}
+
+slot_view twin_slots(twin *t, const batch_view *batch, weight_format format, int64_t count, float bound)
+{
+    slot_view view = {.slot_bytes = choose_stride(count * format_value_bytes(format), t->first_slot)};
+    view.base = new_state(t, format, t->first_slot, t->n_slots, view.slot_bytes, bound);
+    for (int32_t i = 0; i < batch->n_seqs && t->has_cpu_side; i++)
+        if (batch->seqs[i].slot != NO_SLOT && batch->seqs[i].position > 0)
+            fill_host(slot_state(view, batch->seqs[i].slot), format, count, draw(t), -bound, bound);
+    return view;
+}
