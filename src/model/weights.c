@@ -146,12 +146,12 @@ static void close_checkpoint(weights_source *source)
     source->files = NULL;
 }
 
-bool weights_load(model_weights *weights, device *dev, dispatcher *ops, error *err)
+bool weights_load(model_weights *weights, dispatcher *ops, error *err)
 {
     weights_source *source = weights->source;
     INVARIANT(!source->dev);
     double start = monotonic_seconds();
-    source->dev = dev;
+    device *dev = source->dev = dispatcher_device(ops);
     source->memory = device_alloc(dev, weights->device_bytes, err);
     if (!source->memory)
         return error_prefix(err, "weights");

@@ -84,9 +84,9 @@ typedef struct {
 model_weights *weights_describe(const model_config *config, const char *folder, dtype activations,
                                 error *err);
 
-/* Allocates device_bytes, fills them, sets the pointers, and waits. `ops` makes dummy values. Call it
+/* Allocates device_bytes on the dispatcher's device, fills them, sets the pointers, and waits. Call it
  * once; after a failure the weights can only be freed. The device must outlive them. */
-bool weights_load(model_weights *weights, device *dev, dispatcher *ops, error *err);
+bool weights_load(model_weights *weights, dispatcher *ops, error *err);
 
 /* Accepts null, and weights that were never loaded. */
 void weights_free(model_weights *weights);
