@@ -50,7 +50,7 @@ const option option_table[] = {
      .help = "Pages of 64 tokens in the cache, in place of as many as fit"},
     {"enforce-eager", ALL_COMMANDS, OPTION_SWITCH, FIELD(engine.enforce_eager), .help = "Use no CUDA graphs"},
     {"seed", ALL_COMMANDS, OPTION_SEED, FIELD(engine.seed), "N", "0",
-     .help = "Of dummy weights, and of requests that bring no seed"},
+     .help = "Decides the seeds of requests that bring none"},
 
     {"help", ALL_COMMANDS, OPTION_SWITCH, FIELD(help), .help = "Print this help"},
 };

@@ -1,0 +1,7 @@
+/* The subcommands. Each runs to its end, and on failure returns false with the cause. */
+#pragma once
+
+#include "cli/options.h"
+
+bool run_serve(const settings *s, error *err);
+bool run_chat(const settings *s, error *err);

@@ -1,0 +1,65 @@
+/* Picks the subcommand, and turns its outcome into an exit status. */
+#include "base/common.h"
+#include "base/log.h"
+#include "cli/commands.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum { EXIT_USAGE = 2, SYNOPSIS_COLUMNS = 24 };
+
+static const command commands[] = {
+    {COMMAND_SERVE, "serve", "model", true, "Serve a model over the OpenAI API", run_serve},
+    {COMMAND_CHAT, "chat", "model", true, "Talk to a model in the terminal", run_chat},
+};
+
+static void print_overview(FILE *out)
+{
+    fputs("glim is an inference server for the GLM-5 family of models.\n\n", out);
+    for (const command *c = commands; c < commands + COUNT_OF(commands); c++) {
+        fputs("  ", out);
+        int width = options_print_synopsis(c, out);
+        fprintf(out, "%*s%s\n", SYNOPSIS_COLUMNS - width, "", c->summary);
+    }
+    fputs("\n`glim COMMAND --help` lists a command's options, and `glim --version` prints the version.\n",
+          out);
+}
+
+static int run_command(const command *c, word_list arguments)
+{
+    settings s;
+    error err;
+    if (!options_parse(c, arguments, &s, &err)) {
+        log_error("%s", err.message);
+        return EXIT_USAGE;
+    }
+    if (s.help) {
+        options_print_help(c, stdout);
+    } else if (!c->run(&s, &err)) {
+        log_error("%s", err.message);
+        return EXIT_FAILURE;
+    }
+    return EXIT_SUCCESS;
+}
+
+int main(int argc, char **argv)
+{
+    if (argc < 2) {
+        print_overview(stderr);
+        return EXIT_USAGE;
+    }
+    const char *name = argv[1];
+    if (strcmp(name, "--help") == 0 || strcmp(name, "-h") == 0) {
+        print_overview(stdout);
+        return EXIT_SUCCESS;
+    }
+    if (strcmp(name, "--version") == 0) {
+        puts("glim " GLIM_VERSION);
+        return EXIT_SUCCESS;
+    }
+    for (const command *c = commands; c < commands + COUNT_OF(commands); c++)
+        if (strcmp(name, c->name) == 0)
+            return run_command(c, (word_list){(const char **)argv + 2, (size_t)argc - 2});
+    log_error("unknown command '%s'; `glim --help` lists the commands", name);
+    return EXIT_USAGE;
+}

@@ -1,0 +1,14 @@
+/* The engine and the chat template of the checkpoint that the command line names. */
+#pragma once
+
+#include "chat/template.h"
+#include "glim.h"
+
+typedef struct {
+    glim_engine *engine;
+    chat_template *template; /* null with skip_tokenizer */
+} local_model;
+
+/* Leaves nothing to close on failure. */
+bool local_model_open(local_model *m, const glim_options *options, error *err);
+void local_model_close(local_model *m);

@@ -1,0 +1,36 @@
+/* `glim serve`. */
+#include "cli/commands.h"
+#include "cli/model.h"
+#include "server/server.h"
+
+#include <unistd.h>
+
+static bool load_and_serve(const settings *s, const listener *l, error *err)
+{
+    local_model m;
+    if (!local_model_open(&m, &s->engine, err))
+        return false;
+    word_list names = s->served_model_names;
+    service offer = {
+        .engine = m.engine,
+        .template = m.template,
+        .root = s->engine.model,
+        .names = names.count ? names.words : &s->engine.model,
+        .n_names = names.count ? names.count : 1,
+        .logs_requests = !s->disable_access_log,
+    };
+    bool ok = server_run(l, &offer, err);
+    local_model_close(&m);
+    return ok;
+}
+
+bool run_serve(const settings *s, error *err)
+{
+    /* Before the weights, so that a busy port is reported at once. Early clients wait in its backlog. */
+    listener l;
+    if (!listener_open(&l, s->host, s->port, err))
+        return false;
+    bool ok = load_and_serve(s, &l, err);
+    close(l.socket);
+    return ok;
+}

@@ -1,0 +1,21 @@
+/* An API dialect: how a job is read from a request's body, and how its results are written.
+ * A dialect knows nothing of sockets or threads. The writers append. */
+#pragma once
+
+#include "server/job.h"
+
+typedef struct {
+    /* The body outlives the job's submission. `why` starts with the status 400. */
+    bool (*read)(job *j, json_object *body, refusal *why);
+
+    /* The body of a reply that is not streamed. */
+    void (*write_reply)(buffer *out, job *j);
+    void (*write_error)(buffer *out, const refusal *why);
+
+    /* The events for a choice's unsent output. */
+    void (*write_update)(buffer *out, const job *j, choice *c);
+    /* The events that end a stream, early if `why` is not null. */
+    void (*write_stream_end)(buffer *out, const job *j, const refusal *why);
+} dialect;
+
+extern const dialect openai_completions, openai_chat;

@@ -1,0 +1,80 @@
+#include "server/fields.h"
+
+#include <stdlib.h>
+
+error *blame(fields f, const char *key)
+{
+    f.why->param = key;
+    return &f.why->cause;
+}
+
+bool read_bool(fields f, const char *key, bool *out)
+{
+    return json_get_bool(f.body, key, out, blame(f, key));
+}
+
+bool read_int(fields f, const char *key, int32_t min, int32_t max, int32_t *out)
+{
+    return json_get_int32(f.body, key, min, max, out, blame(f, key));
+}
+
+bool read_float(fields f, const char *key, double min, double max, float *out)
+{
+    double value = *out;
+    bool ok = json_get_number(f.body, key, min, max, &value, blame(f, key));
+    *out = (float)value;
+    return ok;
+}
+
+bool read_string(fields f, const char *key, span *out)
+{
+    return json_get_string(f.body, key, out, blame(f, key));
+}
+
+bool read_array(fields f, const char *key, json_object **out)
+{
+    return json_get_array(f.body, key, out, blame(f, key));
+}
+
+bool read_object(fields f, const char *key, json_object **out)
+{
+    return json_get_object(f.body, key, out, blame(f, key));
+}
+
+bool read_token_ids(fields f, const char *key, const json_object *array, const job *j, token_list *out)
+{
+    int32_t last_id = glim_describe(j->service->engine)->vocab_size - 1;
+    error *err = blame(f, key);
+    for (size_t i = 0; i < json_object_array_length(array); i++) {
+        int64_t id = 0;
+        if (!json_to_int(json_object_array_get_idx(array, i), "a token id", 0, last_id, &id, err))
+            return error_prefix(err, "%s, at position %zu", key, i);
+        token_list_append(out, (int32_t)id);
+    }
+    return true;
+}
+
+static bool is_spelled(const json_object *value, const char *spelling)
+{
+    if (json_object_is_type(value, json_type_int) || json_object_is_type(value, json_type_double)) {
+        char *end;
+        return strtod(spelling, &end) == json_object_get_double(value) && !*end;
+    }
+    buffer text = {0};
+    json_write(&text, value, NULL);
+    bool is_equal = span_equal(buffer_span(&text), span_of(spelling));
+    buffer_free(&text);
+    return is_equal;
+}
+
+bool refuse_unsupported(fields f, const unsupported_field *table, size_t count)
+{
+    for (const unsupported_field *u = table; u < table + count; u++) {
+        const json_object *value = json_field(f.body, u->key);
+        if (value && !u->neutral)
+            return fail(blame(f, u->key), "%s is not supported", u->key);
+        if (value && !is_spelled(value, u->neutral))
+            return fail(blame(f, u->key), "%s is not supported, except as %s", u->key, u->neutral);
+    }
+    return true;
+}

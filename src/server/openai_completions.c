@@ -1,0 +1,201 @@
+/* The dialect of /v1/completions. */
+#include "base/common.h"
+#include "base/utf8.h"
+#include "server/dialect.h"
+#include "server/openai.h"
+#include "text/detokenizer.h"
+
+enum { DEFAULT_MAX_TOKENS = 16 };
+
+static const unsupported_field unsupported[] = {{"suffix", "\"\""}, {"prompt_embeds", NULL}};
+
+/* ---- Reading ---- */
+
+static bool read_prompt(job *j, fields f, const json_object *prompt)
+{
+    error *err = blame(f, "prompt");
+    token_list *ids = job_add_prompt(j);
+    if (json_object_is_type(prompt, json_type_array))
+        return read_token_ids(f, "prompt", prompt, j, ids);
+    if (!json_object_is_type(prompt, json_type_string))
+        return fail(err, "a prompt must be a string or an array of token ids, not %s", json_describe(prompt));
+    if (!j->tokenizer)
+        return fail(err, "prompt must be token ids, since the server runs with --skip-tokenizer-init");
+    return tokenizer_encode(j->tokenizer, json_span(prompt), ids, err);
+}
+
+static bool is_batch(const json_object *prompt)
+{
+    if (!json_object_is_type(prompt, json_type_array))
+        return false;
+    const json_object *first = json_object_array_get_idx(prompt, 0);
+    return json_object_is_type(first, json_type_string) || json_object_is_type(first, json_type_array);
+}
+
+static bool read_prompts(job *j, fields f)
+{
+    error *err = blame(f, "prompt");
+    if (!json_require(f.body, "prompt", err))
+        return false;
+    const json_object *prompt = json_field(f.body, "prompt");
+    if (!is_batch(prompt))
+        return read_prompt(j, f, prompt);
+    size_t count = json_object_array_length(prompt);
+    if (count > JOB_MAX_CHOICES)
+        return fail(err, "prompt lists %zu prompts, above the limit of %d", count, JOB_MAX_CHOICES);
+    for (size_t i = 0; i < count; i++)
+        if (!read_prompt(j, f, json_object_array_get_idx(prompt, i)))
+            return error_prefix(err, "prompt[%zu]", i);
+    return true;
+}
+
+static bool read_request(job *j, json_object *body, refusal *why)
+{
+    fields f = {body, why};
+    j->request.max_tokens = DEFAULT_MAX_TOKENS;
+    if (!openai_read_common(j, f) || !refuse_unsupported(f, unsupported, COUNT_OF(unsupported)) ||
+        !read_bool(f, "echo", &j->echoes_prompt) ||
+        !read_int(f, "logprobs", 0, GLIM_MAX_LOGPROBS, &j->request.logprobs))
+        return false;
+    if (j->echoes_prompt)
+        j->request.prompt_logprobs = j->request.logprobs;
+    else if (j->request.max_tokens == 0)
+        return fail(blame(f, "max_tokens"), "max_tokens must be at least 1, unless echo is true");
+    return read_prompts(j, f);
+}
+
+/* ---- Log-probabilities ---- */
+
+/* The API gives four parallel arrays, which are built side by side. */
+typedef struct {
+    buffer tokens, token_logprobs, top_logprobs, text_offset;
+    buffer names[GLIM_MAX_LOGPROBS + 1]; /* of the keys in one position's map */
+} logprob_columns;
+
+static bool is_repeated(const buffer *names, int32_t last)
+{
+    for (int32_t i = 0; i < last; i++)
+        if (span_equal(buffer_span(&names[i]), buffer_span(&names[last])))
+            return true;
+    return false;
+}
+
+/* The best tokens and the chosen one. Of those that share a name, as parts of characters do, the map keeps
+ * the likeliest, so that its largest value is always the best token's. */
+static void write_alternatives(logprob_columns *columns, const job *j, const glim_token *token)
+{
+    buffer *out = &columns->top_logprobs;
+    for (int32_t i = 0; i <= token->n_top; i++) {
+        bool is_top = i < token->n_top;
+        openai_name_token(&columns->names[i], j, is_top ? token->top_ids[i] : token->id);
+        if (is_repeated(columns->names, i))
+            continue;
+        buffer_append_byte(out, i ? ',' : '{');
+        json_write_string(out, buffer_span(&columns->names[i]));
+        buffer_append_byte(out, ':');
+        openai_write_logprob(out, is_top ? token->top_logprobs[i] : token->logprob);
+    }
+    buffer_append_byte(out, '}');
+}
+
+/* `score` is null for the prompt's first token, which nothing predicts. */
+static void add_position(logprob_columns *columns, const job *j, choice *c, int32_t id,
+                         const glim_token *score)
+{
+    if (columns->tokens.length > 0) {
+        buffer_append_byte(&columns->tokens, ',');
+        buffer_append_byte(&columns->token_logprobs, ',');
+        buffer_append_byte(&columns->top_logprobs, ',');
+        buffer_append_byte(&columns->text_offset, ',');
+    }
+    openai_name_token(&columns->names[0], j, id);
+    span name = buffer_span(&columns->names[0]);
+    json_write_string(&columns->tokens, name);
+    buffer_printf(&columns->text_offset, "%zu", c->text_offset);
+    c->text_offset += utf8_count(name);
+    if (score) {
+        openai_write_logprob(&columns->token_logprobs, score->logprob);
+        write_alternatives(columns, j, score);
+    } else {
+        buffer_append_text(&columns->token_logprobs, "null");
+        buffer_append_text(&columns->top_logprobs, "null");
+    }
+}
+
+static void add_positions(logprob_columns *columns, const job *j, choice *c, const scored_tokens *tokens)
+{
+    for (size_t i = 0; i < tokens->count; i++)
+        add_position(columns, j, c, tokens->items[i].id, &tokens->items[i]);
+}
+
+static void move_column(buffer *out, const char *opening, buffer *column)
+{
+    buffer_append_text(out, opening);
+    buffer_append(out, column->data, column->length);
+    buffer_append_byte(out, ']');
+    buffer_free(column);
+}
+
+static void write_logprobs(buffer *out, const job *j, choice *c)
+{
+    logprob_columns columns = {0};
+    if (j->echoes_prompt && !c->has_begun)
+        add_position(&columns, j, c, c->prompt->ids[0], NULL);
+    add_positions(&columns, j, c, &c->unsent.prompt_scores);
+    add_positions(&columns, j, c, &c->unsent.tokens);
+    move_column(out, "{\"tokens\":[", &columns.tokens);
+    move_column(out, ",\"token_logprobs\":[", &columns.token_logprobs);
+    move_column(out, ",\"top_logprobs\":[", &columns.top_logprobs);
+    move_column(out, ",\"text_offset\":[", &columns.text_offset);
+    buffer_append_byte(out, '}');
+    for (size_t i = 0; i < COUNT_OF(columns.names); i++)
+        buffer_free(&columns.names[i]);
+}
+
+/* ---- Writing ---- */
+
+static void write_text_after_prompt(buffer *out, const job *j, const choice *c)
+{
+    buffer text = {0};
+    detokenizer decoder = {.tokenizer = j->tokenizer};
+    for (size_t i = 0; i < c->prompt->count; i++)
+        detokenizer_push(&decoder, c->prompt->ids[i], &text);
+    detokenizer_finish(&decoder, &text);
+    buffer_append(&text, c->unsent.text.data, c->unsent.text.length);
+    json_write_string(out, buffer_span(&text));
+    buffer_free(&text);
+}
+
+static void write_choice(buffer *out, const job *j, choice *c)
+{
+    buffer_append_text(out, ",\"text\":");
+    if (j->echoes_prompt && !c->has_begun && j->tokenizer)
+        write_text_after_prompt(out, j, c);
+    else
+        json_write_string(out, buffer_span(&c->unsent.text));
+    buffer_append_text(out, ",\"logprobs\":");
+    if (j->request.logprobs == GLIM_NO_LOGPROBS)
+        buffer_append_text(out, "null");
+    else
+        write_logprobs(out, j, c);
+}
+
+static const openai_format format = {"cmpl", "text_completion", "text_completion", write_choice, false};
+
+static void write_reply(buffer *out, job *j)
+{
+    openai_write_reply(out, &format, j);
+}
+
+static void write_update(buffer *out, const job *j, choice *c)
+{
+    openai_write_update(out, &format, j, c);
+}
+
+static void write_stream_end(buffer *out, const job *j, const refusal *why)
+{
+    openai_write_stream_end(out, &format, j, why);
+}
+
+const dialect openai_completions = {read_request, write_reply, openai_write_error, write_update,
+                                    write_stream_end};
