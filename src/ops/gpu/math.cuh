@@ -102,6 +102,33 @@ DEVICE void load_bf16x8(const bf16 *from, float (&values)[8])
     unpack_bf16x8(*reinterpret_cast<const uint4 *>(from), values);
 }
 
+/* sum += weight * packed */
+DEVICE void add_bf16x8(float (&sum)[8], float weight, uint4 packed)
+{
+    float values[8];
+    unpack_bf16x8(packed, values);
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        sum[i] += weight * values[i];
+}
+
+DEVICE uint4 load_16_bytes_if(bool is_present, const void *from)
+{
+    return is_present ? *static_cast<const uint4 *>(from) : make_uint4(0, 0, 0, 0);
+}
+
+DEVICE void load_f32x8(const float *from, float (&values)[8])
+{
+#pragma unroll
+    for (int i = 0; i < 8; i += 4) {
+        float4 loaded = *reinterpret_cast<const float4 *>(from + i);
+        values[i] = loaded.x;
+        values[i + 1] = loaded.y;
+        values[i + 2] = loaded.z;
+        values[i + 3] = loaded.w;
+    }
+}
+
 DEVICE void store_bf16x8(bf16 *to, const float (&values)[8])
 {
     *reinterpret_cast<uint4 *>(to) = pack_bf16x8(values);

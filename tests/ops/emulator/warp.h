@@ -76,3 +76,23 @@ T *in_block(T *own_shared, int rank)
 {
     return static_cast<T *>(emulator::in_block(own_shared, rank));
 }
+
+/* A mailbox holds how many bytes it still expects. */
+inline void open_mailbox(uint64_t *mailbox, uint32_t n_bytes)
+{
+    *mailbox = n_bytes;
+}
+
+inline void send_to_block(int rank, float4 *to, float4 value, uint64_t *mailbox)
+{
+    uint64_t &n_expected = *in_block(mailbox, rank);
+    INVARIANT(n_expected >= sizeof value && n_expected <= UINT32_MAX); /* open, and not yet full */
+    *in_block(to, rank) = value;
+    n_expected -= sizeof value;
+}
+
+inline void await_mailbox(uint64_t *mailbox)
+{
+    cluster_barrier();
+    INVARIANT(*mailbox == 0);
+}

@@ -88,6 +88,44 @@ DEVICE T *in_block(T *own_shared, int rank)
     return theirs;
 }
 
+/* A mailbox, in shared memory, counts bytes that blocks of the cluster send to its own block. Unlike
+ * cluster_barrier(), it needs no fence that reaches L2. It serves once: one thread opens it, a
+ * cluster_barrier() follows, and after the sending every thread of the cluster awaits its block's. */
+DEVICE void open_mailbox(uint64_t *mailbox, uint32_t n_bytes)
+{
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;\n"
+                 "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;\n"
+                 "fence.mbarrier_init.release.cluster;" ::"r"(shared_address(mailbox)),
+                 "r"(n_bytes)
+                 : "memory");
+}
+
+/* Both pointers are into the sender's shared memory, and stand for the same places in the receiver's. */
+DEVICE void send_to_block(int rank, float4 *to, float4 value, uint64_t *mailbox)
+{
+    asm volatile("{\n.reg .b32 to, mailbox;\n"
+                 "mapa.shared::cluster.u32 to, %0, %2;\n"
+                 "mapa.shared::cluster.u32 mailbox, %1, %2;\n"
+                 "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 "
+                 "[to], {%3, %4, %5, %6}, [mailbox];\n}" ::"r"(shared_address(to)),
+                 "r"(shared_address(mailbox)), "r"(rank), "f"(value.x), "f"(value.y), "f"(value.z),
+                 "f"(value.w)
+                 : "memory");
+}
+
+DEVICE void await_mailbox(uint64_t *mailbox)
+{
+    uint32_t is_full;
+    do {
+        asm volatile("{\n.reg .pred full;\n"
+                     "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 full, [%1], 0;\n"
+                     "selp.u32 %0, 1, 0, full;\n}"
+                     : "=r"(is_full)
+                     : "r"(shared_address(mailbox))
+                     : "memory");
+    } while (!is_full);
+}
+
 #endif
 
 inline const char *unless_hopper(const op_context *context)
