@@ -2,6 +2,9 @@
 
 #include "base/log.h"
 
+/* Beyond any device's memory, and low enough that planning a step to find that out is quick. */
+enum { MAX_STEP_ROWS = 1 << 20 };
+
 static const double DEFAULT_UTILIZATION = 0.9;
 /* A GPU needs large steps to be busy. A CPU gains nothing from them, and would keep streams waiting. */
 static const runner_limits GPU_DEFAULTS = {.max_rows = 8192, .max_seqs = 256};
@@ -16,6 +19,8 @@ static bool check_options(const glim_options *options, error *err)
     if (options->max_model_len < 0 || options->max_num_seqs < 0 || options->max_num_batched_tokens < 0 ||
         options->num_pages < 0)
         return fail(err, "no limit on tokens, sequences or pages may be negative");
+    if (options->max_num_seqs > MAX_STEP_ROWS || options->max_num_batched_tokens > MAX_STEP_ROWS)
+        return fail(err, "max_num_seqs and max_num_batched_tokens may be at most %d", MAX_STEP_ROWS);
     if (!(options->gpu_memory_utilization >= 0 && options->gpu_memory_utilization <= 1))
         return fail(err, "gpu_memory_utilization must be from 0 to 1, not %g",
                     options->gpu_memory_utilization);
@@ -112,8 +117,7 @@ bool model_load(loaded_model *model, device *dev, const glim_options *options, e
     if (!model->runner || !make_plan(model, options, limits, err) || !open_tokenizer(model, options, err))
         return false;
 
-    if (!weights_load(model->weights, dev, model->ops, err) ||
-        !runner_allocate(model->runner, &model->plan, err))
+    if (!weights_load(model->weights, model->ops, err) || !runner_allocate(model->runner, &model->plan, err))
         return false;
     if (info->kind != DEVICE_CPU && !options->enforce_eager && !runner_capture_graphs(model->runner, err))
         return false;

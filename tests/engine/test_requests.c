@@ -1,0 +1,231 @@
+/* What glim.h promises of one request: how it ends, what text it gets, and what is refused. */
+#include "replies.h"
+
+#include <math.h>
+
+static const char MODEL[] = "tiny/tiny-flash";
+static const char FRANCE[] = "The user asks about France.</think>The capital of France is Paris.";
+
+static device *cpu;
+static glim_engine *engine;
+
+static int open_engine(void **state)
+{
+    (void)state;
+    error err;
+    cpu = device_open(DEVICE_CPU, &err);
+    engine = open_tiny(cpu, (glim_options){.model = MODEL});
+    return 0;
+}
+
+static int close_engine(void **state)
+{
+    (void)state;
+    glim_close(engine);
+    device_close(cpu);
+    return 0;
+}
+
+static reply reply_to_case(const char *name, int32_t max_tokens)
+{
+    reference r = reference_read(MODEL, name);
+    reply result = reply_to_ids(engine, &r.prompt, max_tokens);
+    reference_free(&r);
+    return result;
+}
+
+static void expect_reply(reply *r, glim_finish finish, const char *text)
+{
+    run_together(r, 1);
+    assert_int_equal(r->finish, finish);
+    assert_string_equal(r->text.data, text);
+    assert_nothing_is_held(engine);
+    reply_free(r);
+}
+
+static void test_the_end_token_is_listed_but_adds_no_text(void **state)
+{
+    (void)state;
+    /* It also outranks a length limit that falls on it. */
+    const int32_t limits[] = {GLIM_REST_OF_CONTEXT, 15};
+    for (size_t i = 0; i < COUNT_OF(limits); i++) {
+        reply r = reply_to_case("chat-france", limits[i]);
+        r.request.skip_special_tokens = false;
+        expect_reply(&r, GLIM_FINISH_STOP, FRANCE);
+        assert_int_equal(r.n_tokens, 15);
+    }
+}
+
+static void test_ignored_end_tokens_are_text_unless_skipped(void **state)
+{
+    (void)state;
+    reply r = reply_to_case("chat-france", 15);
+    r.request.ignore_eos = true;
+    expect_reply(&r, GLIM_FINISH_LENGTH, FRANCE);
+
+    r = reply_to_case("chat-france", 15);
+    r.request.ignore_eos = true;
+    r.request.skip_special_tokens = false;
+    expect_reply(&r, GLIM_FINISH_LENGTH,
+                 "The user asks about France.</think>The capital of France is Paris.<|user|>");
+}
+
+static void test_a_stop_token_ends_the_output_even_with_ignore_eos(void **state)
+{
+    (void)state;
+    int32_t stop = tokenizer_find(glim_describe(engine)->tokenizer, span_of("</think>"));
+    reply r = reply_to_case("chat-france", 100);
+    r.request.ignore_eos = true;
+    r.request.stop_token_ids = &stop;
+    r.request.n_stop_token_ids = 1;
+    expect_reply(&r, GLIM_FINISH_STOP, "The user asks about France.");
+    assert_int_equal(r.tokens[r.n_tokens - 1].id, stop);
+}
+
+static void test_a_stop_string_may_start_and_end_inside_tokens(void **state)
+{
+    (void)state;
+    reply r = reply_to_case("chat-france", 100);
+    r.request.stop = (glim_text[]){{"never", 5}, {"ance is Pa", 10}};
+    r.request.n_stop = 2;
+    expect_reply(&r, GLIM_FINISH_STOP, "The user asks about France.</think>The capital of Fr");
+}
+
+static void test_text_held_for_a_stop_string_is_sent_when_the_output_ends(void **state)
+{
+    (void)state;
+    reply r = reply_to_case("chat-france", 100);
+    r.request.stop = &(glim_text){"Paris. And", 10};
+    r.request.n_stop = 1;
+    expect_reply(&r, GLIM_FINISH_STOP, FRANCE);
+}
+
+static void test_no_output_only_scores_the_prompt(void **state)
+{
+    (void)state;
+    reply r = reply_to_case("france", 0);
+    r.request.prompt_logprobs = 2;
+    run_together(&r, 1);
+    assert_int_equal(r.finish, GLIM_FINISH_LENGTH);
+    assert_int_equal(r.n_tokens, 0);
+    assert_int_equal(r.n_prompt_scores, r.prompt.count - 1);
+    for (size_t i = 0; i < r.n_prompt_scores; i++) {
+        assert_int_equal(r.prompt_scores[i].id, r.prompt.ids[i + 1]);
+        assert_int_equal(r.prompt_scores[i].n_top, 2);
+        assert_true(r.prompt_scores[i].logprob <= r.prompt_scores[i].top_logprobs[0]);
+    }
+    reply_free(&r);
+
+    r = reply_to_case("france", 0);
+    r.request.n_prompt = 1;
+    r.request.prompt_logprobs = 2;
+    expect_reply(&r, GLIM_FINISH_LENGTH, "");
+    assert_int_equal(r.n_prompt_scores, 0);
+}
+
+static void test_requests_without_a_seed_differ(void **state)
+{
+    (void)state;
+    reply replies[2];
+    for (reply *r = replies; r < replies + 2; r++) {
+        *r = reply_to_case("france", 8);
+        r->request.sampling = (glim_sampling){.temperature = 50, .top_p = 1};
+    }
+    run_together(replies, 2);
+    assert_string_not_equal(replies[0].text.data, replies[1].text.data);
+    reply_free(&replies[0]);
+    reply_free(&replies[1]);
+}
+
+static void count_final_events(void *user, const glim_event *event)
+{
+    *(int *)user += event->finish == GLIM_FINISH_CANCELLED;
+}
+
+static void test_closing_cancels_what_is_unfinished(void **state)
+{
+    (void)state;
+    glim_engine *other = open_tiny(
+        cpu,
+        (glim_options){.model = MODEL, .skip_tokenizer = true, .max_num_seqs = 1, .max_model_len = 9999});
+    glim_request asked = glim_request_defaults(other);
+    asked.prompt = &(int32_t){1};
+    asked.n_prompt = 1;
+    asked.ignore_eos = true;
+    int n_cancelled = 0;
+    glim_error err;
+    for (int i = 0; i < 3; i++)
+        assert_true(glim_submit(other, &asked, count_final_events, &n_cancelled, &err));
+
+    asked.stop = &(glim_text){"a", 1};
+    asked.n_stop = 1;
+    assert_false(glim_validate(other, &asked, &err));
+    assert_non_null(strstr(err.message, "need a tokenizer"));
+    glim_close(other);
+    assert_int_equal(n_cancelled, 3);
+}
+
+static void expect_refusal(const glim_request *asked, const char *words)
+{
+    glim_error err;
+    assert_int_equal(glim_submit(engine, asked, NULL, NULL, &err), 0);
+    if (!strstr(err.message, words))
+        assert_string_equal(err.message, words);
+}
+
+/* Spoils a valid request in one way. */
+#define EXPECT_REFUSAL(spoil, words)                                                                         \
+    do {                                                                                                     \
+        glim_request r = valid;                                                                              \
+        spoil;                                                                                               \
+        expect_refusal(&r, words);                                                                           \
+    } while (0)
+
+static void test_invalid_requests_are_refused_by_name(void **state)
+{
+    (void)state;
+    static const int32_t zeros[513], too_high[] = {960}, negative[] = {-1};
+    static const glim_text empty = {"", 0}, half_a_character = {"\xE8\x8C", 2};
+    glim_request valid = glim_request_defaults(engine);
+    valid.prompt = zeros;
+    valid.n_prompt = 500;
+    valid.max_tokens = 12;
+    glim_error err;
+    assert_true(glim_validate(engine, &valid, &err));
+
+    const char *too_long = "This model's maximum context length is 512 tokens";
+    EXPECT_REFUSAL(r.max_tokens = 13, too_long);
+    EXPECT_REFUSAL(r.max_tokens = INT32_MAX, too_long);
+    EXPECT_REFUSAL((r.n_prompt = 513, r.max_tokens = 0), too_long);
+    EXPECT_REFUSAL((r.n_prompt = 512, r.max_tokens = GLIM_REST_OF_CONTEXT), too_long);
+    EXPECT_REFUSAL(r.n_prompt = 0, "empty");
+    EXPECT_REFUSAL(r.max_tokens = -2, "max_tokens");
+    EXPECT_REFUSAL((r.prompt = too_high, r.n_prompt = 1), "token id 960 in the prompt");
+    EXPECT_REFUSAL((r.prompt = negative, r.n_prompt = 1), "token id -1 in the prompt");
+    EXPECT_REFUSAL((r.stop_token_ids = too_high, r.n_stop_token_ids = 1), "stop_token_ids");
+    EXPECT_REFUSAL(r.sampling.temperature = -1, "temperature");
+    EXPECT_REFUSAL(r.sampling.temperature = NAN, "temperature");
+    EXPECT_REFUSAL(r.sampling.top_p = 0, "top_p");
+    EXPECT_REFUSAL(r.sampling.top_p = NAN, "top_p");
+    EXPECT_REFUSAL(r.sampling.top_k = -2, "top_k");
+    EXPECT_REFUSAL(r.logprobs = 21, "logprobs");
+    EXPECT_REFUSAL(r.prompt_logprobs = -2, "prompt_logprobs");
+    EXPECT_REFUSAL((r.stop = &empty, r.n_stop = 1), "stop string");
+    EXPECT_REFUSAL((r.stop = &half_a_character, r.n_stop = 1), "UTF-8");
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(test_the_end_token_is_listed_but_adds_no_text),
+        cmocka_unit_test(test_ignored_end_tokens_are_text_unless_skipped),
+        cmocka_unit_test(test_a_stop_token_ends_the_output_even_with_ignore_eos),
+        cmocka_unit_test(test_a_stop_string_may_start_and_end_inside_tokens),
+        cmocka_unit_test(test_text_held_for_a_stop_string_is_sent_when_the_output_ends),
+        cmocka_unit_test(test_no_output_only_scores_the_prompt),
+        cmocka_unit_test(test_requests_without_a_seed_differ),
+        cmocka_unit_test(test_closing_cancels_what_is_unfinished),
+        cmocka_unit_test(test_invalid_requests_are_refused_by_name),
+    };
+    return cmocka_run_group_tests(tests, open_engine, close_engine);
+}
