@@ -56,6 +56,14 @@ target_compile_options(glim_host PRIVATE -fopenmp)
 target_link_libraries(glim_host PUBLIC ${EVENT_EXTRA} ${EVENT_CORE} ${JSON_C} ${PCRE2}
                                        ${UTF8PROC} ${GOMP} m dl pthread)
 
+# The commit is looked up now, for tools that read the sources without building, and again at each build.
+set(commit_header ${CMAKE_BINARY_DIR}/generated/commit.h)
+set(write_commit ${CMAKE_COMMAND} -DOUTPUT=${commit_header} -P ${CMAKE_SOURCE_DIR}/cmake/commit.cmake)
+execute_process(COMMAND ${write_commit})
+add_custom_target(glim_commit COMMAND ${write_commit} BYPRODUCTS ${commit_header} COMMENT "Naming the commit")
+add_dependencies(glim_host glim_commit)
+set_property(SOURCE src/cli/bench_report.c PROPERTY INCLUDE_DIRECTORIES ${CMAKE_BINARY_DIR}/generated)
+
 if(GLIM_CUDA)
   set(CMAKE_CUDA_ARCHITECTURES OFF)
   enable_language(CUDA)

@@ -5,3 +5,4 @@
 
 bool run_serve(const settings *s, error *err);
 bool run_chat(const settings *s, error *err);
+bool run_bench(const settings *s, error *err);

@@ -6,11 +6,12 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { EXIT_USAGE = 2, SYNOPSIS_COLUMNS = 24 };
+enum { EXIT_USAGE = 2, SYNOPSIS_COLUMNS = 28 };
 
 static const command commands[] = {
     {COMMAND_SERVE, "serve", "model", true, "Serve a model over the OpenAI API", run_serve},
     {COMMAND_CHAT, "chat", "model", true, "Talk to a model in the terminal", run_chat},
+    {COMMAND_BENCH, "bench", "workloads", false, "Measure speed against the hardware's limits", run_bench},
 };
 
 static void print_overview(FILE *out)

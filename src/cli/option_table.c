@@ -32,13 +32,18 @@ const option option_table[] = {
     {"temperature", COMMAND_CHAT, OPTION_REAL, FIELD(temperature), "T", NULL, 0, 100,
      .help = "0 takes the most likely token; by default, the checkpoint's"},
 
+    {"workloads", COMMAND_BENCH, OPTION_WORDS, FIELD(workloads), "WORKLOAD...",
+     .help = "By default deep, wide-decode, wide-prefill, dsa-decode and dsa-prefill; there are also "
+             "deep-128k, wide-decode-8k and wide-prefill-128k, and toy-decode and toy-prefill for a CPU"},
+    {"json", COMMAND_BENCH, OPTION_SWITCH, FIELD(json), .help = "Print the results as JSON"},
+
     {"device", ALL_COMMANDS, OPTION_CHOICE, FIELD(engine.device), "auto|cpu|cuda", "auto",
      .help = "auto takes the GPU, if there is one"},
     {"dtype", ALL_COMMANDS, OPTION_CHOICE, FIELD(engine.dtype), "auto|bfloat16|float32", "auto",
      .help = "Of activations and the cache; auto is bfloat16, and float32 is for the CPU"},
     {"load-format", MODEL_COMMANDS, OPTION_CHOICE, FIELD(engine.load_format), "auto|safetensors|dummy",
      "auto", .help = "dummy makes random weights, and reads none"},
-    {"max-model-len", MODEL_COMMANDS, OPTION_SIZE_OR_AUTO, FIELD(engine.max_model_len), "N|auto", "auto", 1,
+    {"max-model-len", ALL_COMMANDS, OPTION_SIZE_OR_AUTO, FIELD(engine.max_model_len), "N|auto", "auto", 1,
      INT32_MAX, .help = "Tokens of prompt and output in one request; auto is as many as fit"},
     {"max-num-seqs", MODEL_COMMANDS, OPTION_SIZE_OR_AUTO, FIELD(engine.max_num_seqs), "N|auto", "auto", 1,
      INT32_MAX, .help = "Requests that run at once; the rest wait"},

@@ -202,16 +202,6 @@ static void note_given(parser *p, const option *o)
     p->is_given[o - option_table] = true;
 }
 
-static bool take_operand(parser *p, error *err)
-{
-    const option *o = find_exact(p->command, p->command->operand);
-    const char *word = *p->next++;
-    if (p->is_given[o - option_table])
-        return fail(err, "unexpected argument '%s': %s is already given", word, o->value);
-    note_given(p, o);
-    return set_value(o, word, p->settings, err);
-}
-
 static bool take_values(parser *p, const option *o, const char *attached, error *err)
 {
     if (attached)
@@ -225,6 +215,15 @@ static bool take_values(parser *p, const option *o, const char *attached, error 
         p->next++;
     *(word_list *)field_of(o, p->settings) = (word_list){first, (size_t)(p->next - first)};
     return true;
+}
+
+static bool take_operand(parser *p, error *err)
+{
+    const option *o = find_exact(p->command, p->command->operand);
+    if (p->is_given[o - option_table])
+        return fail(err, "unexpected argument '%s': %s is already given", *p->next, o->value);
+    note_given(p, o);
+    return take_values(p, o, NULL, err);
 }
 
 static bool take_option(parser *p, error *err)

@@ -26,6 +26,9 @@ typedef struct {
 
     const char *system_prompt, *reasoning_effort;
     double temperature; /* NaN for the checkpoint's */
+
+    word_list workloads;
+    bool json;
 } settings;
 
 typedef struct {

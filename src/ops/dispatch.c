@@ -27,6 +27,8 @@ struct dispatcher {
     op_context context;
     size_t scratch_bytes;
     dispatch_mode mode;
+    op_observer *observer;
+    void *observer_user;
 
     candidate *candidates;    /* by operation, and then by falling priority */
     int32_t first[N_OPS + 1]; /* where each operation's start */
@@ -311,6 +313,12 @@ bool dispatcher_end_profiling(dispatcher *d, op_profile *profile, error *err)
     return true;
 }
 
+void dispatcher_observe(dispatcher *d, op_observer *observer, void *user)
+{
+    d->observer = observer;
+    d->observer_user = user;
+}
+
 /* ---- Running ---- */
 
 void dispatcher_run(dispatcher *d, op_id op, const void *args)
@@ -336,4 +344,6 @@ void dispatcher_run(dispatcher *d, op_id op, const void *args)
         run_timed(d, k, args);
     else
         k->run(args, &d->context);
+    if (d->observer)
+        d->observer(d->observer_user, op, args);
 }

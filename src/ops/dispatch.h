@@ -84,6 +84,10 @@ void dispatcher_begin_profiling(dispatcher *d);
 /* Waits for the device, and fails if it has. */
 bool dispatcher_end_profiling(dispatcher *d, op_profile *profile, error *err);
 
+/* Calls `observer`, until it is replaced by null, after each operation that is queued to run. */
+typedef void op_observer(void *user, op_id op, const void *args);
+void dispatcher_observe(dispatcher *d, op_observer *observer, void *user);
+
 #ifdef __cplusplus
 }
 #endif

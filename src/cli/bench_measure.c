@@ -1,0 +1,299 @@
+/* A workload is a script that the requests' own events drive, on the engine's thread, so that it can
+ * change what is observed between two exact steps. The calling thread starts it and waits. */
+#include "cli/bench_measure.h"
+
+#include "engine/engine.h"
+#include "ops/random.h"
+
+#include <math.h>
+#include <pthread.h>
+#include <stdlib.h>
+
+enum {
+    WARM_UP_STEPS = 8,
+    ROUTING_STEPS = 3, /* before the timed steps, and as many after */
+    PROFILED_STEPS = 3,
+    SPARE_TOKENS = 256, /* of context, so that no stream ends before the script does */
+};
+
+static const glim_sampling SAMPLING = {.temperature = 1, .top_p = 0.95F};
+
+typedef struct script script;
+
+typedef struct {
+    script *script;
+    glim_request_id id;
+    int32_t length;
+} stream;
+
+struct script {
+    const workload *workload;
+    glim_engine *engine;
+    const loaded_model *model;
+    uint64_t seed;
+    measurement *out;
+
+    /* Held by whichever thread is running the script. */
+    pthread_mutex_t lock;
+    pthread_cond_t has_ended;
+    stream *streams;
+    int32_t n_submitted, n_unfinished;
+    int32_t n_cues; /* steps since every stream began to generate, or prompts read */
+    double run_start;
+    int64_t n_routings, n_distinct_experts;
+    bool is_profiling, is_ending, has_failed;
+    error failure;
+};
+
+static int32_t context_limit(const workload *w)
+{
+    return w->n_tokens + (w->kind == WORKLOAD_DECODE ? SPARE_TOKENS : 1);
+}
+
+void workload_reserve(const workload *w, glim_options *options)
+{
+    options->max_model_len = MAX(options->max_model_len, context_limit(w));
+    options->max_num_seqs = MAX(options->max_num_seqs, w->n_streams);
+    options->num_pages = MAX(options->num_pages, w->n_streams * pages_for(context_limit(w)));
+    options->num_pages = MAX(options->num_pages, pages_for(options->max_model_len));
+}
+
+/* ---- Observing, which graphs would hide ---- */
+
+static void count_experts(void *user, op_id op, const void *args)
+{
+    if (op != OP_ROUTE)
+        return;
+    script *s = user;
+    const route_args *route = args;
+    device *dev = dispatcher_device(s->model->ops);
+    size_t n_ids = (size_t)route->batch.n_rows * (size_t)route->top_k;
+    int32_t *ids = xcalloc(n_ids, sizeof *ids);
+    bool *is_used = xcalloc((size_t)route->n_experts, sizeof *is_used);
+    error reported_by_the_engine;
+    device_download(dev, ids, route->ids, n_ids * sizeof *ids);
+    if (device_wait(dev, &reported_by_the_engine)) {
+        for (size_t i = 0; i < n_ids; i++) {
+            s->n_distinct_experts += !is_used[ids[i]];
+            is_used[ids[i]] = true;
+        }
+        s->n_routings++;
+    }
+    free(ids);
+    free(is_used);
+}
+
+static void watch_routing(script *s, bool is_on)
+{
+    runner_pause_graphs(s->model->runner, is_on);
+    dispatcher_observe(s->model->ops, is_on ? count_experts : NULL, s);
+}
+
+static void begin_profile(script *s)
+{
+    runner_pause_graphs(s->model->runner, true);
+    dispatcher_begin_profiling(s->model->ops);
+    s->is_profiling = true;
+}
+
+static void end_profile(script *s, int32_t n_repeats)
+{
+    op_profile profile = {0};
+    if (!dispatcher_end_profiling(s->model->ops, &profile, &s->failure))
+        s->has_failed = true;
+    s->is_profiling = false;
+    s->out->n_kernels = MIN(profile.n_times, MAX_PROFILED_KERNELS);
+    for (int32_t i = 0; i < s->out->n_kernels; i++) {
+        const kernel_time *time = &profile.times[i];
+        s->out->kernels[i] =
+            (kernel_share){time->kernel, (double)time->n_calls / n_repeats, time->seconds / n_repeats};
+    }
+}
+
+/* ---- Requests ---- */
+
+static void end_script(script *s)
+{
+    if (s->is_profiling)
+        end_profile(s, 1);
+    watch_routing(s, false);
+    s->is_ending = true;
+    for (int32_t i = 0; i < s->workload->n_streams; i++)
+        glim_cancel(s->engine, s->streams[i].id);
+}
+
+static void on_event(void *user, const glim_event *event);
+
+static void submit(script *s, stream *which, int32_t n_prompt, int32_t max_tokens)
+{
+    uint64_t key = random_bits(s->seed, (uint64_t)s->n_submitted++);
+    int32_t *prompt = xcalloc((size_t)n_prompt, sizeof *prompt);
+    for (int32_t i = 0; i < n_prompt; i++)
+        prompt[i] = (int32_t)(random_bits(key, (uint64_t)i) % (uint64_t)s->model->facts.vocab_size);
+
+    glim_request request = glim_request_defaults(s->engine);
+    request.prompt = prompt;
+    request.n_prompt = (size_t)n_prompt;
+    request.max_tokens = max_tokens;
+    request.sampling = SAMPLING;
+    request.ignore_eos = true;
+    glim_error refusal;
+    *which = (stream){s, glim_submit(s->engine, &request, on_event, which, &refusal), n_prompt};
+    if (!which->id)
+        die("the benchmark's own request was refused: %s", refusal.message);
+    s->n_unfinished++;
+    free(prompt);
+}
+
+/* ---- Decode ---- */
+
+static int32_t timed_steps(const workload *w)
+{
+    return N_TIMED_RUNS * w->steps_per_run;
+}
+
+/* A stream generates while later ones are still being read, so its prompt is shorter by that lead.
+ * All then reach the workload's context in the middle of the timed steps. */
+static void start_decode(script *s)
+{
+    const workload *w = s->workload;
+    int32_t n_prompt = w->n_tokens - (ROUTING_STEPS + WARM_UP_STEPS + timed_steps(w) / 2);
+    for (int32_t i = 0; i < w->n_streams; i++) {
+        int32_t lead = (int32_t)((int64_t)(w->n_streams - 1 - i) * n_prompt / w->model->step_tokens);
+        submit(s, &s->streams[i], n_prompt - lead, context_limit(w) - (n_prompt - lead));
+    }
+}
+
+static int32_t mean_context(const script *s)
+{
+    double sum = 0;
+    for (int32_t i = 0; i < s->workload->n_streams; i++)
+        sum += s->streams[i].length;
+    return (int32_t)lround(sum / s->workload->n_streams);
+}
+
+/* At the end of each step in which all streams get a token. The next step is already queued, so whatever
+ * is changed here first affects the one after it. */
+static void cue_decode(script *s, int32_t cue)
+{
+    const workload *w = s->workload;
+    int32_t first_timed = ROUTING_STEPS + WARM_UP_STEPS, last_timed = first_timed + timed_steps(w);
+    if (cue >= first_timed && cue <= last_timed && (cue - first_timed) % w->steps_per_run == 0) {
+        double now = monotonic_seconds();
+        if (cue > first_timed)
+            s->out->seconds[(cue - first_timed) / w->steps_per_run - 1] =
+                (now - s->run_start) / w->steps_per_run;
+        s->run_start = now;
+    }
+
+    if (cue == 0) {
+        watch_routing(s, true);
+    } else if (cue == ROUTING_STEPS) {
+        watch_routing(s, false);
+    } else if (cue == first_timed + timed_steps(w) / 2) {
+        s->out->n_tokens = mean_context(s);
+    } else if (cue == last_timed) {
+        begin_profile(s);
+    } else if (cue == last_timed + PROFILED_STEPS) {
+        end_profile(s, PROFILED_STEPS);
+        watch_routing(s, true);
+    } else if (cue == last_timed + PROFILED_STEPS + ROUTING_STEPS) {
+        end_script(s);
+    }
+}
+
+/* ---- Prefill ---- */
+
+static void start_prompt(script *s)
+{
+    s->run_start = monotonic_seconds();
+    submit(s, &s->streams[0], s->workload->n_tokens, 1);
+}
+
+/* At each prompt's first token. One prompt warms up, the next ones are timed, and the last is observed. */
+static void cue_prefill(script *s, int32_t cue)
+{
+    if (cue > N_TIMED_RUNS) {
+        end_script(s);
+        return;
+    }
+    if (cue > 0)
+        s->out->seconds[cue - 1] = monotonic_seconds() - s->run_start;
+    if (cue == N_TIMED_RUNS) {
+        watch_routing(s, true);
+        begin_profile(s);
+    }
+    start_prompt(s);
+}
+
+/* ---- The script ---- */
+
+static void follow_event(script *s, stream *which, const glim_event *event)
+{
+    const workload *w = s->workload;
+    which->length += (int32_t)event->n_tokens;
+    if (event->error || (event->finish && w->kind == WORKLOAD_DECODE)) {
+        s->has_failed = true;
+        fail(&s->failure, "%s", event->error ? event->error : "a stream ended before the timed steps did");
+        end_script(s);
+    } else if (w->kind == WORKLOAD_PREFILL) {
+        cue_prefill(s, s->n_cues++);
+    } else if (which == &s->streams[w->n_streams - 1]) { /* the last to start, and the last in each step */
+        cue_decode(s, s->n_cues++);
+    }
+}
+
+static void on_event(void *user, const glim_event *event)
+{
+    stream *which = user;
+    script *s = which->script;
+    pthread_mutex_lock(&s->lock);
+    if (!s->is_ending)
+        follow_event(s, which, event);
+    if (event->finish && --s->n_unfinished == 0)
+        pthread_cond_signal(&s->has_ended);
+    pthread_mutex_unlock(&s->lock);
+}
+
+static void run_script(script *s)
+{
+    s->streams = xcalloc((size_t)s->workload->n_streams, sizeof *s->streams);
+    pthread_mutex_init(&s->lock, NULL);
+    pthread_cond_init(&s->has_ended, NULL);
+    pthread_mutex_lock(&s->lock);
+    if (s->workload->kind == WORKLOAD_DECODE)
+        start_decode(s);
+    else
+        start_prompt(s);
+    while (s->n_unfinished > 0)
+        pthread_cond_wait(&s->has_ended, &s->lock);
+    pthread_mutex_unlock(&s->lock);
+    pthread_cond_destroy(&s->has_ended);
+    pthread_mutex_destroy(&s->lock);
+    free(s->streams);
+}
+
+bool workload_measure(const workload *w, glim_engine *engine, uint64_t seed, measurement *out, error *err)
+{
+    const loaded_model *model = engine_model(engine);
+    if (model->facts.max_num_seqs < w->n_streams)
+        return fail(err, "the device has room for %d of its %d streams", model->facts.max_num_seqs,
+                    w->n_streams);
+    *out = (measurement){
+        .workload = w,
+        .n_tokens = w->n_tokens,
+        .n_experts = model->config.moe.n_experts,
+        .max_model_len = model->facts.max_model_len,
+    };
+    script s = {.workload = w, .engine = engine, .model = model, .seed = seed, .out = out};
+    run_script(&s);
+    if (s.has_failed)
+        return fail(err, "%s", s.failure.message);
+
+    out->n_distinct_experts = (double)s.n_distinct_experts / (double)s.n_routings;
+    out->work = w->kind == WORKLOAD_PREFILL
+                    ? floor_of_prefill(&model->config, model->weights, w->n_tokens)
+                    : floor_of_decode(&model->config, model->weights, dispatcher_activations(model->ops),
+                                      w->n_streams, out->n_tokens, out->n_distinct_experts);
+    return true;
+}

@@ -1,0 +1,189 @@
+#include "cli/bench_report.h"
+
+#include "base/json.h"
+#include "commit.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+typedef struct {
+    double median, fastest, slowest; /* seconds */
+    double spread;                   /* slowest less fastest, over the median */
+    double floor, share;             /* NaN without limits */
+    double tokens_per_second;
+} summary;
+
+static int compare_doubles(const void *left, const void *right)
+{
+    double a = *(const double *)left, b = *(const double *)right;
+    return (a > b) - (a < b);
+}
+
+static double floor_seconds(floor_work work, const gpu_limits *limits)
+{
+    return work.bytes / limits->read_bytes_per_second + work.bf16_flops / limits->bf16_flops_per_second +
+           work.fp8_flops / limits->fp8_flops_per_second;
+}
+
+static bool is_decode(const measurement *m)
+{
+    return m->workload->kind == WORKLOAD_DECODE;
+}
+
+static summary summarise(const bench_report *report, const measurement *m)
+{
+    _Static_assert(N_TIMED_RUNS % 2 == 1, "the median is one of the runs");
+    double sorted[N_TIMED_RUNS];
+    memcpy(sorted, m->seconds, sizeof sorted);
+    qsort(sorted, N_TIMED_RUNS, sizeof *sorted, compare_doubles);
+    summary s = {
+        .median = sorted[N_TIMED_RUNS / 2], .fastest = sorted[0], .slowest = sorted[N_TIMED_RUNS - 1]};
+    s.spread = (s.slowest - s.fastest) / s.median;
+    s.floor = report->has_limits ? floor_seconds(m->work, &report->limits) : NAN;
+    s.share = s.floor / s.median;
+    s.tokens_per_second = (is_decode(m) ? m->workload->n_streams : m->n_tokens) / s.median;
+    return s;
+}
+
+/* ---- Text ---- */
+
+static void print_details(const measurement *m, FILE *out)
+{
+    const workload *w = m->workload;
+    if (is_decode(m))
+        fprintf(out, "%s: %s, decode of %d x %d tokens; %.2f GB a step", w->name, w->model->name,
+                w->n_streams, m->n_tokens, m->work.bytes / 1e9);
+    else
+        fprintf(out, "%s: %s, prefill of %d tokens; %.2f GFLOP in BF16 and %.2f in FP8 a token", w->name,
+                w->model->name, m->n_tokens, m->work.bf16_flops / m->n_tokens / 1e9,
+                m->work.fp8_flops / m->n_tokens / 1e9);
+    fprintf(out, "; %.1f of %d experts used\n", m->n_distinct_experts, m->n_experts);
+
+    double total = 0;
+    for (int32_t i = 0; i < m->n_kernels; i++)
+        total += m->kernels[i].seconds;
+    fprintf(out, "  %-13s %-26s %7s %10s %7s\n", "operation", "kernel", "calls", "ms", "part");
+    for (const kernel_share *k = m->kernels; k < m->kernels + m->n_kernels; k++)
+        fprintf(out, "  %-13s %-26s %7.0f %10.3f %6.1f%%\n", op_name(k->kernel->op), k->kernel->name,
+                k->n_calls, 1e3 * k->seconds, 100 * k->seconds / total);
+    fprintf(out, "  %-48s %10.3f\n\n", "all, timed one by one", 1e3 * total);
+}
+
+static void print_summary(const bench_report *report, const measurement *m, FILE *out)
+{
+    summary s = summarise(report, m);
+    fprintf(out, "%-18s %10.3f %6.1f%% %10.0f", m->workload->name, 1e3 * s.median, 100 * s.spread,
+            s.tokens_per_second);
+    if (report->has_limits)
+        fprintf(out, " %10.3f %6.1f%%\n", 1e3 * s.floor, 100 * s.share);
+    else
+        fprintf(out, " %10s %7s\n", "-", "-");
+}
+
+void bench_print_text(const bench_report *report, FILE *out)
+{
+    for (size_t i = 0; i < report->n_measurements; i++)
+        print_details(&report->measurements[i], out);
+
+    fprintf(out, "Synthetic: random weights and prompts. %s, commit %s, %s graphs.\n", report->device_name,
+            GLIM_COMMIT, report->uses_graphs ? "with" : "without");
+    if (report->has_limits)
+        fprintf(out, "Limits: reading %.0f GB/s; GEMM %.0f TFLOPS in BF16 and %.0f in block FP8.\n",
+                report->limits.read_bytes_per_second / 1e9, report->limits.bf16_flops_per_second / 1e12,
+                report->limits.fp8_flops_per_second / 1e12);
+    fprintf(out, "Median and spread of %d runs, for one step of decode or one prompt.\n\n", N_TIMED_RUNS);
+    fprintf(out, "%-18s %10s %7s %10s %10s %7s\n", "workload", "ms", "spread", "tokens/s", "floor ms",
+            "share");
+    for (size_t i = 0; i < report->n_measurements; i++)
+        print_summary(report, &report->measurements[i], out);
+}
+
+/* ---- JSON ---- */
+
+static void put_text(json_object *object, const char *key, const char *text)
+{
+    json_object_object_add(object, key, json_object_new_string(text));
+}
+
+static void put_count(json_object *object, const char *key, int32_t count)
+{
+    json_object_object_add(object, key, json_object_new_int(count));
+}
+
+static void put_number(json_object *object, const char *key, double value)
+{
+    json_object_object_add(object, key, isfinite(value) ? json_object_new_double(value) : NULL);
+}
+
+static json_object *put_array(json_object *object, const char *key)
+{
+    json_object *array = json_object_new_array();
+    json_object_object_add(object, key, array);
+    return array;
+}
+
+static json_object *json_of_limits(const gpu_limits *limits)
+{
+    json_object *object = json_object_new_object();
+    put_number(object, "read_bytes_per_second", limits->read_bytes_per_second);
+    put_number(object, "bf16_flops_per_second", limits->bf16_flops_per_second);
+    put_number(object, "fp8_flops_per_second", limits->fp8_flops_per_second);
+    return object;
+}
+
+static json_object *json_of_kernel(const kernel_share *k)
+{
+    json_object *object = json_object_new_object();
+    put_text(object, "operation", op_name(k->kernel->op));
+    put_text(object, "kernel", k->kernel->name);
+    put_number(object, "calls", k->n_calls);
+    put_number(object, "seconds", k->seconds);
+    return object;
+}
+
+static json_object *json_of_measurement(const bench_report *report, const measurement *m)
+{
+    summary s = summarise(report, m);
+    json_object *object = json_object_new_object();
+    put_text(object, "name", m->workload->name);
+    put_text(object, "model", m->workload->model->name);
+    put_text(object, "phase", is_decode(m) ? "decode" : "prefill");
+    put_count(object, "streams", m->workload->n_streams);
+    put_count(object, "tokens", m->n_tokens);
+    put_count(object, "max_model_len", m->max_model_len);
+    put_count(object, "experts", m->n_experts);
+    put_number(object, "distinct_experts", m->n_distinct_experts);
+    put_number(object, "bytes", m->work.bytes);
+    put_number(object, "bf16_flops", m->work.bf16_flops);
+    put_number(object, "fp8_flops", m->work.fp8_flops);
+    put_number(object, "seconds", s.median);
+    put_number(object, "spread", s.spread);
+    put_number(object, "tokens_per_second", s.tokens_per_second);
+    put_number(object, "floor_seconds", s.floor);
+    put_number(object, "share", s.share);
+    json_object *runs = put_array(object, "run_seconds"), *breakdown = put_array(object, "breakdown");
+    for (int32_t i = 0; i < N_TIMED_RUNS; i++)
+        json_object_array_add(runs, json_object_new_double(m->seconds[i]));
+    for (int32_t i = 0; i < m->n_kernels; i++)
+        json_object_array_add(breakdown, json_of_kernel(&m->kernels[i]));
+    return object;
+}
+
+void bench_print_json(const bench_report *report, FILE *out)
+{
+    json_object *root = json_object_new_object();
+    json_object_object_add(root, "synthetic", json_object_new_boolean(true));
+    put_text(root, "device", report->device_name);
+    put_text(root, "commit", GLIM_COMMIT);
+    json_object_object_add(root, "graphs", json_object_new_boolean(report->uses_graphs));
+    json_object_object_add(root, "limits", report->has_limits ? json_of_limits(&report->limits) : NULL);
+    json_object *list = put_array(root, "workloads");
+    for (size_t i = 0; i < report->n_measurements; i++)
+        json_object_array_add(list, json_of_measurement(report, &report->measurements[i]));
+
+    buffer text = {0};
+    json_write(&text, root, &(json_style){.key_separator = ": ", .indent = "  "});
+    fprintf(out, "%s\n", text.data);
+    buffer_free(&text);
+    json_object_put(root);
+}

@@ -1,0 +1,19 @@
+/* The benchmark's results, for people and as JSON. */
+#pragma once
+
+#include "cli/bench_measure.h"
+#include "ops/gpu/limits.h"
+
+#include <stdio.h>
+
+typedef struct {
+    const char *device_name;
+    bool has_limits; /* without them, as on a CPU, there is no floor and no share */
+    gpu_limits limits;
+    bool uses_graphs;
+    measurement *measurements;
+    size_t n_measurements;
+} bench_report;
+
+void bench_print_text(const bench_report *report, FILE *out);
+void bench_print_json(const bench_report *report, FILE *out);

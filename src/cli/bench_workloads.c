@@ -1,0 +1,88 @@
+#include "cli/bench_workloads.h"
+
+#include <string.h>
+
+/* clang-format off */
+#define COMMON_FIELDS \
+    "\"quantization_config\": {\"quant_method\": \"fp8\", \"fmt\": \"e4m3\"," \
+    "                          \"weight_block_size\": [128, 128]}," \
+    "\"max_position_embeddings\": 1048576, \"rms_norm_eps\": 1e-5, \"routed_scaling_factor\": 2.5," \
+    "\"kv_lora_rank\": 512, \"index_n_heads\": 32, \"index_head_dim\": 128,"
+
+#define REAL_FIELDS \
+    "\"vocab_size\": 154880, \"intermediate_size\": 12288, \"moe_intermediate_size\": 2048," \
+    "\"num_experts_per_tok\": 8, \"num_attention_heads\": 64, \"v_head_dim\": 256, \"index_topk\": 2048,"
+
+/* Every fourth layer is MLA, and the others KDA. */
+#define FLASH_FIELDS \
+    "\"architectures\": [\"Glm5NextForConditionalGeneration\"], \"hc_mult\": 4, \"index_kpool\": 4," \
+    "\"swiglu_limit\": 10, \"linear_head_dim\": 128, \"linear_conv_kernel_dim\": 4,"
+
+#define REAL_FLASH_FIELDS \
+    COMMON_FIELDS REAL_FIELDS FLASH_FIELDS \
+    "\"hidden_size\": 4096, \"q_lora_rank\": 1536, \"qk_nope_head_dim\": 256, \"linear_num_heads\": 64,"
+
+static const bench_model flash_deep = {
+    .name = "flash-deep",
+    .config_json = "{" REAL_FLASH_FIELDS
+        "\"num_hidden_layers\": 45, \"first_k_dense_replace\": 3, \"n_routed_experts\": 32}",
+    .step_tokens = 8192,
+};
+
+static const bench_model flash_wide = {
+    .name = "flash-wide",
+    .config_json = "{" REAL_FLASH_FIELDS
+        "\"num_hidden_layers\": 8, \"first_k_dense_replace\": 1, \"n_routed_experts\": 288}",
+    .step_tokens = 8192,
+};
+
+static const bench_model dsa_wide = {
+    .name = "dsa-wide",
+    .config_json = "{" COMMON_FIELDS REAL_FIELDS
+        "\"architectures\": [\"GlmMoeDsaForCausalLM\"], \"hidden_size\": 6144, \"q_lora_rank\": 2048,"
+        "\"qk_nope_head_dim\": 192, \"qk_rope_head_dim\": 64, \"rope_theta\": 8000000,"
+        "\"indexer_types\": [\"full\", \"full\", \"full\", \"shared\", \"shared\", \"shared\"],"
+        "\"num_hidden_layers\": 6, \"first_k_dense_replace\": 1, \"n_routed_experts\": 256}",
+    .step_tokens = 8192,
+};
+
+/* For trying the benchmark itself. */
+static const bench_model toy = {
+    .name = "toy",
+    .config_json = "{" COMMON_FIELDS FLASH_FIELDS
+        "\"vocab_size\": 1024, \"intermediate_size\": 512, \"moe_intermediate_size\": 256,"
+        "\"num_experts_per_tok\": 2, \"num_attention_heads\": 4, \"v_head_dim\": 128, \"index_topk\": 64,"
+        "\"hidden_size\": 256, \"q_lora_rank\": 128, \"qk_nope_head_dim\": 128, \"linear_num_heads\": 2,"
+        "\"num_hidden_layers\": 4, \"first_k_dense_replace\": 1, \"n_routed_experts\": 8}",
+    .step_tokens = 64,
+    .runs_on_cpu = true,
+};
+
+const workload workloads[] = {
+    {"deep",              &flash_deep, WORKLOAD_DECODE,    1,   4096, 32, true},
+    {"deep-128k",         &flash_deep, WORKLOAD_DECODE,    1, 131072, 32, false},
+    {"wide-decode",       &flash_wide, WORKLOAD_DECODE,  128,   1536, 12, true},
+    {"wide-decode-8k",    &flash_wide, WORKLOAD_DECODE,  128,   8192, 12, false},
+    {"wide-prefill",      &flash_wide, WORKLOAD_PREFILL,   1,   8192,  0, true},
+    {"wide-prefill-128k", &flash_wide, WORKLOAD_PREFILL,   1, 131072,  0, false},
+    {"dsa-decode",        &dsa_wide,   WORKLOAD_DECODE,  128,   8192, 12, true},
+    {"dsa-prefill",       &dsa_wide,   WORKLOAD_PREFILL,   1,   8192,  0, true},
+    {"toy-decode",        &toy,        WORKLOAD_DECODE,    3,     96,  4, false},
+    {"toy-prefill",       &toy,        WORKLOAD_PREFILL,   1,     96,  0, false},
+};
+/* clang-format on */
+
+const size_t n_workloads = COUNT_OF(workloads);
+
+const workload *workload_find(const char *name, error *err)
+{
+    for (size_t i = 0; i < n_workloads; i++)
+        if (strcmp(name, workloads[i].name) == 0)
+            return &workloads[i];
+    buffer names = {0};
+    for (size_t i = 0; i < n_workloads; i++)
+        buffer_printf(&names, "%s%s", i > 0 ? ", " : "", workloads[i].name);
+    fail(err, "unknown workload '%.200s'; there are %s", name, names.data);
+    buffer_free(&names);
+    return NULL;
+}

@@ -1,0 +1,44 @@
+"""`glim bench` from the command line, on the toy workloads."""
+
+import json
+import statistics
+
+import pytest
+
+
+def test_json_reports_each_workload(glim):
+    result = glim.run("bench", "toy-decode", "toy-prefill", "--json", "--device", glim.device)
+    assert result.returncode == 0, result.stderr
+    assert result.stderr.count("memory plan") == 1
+    report = json.loads(result.stdout)
+    assert report["synthetic"] is True
+    assert report["commit"]
+    decode, prefill = report["workloads"]
+    assert decode["bytes"] > 0
+    assert prefill["bf16_flops"] > 0
+    for workload, n_tokens in (decode, decode["streams"]), (prefill, prefill["tokens"]):
+        assert len(workload["run_seconds"]) >= 5
+        assert min(workload["run_seconds"]) > 0
+        assert workload["seconds"] == statistics.median(workload["run_seconds"])
+        assert workload["tokens_per_second"] == pytest.approx(n_tokens / workload["seconds"])
+        assert {"kda", "attend", "experts", "sample"} <= {part["operation"] for part in workload["breakdown"]}
+        if glim.device == "cpu":
+            assert workload["share"] is None
+        else:
+            assert 0 < workload["share"] < 1
+
+
+def test_text_is_labelled_synthetic(glim):
+    result = glim.run("bench", "toy-prefill", "--device", glim.device)
+    assert result.returncode == 0, result.stderr
+    assert "Synthetic" in result.stdout
+    assert result.stdout.splitlines()[-1].startswith("toy-prefill")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"), [(["deeep"], "unknown workload 'deeep'; there are deep,"), ([], "needs a GPU")]
+)
+def test_refusals_name_the_cause(glim, arguments, words):
+    result = glim.run("bench", *arguments, "--device", "cpu")
+    assert result.returncode == 1
+    assert words in result.stderr
