@@ -1,0 +1,59 @@
+#include "text/jinja.h"
+
+#include "base/common.h"
+#include "text/jinja/syntax.h"
+
+#include <stdlib.h>
+
+struct jinja_template {
+    run compilation; /* owns the tree */
+    const statement *body;
+};
+
+typedef struct {
+    span source;
+    jinja_template *template;
+} compile_job;
+
+typedef struct {
+    const jinja_template *template;
+    const json_object *context;
+} render_job;
+
+static void compile(run *r, void *data)
+{
+    const compile_job *job = data;
+    job->template->body = jinja_parse(r, job->source);
+}
+
+jinja_template *jinja_compile(span source, error *err)
+{
+    jinja_template *template = xcalloc(1, sizeof *template);
+    if (jinja_attempt(&template->compilation, compile, &(compile_job){source, template}, err))
+        return template;
+    jinja_free(template);
+    return NULL;
+}
+
+void jinja_free(jinja_template *template)
+{
+    if (template)
+        jinja_run_free(&template->compilation);
+    free(template);
+}
+
+static void render(run *r, void *data)
+{
+    const render_job *job = data;
+    jinja_execute(r, job->template->body, jinja_as_dict(r, jinja_from_json(r, job->context)));
+}
+
+bool jinja_render(const jinja_template *template, const json_object *context, buffer *out, error *err)
+{
+    run r = {0};
+    bool ok = jinja_attempt(&r, render, &(render_job){template, context}, err);
+    if (ok)
+        buffer_append(out, r.text.data, r.text.length);
+    jinja_run_free(&r);
+    return ok;
+}
