@@ -1,0 +1,238 @@
+/* The forward pass against transformers' outputs, and against itself under every way of cutting steps. */
+#include "model/tiny_rig.h"
+#include "ops/backend.h"
+
+static const char FLASH[] = "tiny/tiny-flash", DSA[] = "tiny/tiny-dsa";
+static const char *const FOLDERS[] = {FLASH, DSA};
+
+/* ---- Against expected.json ---- */
+
+typedef struct {
+    double top;    /* the mean difference over the best five of each output token */
+    double prompt; /* the greatest difference of a prompt token */
+} logprob_errors;
+
+static double log_total(const float *logits, int32_t count)
+{
+    double total = 0;
+    for (int32_t i = 0; i < count; i++)
+        total += exp((double)logits[i]);
+    return log(total);
+}
+
+static logprob_errors compare_with_expected(const sequence *s, int32_t vocab_size)
+{
+    const json_object *of_prompt = json_field(s->expected, "prompt_logprobs");
+    const json_object *of_outputs = json_field(s->expected, "top_logprobs");
+    logprob_errors errors = {0};
+    int32_t n_compared = 0;
+    for (int32_t position = 0; position < s->length; position++) {
+        const float *logits = s->logits + (int64_t)position * vocab_size;
+        double offset = log_total(logits, vocab_size);
+        int32_t next = s->tokens[position + 1];
+        assert_true(isfinite(offset));
+        if (position + 1 < s->n_prompt) {
+            double expected = json_object_get_double(item(of_prompt, position));
+            errors.prompt = fmax(errors.prompt, fabs(logits[next] - offset - expected));
+            continue;
+        }
+        for (int32_t token = 0; token < vocab_size; token++)
+            assert_true(logits[token] <= logits[next]);
+        const json_object *best = item(of_outputs, position + 1 - s->n_prompt);
+        for (int32_t i = 0; i < length_of(best); i++, n_compared++)
+            errors.top += fabs(logits[json_object_get_int(item(item(best, i), 0))] - offset -
+                               json_object_get_double(item(item(best, i), 1)));
+    }
+    errors.top /= n_compared;
+    return errors;
+}
+
+static void expect_every_text_case(const char *folder, dtype type, logprob_errors allowed)
+{
+    tiny_model *m = open_tiny_model(folder, type);
+    sequence seqs[N_SLOTS];
+    int32_t n_seqs = 0;
+    for (int32_t i = 0; i < length_of(m->cases); i++)
+        if (!strstr(json_span(json_field(item(m->cases, i), "name")).data, "picture"))
+            seqs[n_seqs++] = start_sequence(m, item(m->cases, i));
+    assert_int_equal(n_seqs, 19);
+    run_together(m, seqs, n_seqs, 150);
+
+    logprob_errors worst = {0};
+    for (int32_t i = 0; i < n_seqs; i++) {
+        logprob_errors errors = compare_with_expected(&seqs[i], m->config.vocab_size);
+        if (!(errors.top <= allowed.top && errors.prompt <= allowed.prompt))
+            fail_msg("%s: error %g, and %g in the prompt",
+                     json_span(json_field(seqs[i].expected, "name")).data, errors.top, errors.prompt);
+        worst = (logprob_errors){fmax(worst.top, errors.top), fmax(worst.prompt, errors.prompt)};
+    }
+    print_message("worst error %.5f, and %.5f in a prompt\n", worst.top, worst.prompt);
+    close_tiny_model(m);
+}
+
+static const logprob_errors IN_FLOAT32 = {0.001, 0.01}, IN_BF16 = {0.15, 0.6};
+
+TEST(flash_in_float32_matches_transformers)
+{
+    expect_every_text_case(FLASH, DTYPE_F32, IN_FLOAT32);
+}
+
+TEST(flash_in_bf16_matches_transformers)
+{
+    expect_every_text_case(FLASH, DTYPE_BF16, IN_BF16);
+}
+
+TEST(dsa_in_float32_matches_transformers)
+{
+    expect_every_text_case(DSA, DTYPE_F32, IN_FLOAT32);
+}
+
+TEST(dsa_in_bf16_matches_transformers)
+{
+    expect_every_text_case(DSA, DTYPE_BF16, IN_BF16);
+}
+
+/* ---- Against itself ---- */
+
+static void expect_same_logits(const tiny_model *m, const sequence *a, const sequence *b)
+{
+    assert_int_equal(a->n_done, b->n_done);
+    assert_true(memcmp(a->logits, b->logits, sizeof(float) * a->n_done * m->config.vocab_size) == 0);
+}
+
+TEST(logits_do_not_depend_on_chunks_neighbours_or_threads)
+{
+    for (size_t i = 0; i < COUNT_OF(FOLDERS); i++) {
+        tiny_model *m = open_tiny_model(FOLDERS[i], DTYPE_BF16);
+        sequence alone = start_sequence(m, find_case(m, "needle-8"));
+        sequence crowd[] = {start_sequence(m, find_case(m, "memory")), start_sequence(m, alone.expected)};
+        run_alone(m, &alone, alone.length);
+        rig.dev->info.n_cores = 1;
+        run_together(m, crowd, COUNT_OF(crowd), 9);
+        rig.dev->info.n_cores = RIG_THREADS;
+        expect_same_logits(m, &alone, &crowd[1]);
+        close_tiny_model(m);
+    }
+}
+
+/* The fault: rows that were never written are masked by a factor of zero, which a NaN survives. */
+TEST(nan_in_unwritten_state_never_reaches_the_logits)
+{
+    for (size_t i = 0; i < COUNT_OF(FOLDERS); i++) {
+        tiny_model *m = open_tiny_model(FOLDERS[i], DTYPE_BF16);
+        sequence runs[2];
+        for (int run = 0; run < 2; run++) {
+            reset_state(m, run == 0 ? 0 : POISON);
+            runs[run] = start_sequence(m, find_case(m, "greeting"));
+            run_alone(m, &runs[run], 6);
+            while (runs[run].n_done < 12)
+                run_step(m, &(piece){&runs[run], 1}, 1, 1);
+        }
+        expect_same_logits(m, &runs[0], &runs[1]);
+        close_tiny_model(m);
+    }
+}
+
+/* The fault: a graph's spare rows write to slot 0 or page 0, which a waiting request owns. The batch
+ * shrinks from five live rows of eight to none, and must do just what it does without its padding. */
+TEST(padding_rows_change_no_state)
+{
+    enum { N_WAITING = 3, N_LIVE = 5, GRAPH_ROWS = 8 };
+    for (size_t i = 0; i < COUNT_OF(FOLDERS); i++) {
+        tiny_model *m = open_tiny_model(FOLDERS[i], DTYPE_BF16);
+        sequence seqs[N_WAITING + N_LIVE], unpadded[N_LIVE], *live = seqs + N_WAITING;
+        for (int32_t s = 0; s < N_WAITING + N_LIVE; s++) {
+            seqs[s] = start_sequence(m, find_case(m, s % 2 ? "greeting" : "chat-sum"));
+            run_alone(m, &seqs[s], 2 + s);
+        }
+        size_t page_bytes = N_PAGES * m->layout->page_bytes, slot_bytes = N_SLOTS * m->layout->slot_bytes;
+        state_memory padded_state = m->state, plain_state = m->state;
+        plain_state.pages = copy_of(m->state.pages, page_bytes);
+        plain_state.slots = copy_of(m->state.slots, slot_bytes);
+        for (int32_t s = 0; s < N_LIVE; s++) {
+            unpadded[s] = live[s];
+            unpadded[s].logits =
+                copy_of(live[s].logits, sizeof(float) * live[s].length * m->config.vocab_size);
+        }
+
+        for (int32_t n_live = N_LIVE; n_live >= 0; n_live--) {
+            piece padded[GRAPH_ROWS], plain[GRAPH_ROWS];
+            for (int32_t s = 0; s < GRAPH_ROWS; s++) {
+                padded[s] = (piece){s < n_live ? &live[s] : NULL, 1};
+                plain[s] = (piece){s < n_live ? &unpadded[s] : NULL, 1};
+            }
+            m->state = padded_state;
+            run_step(m, padded, GRAPH_ROWS, GRAPH_ROWS);
+            m->state = plain_state;
+            run_step(m, plain, n_live, n_live);
+        }
+        assert_true(memcmp(padded_state.pages, plain_state.pages, page_bytes) == 0);
+        assert_true(memcmp(padded_state.slots, plain_state.slots, slot_bytes) == 0);
+        for (int32_t s = 0; s < N_LIVE; s++)
+            expect_same_logits(m, &live[s], &unpadded[s]);
+        close_tiny_model(m);
+    }
+}
+
+/* ---- Shared indexers ---- */
+
+enum { DSA_LAYERS = 3, DSA_TOP_K = 128 };
+
+static struct {
+    int32_t n_calls;
+    int32_t lists[DSA_LAYERS][DSA_TOP_K]; /* what each layer's first row attended to */
+} spied;
+
+static void spy_on_attend(const void *args, const op_context *context)
+{
+    const attend_args *a = args;
+    int32_t *list = spied.lists[spied.n_calls++ % DSA_LAYERS];
+    memset(list, 0, sizeof spied.lists[0]);
+    memcpy(list, a->positions, a->counts[0] * sizeof *list);
+    cpu_kernels[OP_ATTEND]->run(args, context);
+}
+
+/* The fault: a layer without an indexer selects for itself, or keeps an older layer's list. The count to 99
+ * decodes across top-k, where selection starts to matter. */
+TEST(a_layer_without_an_indexer_reuses_the_selection_before_it)
+{
+    const kernel *kernels[N_OPS + 1];
+    kernel spy = *cpu_kernels[OP_ATTEND];
+    device_backend backend = *rig.dev->backend;
+    const device_backend *original = rig.dev->backend;
+    memcpy(kernels, cpu_kernels, sizeof kernels);
+    spy.run = spy_on_attend;
+    kernels[OP_ATTEND] = &spy;
+    backend.kernels = kernels;
+    rig.dev->backend = &backend;
+    tiny_model *m = open_tiny_model(DSA, DTYPE_F32);
+    rig.dev->backend = original;
+
+    assert_int_equal(m->layout->components[2][STATE_INDEX_KEYS].bytes, 0);
+    sequence s = start_sequence(m, find_case(m, "count"));
+    run_alone(m, &s, DSA_TOP_K - 8);
+    int32_t n_differing = 0;
+    while (s.n_done < s.length) {
+        run_step(m, &(piece){&s, 1}, 1, 1);
+        assert_memory_equal(spied.lists[2], spied.lists[1], sizeof spied.lists[0]);
+        n_differing += memcmp(spied.lists[1], spied.lists[0], sizeof spied.lists[0]) != 0;
+    }
+    assert_true(n_differing > 0);
+    assert_true(compare_with_expected(&s, m->config.vocab_size).top <= IN_FLOAT32.top);
+    close_tiny_model(m);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        RIGGED(flash_in_float32_matches_transformers),
+        RIGGED(flash_in_bf16_matches_transformers),
+        RIGGED(dsa_in_float32_matches_transformers),
+        RIGGED(dsa_in_bf16_matches_transformers),
+        RIGGED(logits_do_not_depend_on_chunks_neighbours_or_threads),
+        RIGGED(nan_in_unwritten_state_never_reaches_the_logits),
+        RIGGED(padding_rows_change_no_state),
+        RIGGED(a_layer_without_an_indexer_reuses_the_selection_before_it),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
