@@ -214,7 +214,7 @@ bool server_run(const listener *l, const service *offer, error *err)
     server s = {.service = offer, .started = time(NULL), .exchanges = {.service = offer}};
     bool has_started = start(&s, l, err);
     if (has_started) {
-        log_info("serving %s, listening on %s%s", offer->names[0], l->url,
+        log_info("serving %.200s, listening on %s%s", offer->names[0], l->url,
                  l->is_loopback ? " (this machine only; --host 0.0.0.0 lets others in)" : "");
         while (!s.is_stopping || !LIST_EMPTY(&s.exchanges.open))
             event_base_loop(s.loop, EVLOOP_ONCE);

@@ -57,7 +57,9 @@ class Server:
     def wait_for_log(self, pattern: str, start: int = 0, timeout: float = TIMEOUT_S) -> re.Match[str]:
         """The first match in log[start:], once there is one."""
         with self._log_changed:
-            self._log_changed.wait_for(lambda: self._log_ended or re.search(pattern, self.log[start:]), timeout)
+            self._log_changed.wait_for(
+                lambda: self._log_ended or re.search(pattern, self.log[start:]), timeout
+            )
             match = re.search(pattern, self.log[start:])
         assert match, f"glim never logged {pattern!r}:\n{self.log[-5000:]}"
         return match

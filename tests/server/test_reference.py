@@ -1,0 +1,125 @@
+"""Both tiny models give transformers' outputs over HTTP, however the requests are batched.
+
+Run with -s to see the measured errors.
+"""
+
+from concurrent.futures import ThreadPoolExecutor
+from statistics import fmean
+
+import pytest
+
+from support import TINY
+from support.expected import MODELS, text_cases
+
+# The longest case fills 34 pages of 64 tokens.
+PAGES = 34
+CONTEXT = ["--max-model-len", PAGES * 64, "--max-num-seqs", 32]
+ROOMY = [*CONTEXT, "--num-gpu-blocks-override", 512]
+
+
+def pytest_generate_tests(metafunc):
+    on_cpu = metafunc.config.getoption("--device") == "cpu"
+    metafunc.parametrize("model", MODELS)
+    metafunc.parametrize("dtype", ["float32", "bfloat16"] if on_cpu else ["bfloat16"])
+
+
+def tolerances(device, model, dtype):
+    """For the mean error of the best five tokens, and for any one prompt token (tiny/README.md)."""
+    if dtype == "float32":
+        return 0.001, 0.01
+    if device == "cuda":  # which rounds activations to FP8 in steps with many rows
+        return {"tiny-flash": 0.2, "tiny-dsa": 0.6}[model], 0.6
+    return 0.15, 0.6
+
+
+def generate(server, case):
+    """Sends the case's own request, checks its ids and text, and returns the error of its alternatives."""
+    request = case["request"] | {
+        "temperature": 0,
+        "max_tokens": len(case["output_ids"]) + 8,
+        "return_token_ids": True,
+        "return_tokens_as_token_ids": True,
+    }
+    if "messages" in request:
+        reply = server.post("/v1/chat/completions", **request, logprobs=True, top_logprobs=20)
+        choice = reply["choices"][0]
+        prompt_ids, text = reply["prompt_token_ids"], choice["message"]["content"]
+        rows = [
+            {x["token"]: x["logprob"] for x in row["top_logprobs"]} for row in choice["logprobs"]["content"]
+        ]
+    else:
+        choice = server.post("/v1/completions", **request, logprobs=20)["choices"][0]
+        prompt_ids, text, rows = (
+            choice["prompt_token_ids"],
+            choice["text"],
+            choice["logprobs"]["top_logprobs"],
+        )
+
+    # transformers keeps the stop string, and the API leaves it out.
+    expected_text = case["output_text"].removesuffix(request.get("stop", [""])[0])
+    assert prompt_ids == case["prompt_ids"], case["name"]
+    assert (text, choice["token_ids"]) == (expected_text, case["output_ids"]), case["name"]
+    assert choice["finish_reason"] == "stop", case["name"]
+    return fmean(
+        abs(row[f"token_id:{token}"] - logprob)
+        for row, best in zip(rows, case["top_logprobs"], strict=True)
+        for token, logprob in best
+    )
+
+
+def score(server, case):
+    """Returns the largest error among the log-probabilities of the case's prompt."""
+    reply = server.post("/v1/completions", prompt=case["prompt_ids"], echo=True, logprobs=0, max_tokens=0)
+    first, *rest = reply["choices"][0]["logprobs"]["token_logprobs"]
+    assert first is None
+    return max(abs(ours - theirs) for ours, theirs in zip(rest, case["prompt_logprobs"], strict=True))
+
+
+@pytest.fixture
+def check(glim, model, dtype):
+    def run(server, label, *, at_once, ballast=()):
+        cases = list(text_cases(model).values())
+        assert len(cases) == 19
+        work = [(generate, case) for case in [*ballast, *cases]] + [(score, case) for case in cases]
+        with ThreadPoolExecutor(len(work) if at_once else 1) as pool:
+            errors = list(pool.map(lambda item: item[0](server, item[1]), work))
+        worst_output, worst_prompt = (
+            max(
+                (error, case["name"])
+                for (step, case), error in zip(work, errors, strict=True)
+                if step is kind
+            )
+            for kind in (generate, score)
+        )
+        state = server.http.get("/health").json()
+        print(
+            f"\n{model} {glim.device} {dtype} {label}: output error {worst_output[0]:.5f} ({worst_output[1]}),"
+            f" prompt error {worst_prompt[0]:.5f} ({worst_prompt[1]}), {state['preemptions']} preemptions"
+        )
+        output_tolerance, prompt_tolerance = tolerances(glim.device, model, dtype)
+        assert worst_output[0] <= output_tolerance, worst_output
+        assert worst_prompt[0] <= prompt_tolerance, worst_prompt
+        assert (state["free_pages"], state["free_slots"]) == (state["pages"], state["slots"])
+        return state
+
+    return run
+
+
+def test_alone_and_all_at_once(glim, model, dtype, check):
+    with glim.serve(TINY / model, "--dtype", dtype, *ROOMY) as server:
+        alone = check(server, "alone", at_once=False)["steps"]
+        together = check(server, "all at once", at_once=True)["steps"] - alone
+    assert together < alone, "the requests never shared a step"
+
+
+def test_with_37_tokens_a_step(glim, model, dtype, check):
+    with glim.serve(TINY / model, "--dtype", dtype, *ROOMY, "--max-num-batched-tokens", 37) as server:
+        steps = check(server, "37 tokens a step", at_once=True)["steps"]
+    assert 37 * steps >= 2 * sum(len(case["prompt_ids"]) for case in text_cases(model).values())
+
+
+def test_under_forced_preemption(glim, model, dtype, check):
+    # Each count enters on one page and grows to four, so twelve of them cannot all finish in the cache.
+    ballast = [text_cases(model)["count"]] * 12
+    with glim.serve(TINY / model, "--dtype", dtype, *CONTEXT, "--num-gpu-blocks-override", PAGES) as server:
+        assert check(server, "preempted", at_once=True, ballast=ballast)["preemptions"] > 0
