@@ -67,7 +67,7 @@ static inline tiny_model *open_tiny_model(const char *folder, dtype type)
     dispatcher_begin_planning(m->ops);
     dispatcher_plan_rows(m->ops, MAX_STEP_ROWS, plan_rows, m);
     succeed(dispatcher_end_planning(m->ops, &err) && dispatcher_allocate(m->ops, &err) &&
-                network_allocate(m->net, &err) && weights_load(m->weights, rig.dev, m->ops, &err),
+                network_allocate(m->net, &err) && weights_load(m->weights, m->ops, &err),
             &err);
     m->state.pages = poisoned(N_PAGES * m->layout->page_bytes);
     m->state.slots = poisoned(N_SLOTS * m->layout->slot_bytes);

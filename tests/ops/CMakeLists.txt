@@ -47,3 +47,8 @@ if(GLIM_CUDA)
   file(REAL_PATH ${CMOCKA} cmocka_file)
   configure_file(${cmocka_file} libcmocka.so.0 COPYONLY)
 endif()
+
+# Once loaded, a library answers to its name before any that the machine has.
+add_library(mock_driver SHARED mock_driver.c)
+set_target_properties(mock_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY mock_driver)
+target_link_libraries(test_ops_device PRIVATE -Wl,--no-as-needed mock_driver)
