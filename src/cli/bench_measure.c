@@ -138,7 +138,8 @@ static void submit(script *s, stream *which, int32_t n_prompt, int32_t max_token
     request.sampling = SAMPLING;
     request.ignore_eos = true;
     glim_error refusal;
-    *which = (stream){s, glim_submit(s->engine, &request, on_event, which, &refusal), n_prompt};
+    *which = (stream){.script = s, .length = n_prompt}; /* its first event may come at once */
+    which->id = glim_submit(s->engine, &request, on_event, which, &refusal);
     if (!which->id)
         die("the benchmark's own request was refused: %s", refusal.message);
     s->n_unfinished++;

@@ -272,8 +272,8 @@ bool runner_capture_graphs(runner *r, error *err)
         if (!capture_step(r, graphs, err))
             return error_prefix(err, "capturing a step of %d sequences", n_rows);
     }
-    log_info("captured graphs for steps of 1 to %d sequences, at %d sizes, in %.1f s", r->limits.max_seqs,
-             r->n_graphs, monotonic_seconds() - start);
+    log_info("captured graphs for batches of up to %d in %.1f s", r->limits.max_seqs,
+             monotonic_seconds() - start);
     return true;
 }
 

@@ -106,7 +106,7 @@ void plan_log(const memory_plan *plan, const memory_needs *needs, const char *ca
              in_units(plan->usable_bytes).text);
     log_info("  weights         %9s", in_units(needs->weight_bytes).text);
     log_info("  working memory  %9s", in_units(needs->working_bytes).text);
-    log_info("  slots           %9s  for %d sequences", in_units(plan->n_slots * needs->slot_bytes).text,
+    log_info("  slots           %9s  for max_num_seqs %d", in_units(plan->n_slots * needs->slot_bytes).text,
              plan->n_slots);
     log_info("  cache           %9s  for %" PRId64 " tokens in %d pages; cache type %s",
              in_units(plan->n_pages * needs->page_bytes).text, (int64_t)plan->n_pages * PAGE_TOKENS,
