@@ -7,6 +7,7 @@
 #include "model/loading.h"
 
 #include <math.h>
+#include <omp.h>
 #include <stdlib.h>
 
 enum { WEIGHT_ALIGNMENT = 256 };
@@ -164,6 +165,9 @@ bool weights_load(model_weights *weights, dispatcher *ops, error *err)
         if (source->tensors.items[i].keeping == KEEP_EXPERTS)
             upload_expert_table(source, &source->tensors.items[i]);
     upload_rope_frequencies(source);
+    /* Another thread may run the model. Left idle, this one's team would count against the cores, and
+     * OpenMP would then put that thread's team to sleep between operations. */
+    omp_pause_resource_all(omp_pause_soft);
     if (!device_wait(dev, err))
         return false;
 

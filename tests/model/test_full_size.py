@@ -1,0 +1,75 @@
+"""The released models at full size, as sparse files under their real configs."""
+
+import json
+import re
+import shutil
+import time
+
+import pytest
+
+from support import shared_path
+from support.checkpoints import Stored, write_checkpoint
+
+FLASH_LAYERS = {"kda": [i for i in range(45) if i % 4 != 3], "mla": [*range(3, 45, 4), 45]}
+SHARED_INDEXERS = {"indexer": [0, 1, *range(2, 78, 4), 78]}
+FULL_INDEXERS = {"indexer": range(79)}
+
+# For each: the listing of its tensors, the layers that the listing names, its shards, and its experts.
+MODELS = {
+    "GLM-5.3-Flash": ("GLM-5.3-Flash", FLASH_LAYERS, 62, 288),
+    "GLM-5.3-Flash-BF16": ("GLM-5.3-Flash", FLASH_LAYERS, 62, 288),
+    "GLM-5.3": ("GLM-5.2", SHARED_INDEXERS, 141, 256),
+    "GLM-5-FP8": ("GLM-5.2", FULL_INDEXERS, 141, 256),
+    "GLM-5.1-FP8": ("GLM-5.2", FULL_INDEXERS, 141, 256),
+}
+PUBLISHED_TOTALS = {"GLM-5.3-Flash": (76_108, 328_326_771_576), "GLM-5.3": (118_629, 755_617_140_416)}
+
+
+def listed_tensors(listing, named_layers, n_experts, is_bf16):
+    lines = shared_path(f"models/{listing}/tensors.tsv").read_text().splitlines()
+    tensors = {}
+    for name, dtype, shape, span, _ in [line.split("\t") for line in lines if not line.startswith("#")][1:]:
+        if is_bf16 and name.endswith("_scale_inv"):
+            continue
+        stored = Stored(
+            "BF16" if is_bf16 and dtype == "F8_E4M3" else dtype, tuple(map(int, shape.split("x")))
+        )
+        ends = [int(x) for x in re.findall(r"\d+", span)] or [0]
+        for layer in named_layers.get(span, range(ends[0], ends[-1] + 1)):
+            for expert in range(n_experts if "{E}" in name else 1):
+                tensors[name.format(L=layer, E=expert)] = stored
+    return tensors
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_every_tensor_is_accounted_for_and_the_need_is_stated(glim, tmp_path, model):
+    listing, named_layers, n_shards, n_experts = MODELS[model]
+    config = json.loads(shared_path(f"models/{model}/config.json").read_text())
+    tensors = listed_tensors(listing, named_layers, n_experts, model.endswith("BF16"))
+    if model in PUBLISHED_TOTALS:
+        assert (len(tensors), sum(t.n_bytes for t in tensors.values())) == PUBLISHED_TOTALS[model]
+    folder = write_checkpoint(tmp_path / model, config, tensors, n_shards)
+
+    start = time.monotonic()
+    # The cache asked for is beyond any machine, so that not even the largest begins to load.
+    flags = ["--device", glim.device, "--port", 0, "--num-gpu-blocks-override", 100_000_000]
+    result = glim.run("serve", folder, "--skip-tokenizer-init", *flags)
+    seconds = time.monotonic() - start
+    shutil.rmtree(folder)
+
+    mtp_layer = f"layers.{config.get('text_config', config)['num_hidden_layers']}."
+    n_mtp, n_vision = (sum(part in name for name in tensors) for part in (mtp_layer, ".visual."))
+    used = {name: t for name, t in tensors.items() if mtp_layer not in name and ".visual." not in name}
+    accounts = re.search(
+        r"(\d+) tensors in (\d+) files: (\d+) used .* (\d+) of MTP .* (\d+) of vision", result.stderr
+    )
+    assert accounts, result.stderr
+    assert [int(x) for x in accounts.groups()] == [len(tensors), n_shards, len(used), n_mtp, n_vision]
+
+    need = re.search(r"not enough memory: the model needs .*?\(([\d.]+) GB of weights", result.stderr)
+    assert result.returncode != 0
+    assert need, result.stderr
+    widened = sum(t.n_bytes for name, t in used.items() if "kv_b_proj" in name and t.dtype == "F8_E4M3")
+    assert float(need[1]) == pytest.approx((sum(t.n_bytes for t in used.values()) + widened) / 1e9, abs=0.1)
+    assert seconds < 30  # with sanitizers, on a busy machine
+    print(f"{model}: {need[1]} GB of weights, after {seconds:.1f} s")
