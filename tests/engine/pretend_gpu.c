@@ -262,7 +262,6 @@ static const kernel *const kernels[] = {FOR_EACH_OP(KERNEL_ADDRESS) NULL};
 
 static void close_device(device *d)
 {
-    INVARIANT(gpu_of(d)->counts.bytes_in_use == 0);
     free(gpu_of(d)->queue.commands);
     free(d);
 }

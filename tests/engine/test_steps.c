@@ -14,6 +14,8 @@ static int open_gpu(void **state)
 
 static int close_gpu(void **state)
 {
+    if (pretend_gpu_read_counts(*state).bytes_in_use > 0)
+        return -1; /* a leak, or the engine of a failed test, which may still be using the device */
     device_close(*state);
     return 0;
 }
