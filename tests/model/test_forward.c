@@ -7,6 +7,13 @@ static const char *const FOLDERS[] = {FLASH, DSA};
 
 /* ---- Against expected.json ---- */
 
+/* Sanitizers slow the kernels five times over, and the two longest cases are most of the work. */
+#ifdef __SANITIZE_ADDRESS__
+enum { LONGEST_PROMPT = 500, N_TEXT_CASES = 17 };
+#else
+enum { LONGEST_PROMPT = INT32_MAX, N_TEXT_CASES = 19 };
+#endif
+
 typedef struct {
     double top;    /* the mean difference over the best five of each output token */
     double prompt; /* the greatest difference of a prompt token */
@@ -52,10 +59,13 @@ static void expect_every_text_case(const char *folder, dtype type, logprob_error
     tiny_model *m = open_tiny_model(folder, type);
     sequence seqs[N_SLOTS];
     int32_t n_seqs = 0;
-    for (int32_t i = 0; i < length_of(m->cases); i++)
-        if (!strstr(json_span(json_field(item(m->cases, i), "name")).data, "picture"))
-            seqs[n_seqs++] = start_sequence(m, item(m->cases, i));
-    assert_int_equal(n_seqs, 19);
+    for (int32_t i = 0; i < length_of(m->cases); i++) {
+        const json_object *expected = item(m->cases, i);
+        bool is_text = !strstr(json_span(json_field(expected, "name")).data, "picture");
+        if (is_text && length_of(json_field(expected, "prompt_ids")) <= LONGEST_PROMPT)
+            seqs[n_seqs++] = start_sequence(m, expected);
+    }
+    assert_int_equal(n_seqs, N_TEXT_CASES);
     run_together(m, seqs, n_seqs, 150);
 
     logprob_errors worst = {0};
