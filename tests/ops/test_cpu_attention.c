@@ -276,7 +276,7 @@ TEST(select_is_exact_among_crowded_scores)
     enum { COUNT = 9000, TOP_K = 2048 };
     float *scores = poisoned(COUNT * sizeof(float));
     for (int32_t i = 0; i < COUNT; i++)
-        scores[i] = 1.0F + 0x1p-23F * (float)(i + i * 4 / 5);
+        scores[i] = 1.0F + 0.002F * (float)i / COUNT;
     select_args a = selection_of_scores(scores, COUNT, TOP_K);
     run_op(OP_SELECT, &a);
     assert_int_equal(a.counts[0], TOP_K);

@@ -30,7 +30,7 @@ static void every_fp8_code_has_its_defined_value(void **state)
 static void fp8_rounds_to_nearest_even_and_saturates(void **state)
 {
     (void)state;
-    for (uint8_t code = 0; code < FP8_GREATEST; code++) {
+    for (int code = 0; code < FP8_GREATEST; code++) {
         float midway = (fp8_to_float(code) + fp8_to_float(code + 1)) / 2;
         assert_int_equal(fp8_from_float(nextafterf(midway, 0)), code);
         assert_int_equal(fp8_from_float(midway), code + code % 2);
@@ -45,7 +45,7 @@ static void bf16_rounds_to_nearest_even_and_keeps_nan(void **state)
 {
     (void)state;
     assert_true(bf16_to_float(0xC049) == -3.140625F);
-    for (bf16 code = 0; code < BF16_INFINITY - 1; code++) {
+    for (int code = 0; code < BF16_INFINITY - 1; code++) {
         float midway = (float)(((double)bf16_to_float(code) + bf16_to_float(code + 1)) / 2);
         assert_int_equal(bf16_from_float(bf16_to_float(code)), code);
         assert_int_equal(bf16_from_float(nextafterf(midway, 0)), code);

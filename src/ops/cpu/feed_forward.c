@@ -187,6 +187,7 @@ static size_t experts_scratch_bytes(const void *args, const op_context *context)
 static void experts_run(const void *args, const op_context *context)
 {
     const experts_args *a = args;
+    INVARIANT(context->scratch);
     carver c = {.base = context->scratch};
     experts_scratch s = carve_experts(&c, a, context);
     int64_t n_values = (int64_t)a->n_rows * a->down.arena.n_out;
