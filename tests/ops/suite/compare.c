@@ -2,6 +2,7 @@
 #include "ops/suite/suite.h"
 
 #include <math.h>
+#include <stdio.h>
 
 /* One value's error may be this many times what the norm allows. */
 enum { OUTLIER_FACTOR = 8 };
@@ -60,6 +61,18 @@ static void reject_value(twin *t, const char *label, const sides *s, size_t i)
                 is_poison(s, s->cpu, i) ? " (poison)" : "");
 }
 
+static void note_error(twin *t, const char *label, double norm_error)
+{
+    noted_error **at = &t->errors;
+    while (*at && strcmp((*at)->label, label) != 0)
+        at = &(*at)->next;
+    if (!*at) {
+        *at = case_alloc(t, 1, sizeof **at);
+        snprintf((*at)->label, sizeof(*at)->label, "%s", label);
+    }
+    (*at)->norm_error = fmax((*at)->norm_error, norm_error);
+}
+
 void twin_expect_close(twin *t, const char *label, const void *pointer, double tolerance)
 {
     if (!t->has_cpu_side)
@@ -93,9 +106,9 @@ void twin_expect_close(twin *t, const char *label, const void *pointer, double t
         }
     }
     double norm_error = error_squares > 0 ? sqrt(error_squares / squares) : 0;
-    report(" %s %.1e", label, norm_error);
+    note_error(t, label, norm_error);
     if (norm_error > tolerance || worst_error > OUTLIER_FACTOR * tolerance) {
-        report(" (worst %.1e, tolerance %.1e)", worst_error, tolerance);
+        report(" %s %.1e (one value %.1e, tolerance %.1e)", label, norm_error, worst_error, tolerance);
         reject_value(t, label, &s, worst);
     }
 }

@@ -108,6 +108,8 @@ static void run_case(void **state)
 
     c->body(t);
     twin_expect(t, t->kernel, "the case ran no kernel");
+    for (const noted_error *e = t->errors; e; e = e->next)
+        report(" %s %.1e", e->label, e->norm_error);
     if (is_timing && c->size != TWIN_SMALL)
         report_time(t);
     progress->n_passed++;

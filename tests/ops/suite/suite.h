@@ -20,11 +20,19 @@ typedef struct {
     int32_t slot, first_page, n_pages;
 } reserved_seq;
 
+/* The greatest of a case's errors that have the label. */
+typedef struct noted_error {
+    struct noted_error *next;
+    char label[64];
+    double norm_error;
+} noted_error;
+
 struct twin {
     device *cpu, *gpu;
     bool has_cpu_side;
     uint64_t key, n_draws;
     tensor *tensors;
+    noted_error *errors;
     void **memory; /* from case_alloc() */
     int32_t n_memory;
 

@@ -79,7 +79,8 @@ struct sample_job {
     row_scratch *rows;
 };
 
-/* A block's row: what is asked of it, and what the surveys found. */
+/* A block's row: what is asked of it, which is part of the batch's description, and what the surveys
+ * found. */
 struct sample_row {
     const float *logits;
     row_scratch *scratch;
@@ -216,8 +217,8 @@ __global__ void __launch_bounds__(THREADS) survey_chunks(sample_job job)
 {
     __shared__ float partials[THREADS / LANES];
     release_next();
-    await_inputs();
     sample_row row(job);
+    await_inputs();
     chunk_logits chunk(row.logits, row.vocab_size);
 
     rank best = 0;
@@ -245,8 +246,8 @@ __global__ void __launch_bounds__(THREADS) count_chunks(sample_job job)
 {
     __shared__ histogram bins;
     release_next();
-    await_inputs();
     sample_row row(job);
+    await_inputs();
     if (!row.has_cuts())
         return;
     chunk_logits chunk(row.logits, row.vocab_size);
@@ -267,8 +268,8 @@ __global__ void __launch_bounds__(THREADS) sift_chunks(sample_job job)
     __shared__ histogram totals;
     __shared__ uint32_t n_listed, first_listed;
     release_next();
-    await_inputs();
     sample_row row(job);
+    await_inputs();
     if (!row.is_random && !row.has_cuts())
         return;
     chunk_logits chunk(row.logits, row.vocab_size);
@@ -402,8 +403,8 @@ DEVICE void write_alternatives(const sample_row &row, const histogram &totals, s
 __global__ void __launch_bounds__(THREADS) decide_rows(sample_job job)
 {
     __shared__ histogram totals;
-    await_inputs();
     sample_row row(job);
+    await_inputs();
     sample_result *result = &job.args.results[blockIdx.y];
     bool is_finite = row.read_surveys(job);
     int token = row.request.token == SAMPLE_TOKEN ? id_of(row.best) : row.request.token;
