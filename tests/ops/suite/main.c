@@ -24,10 +24,11 @@ static const bool IS_EMULATED = false;
 enum { WAIT_LIMIT_SECONDS = 20, LINE_BYTES = 1024 };
 
 static const char USAGE[] =
-    "usage: %s [--time] [--list] [NAME...]\n"
+    "usage: %s [--time] [--large] [--list] [NAME...]\n"
     "Runs the cases whose names start with a NAME, which may hold * and ?; or else all.\n"
-    "  --time  also time each case that is not small, and run those that only time (needs a GPU)\n"
-    "  --list  name the cases without running them\n";
+    "  --time   also time each case that is not small, and run those that only time (needs a GPU)\n"
+    "  --large  run real shapes in the emulator too, which is slow and lacks some kernels\n"
+    "  --list   name the cases without running them\n";
 
 typedef struct {
     const char *name;
@@ -38,7 +39,7 @@ typedef struct {
 
 static twin_case *cases;
 static int32_t n_cases;
-static bool is_timing;
+static bool is_timing, runs_large;
 
 /* Shared with the child. */
 static struct {
@@ -175,7 +176,7 @@ static bool supervise(void)
 
 static bool is_chosen(const twin_case *c, char *const *names, int n_names)
 {
-    if ((c->size == TWIN_LARGE && IS_EMULATED) || (c->size == TWIN_TIMED && !is_timing))
+    if ((c->size == TWIN_LARGE && IS_EMULATED && !runs_large) || (c->size == TWIN_TIMED && !is_timing))
         return false;
     for (int i = 0; i < n_names; i++) {
         char pattern[LINE_BYTES];
@@ -194,6 +195,8 @@ int main(int argc, char **argv)
     for (int i = 1; i < argc; i++) {
         if (strcmp(argv[i], "--time") == 0 && !IS_EMULATED) {
             is_timing = true;
+        } else if (strcmp(argv[i], "--large") == 0) {
+            runs_large = true;
         } else if (strcmp(argv[i], "--list") == 0) {
             is_listing = true;
         } else if (argv[i][0] != '-') {
