@@ -34,8 +34,8 @@ def test_no_kernel_strays_from_its_memory(glim, model):
     top_k = config.get("text_config", config)["index_topk"]
 
     checked = Glim([sanitizer, "--tool", "memcheck", "--error-exitcode", "1", *glim.command], glim.device)
-    flags = ["--max-model-len", 1024, "--max-num-seqs", 8, "--max-num-batched-tokens", 2 * top_k]
-    with checked.serve(TINY / model, *flags, "--gpu-memory-utilization", 0.2) as server:
+    flags = ["--max-model-len", 1024, "--max-num-seqs", 8, "--max-num-batched-tokens", 3 * top_k]
+    with checked.serve(TINY / model, *flags, "--num-gpu-blocks-override", 64) as server:
 
         def complete(n_prompt, **settings):
             prompt = [(7 * i + n_prompt) % 900 for i in range(n_prompt)]
@@ -45,7 +45,7 @@ def test_no_kernel_strays_from_its_memory(glim, model):
             assert reply["usage"]["completion_tokens"] == N_GENERATED
 
         complete(5, temperature=0)
-        complete(3 * top_k + 3, temperature=0, echo=True, logprobs=3)
+        complete(3 * top_k + 35, temperature=0, echo=True, logprobs=3)
         # Prompts beside generating rows, and then a graph with padding.
         with ThreadPoolExecutor() as pool:
             list(pool.map(lambda n: complete(n, top_p=0.9, top_k=40, seed=n), [1, top_k - 2, 2 * top_k + 9]))
