@@ -8,7 +8,19 @@ FRAGMENTS = [
     *"the quick brown Fox jumps OVER naïve café Straße İstanbul ǅungla".split(),
     *"你好 世界 茶 今天天气很好。 ， こんにちは カタカナ 안녕하세요 Привет мир Γειά مرحبا שלום नमस्ते สวัสดี".split(),
     *"🍵 👩‍👩‍👧 🇫🇷 ❤️ 𠮷 ½ Ⅷ ٣٤٥ ４２ 7 42 123 1234567 3.14".split(),
-    *["'s", "'S", "'ſ", "'ll", "'RE", "n't", "’s", "e\u0301", "\u1112\u1161\u11ab", "a\u0323\u0307", "\u212b"],
+    *[
+        "'s",
+        "'S",
+        "'ſ",
+        "'ll",
+        "'RE",
+        "n't",
+        "’s",
+        "e\u0301",
+        "\u1112\u1161\u11ab",
+        "a\u0323\u0307",
+        "\u212b",
+    ],
     *[" ", " ", " ", "  ", "    ", "\t", "\n", "\n\n", "\r\n", " \n ", "\v", "\f", "\x1c", "\x1f", "\x85"],
     *["\xa0", "\xad", "\u180e", "\u2003", "\u200b", "\u2028", "\u3000", "\ufeff", "\ufffd", "\0", "\x7f"],
     *[
@@ -20,7 +32,18 @@ FRAGMENTS = [
         '"\\n"',
         "{{ x }}",
     ],
-    *["<|user|>", "<|user", "<|endoftext|>", "<think>", "</think>", "<tool_call>", "/nothink", "[gMASK]", "<|", "|>"],
+    *[
+        "<|user|>",
+        "<|user",
+        "<|endoftext|>",
+        "<think>",
+        "</think>",
+        "<tool_call>",
+        "/nothink",
+        "[gMASK]",
+        "<|",
+        "|>",
+    ],
 ]
 
 
@@ -41,6 +64,10 @@ def random_object(rng: random.Random, depth: int = 2) -> dict[str, Any]:
 
 def random_value(rng: random.Random, depth: int = 2) -> Any:
     if depth > 0 and rng.random() < 0.4:
-        return rng.choice([random_object(rng, depth), [random_value(rng, depth - 1) for _ in range(rng.randint(0, 3))]])
+        return rng.choice(
+            [random_object(rng, depth), [random_value(rng, depth - 1) for _ in range(rng.randint(0, 3))]]
+        )
     integer = rng.choice([0, -1, 42, 2**63 - 1, -(2**63), 2**63, -(10**30)])
-    return rng.choice([None, True, False, integer, random_float(rng), random_text(rng, 4), random_text(rng, 4)])
+    return rng.choice(
+        [None, True, False, integer, random_float(rng), random_text(rng, 4), random_text(rng, 4)]
+    )

@@ -13,7 +13,11 @@ NAMES = ["get_weather", "add", "查询"]
 
 
 def random_tool(rng):
-    function = {"name": rng.choice(NAMES), "description": random_text(rng), "parameters": random_object(rng, 3)}
+    function = {
+        "name": rng.choice(NAMES),
+        "description": random_text(rng),
+        "parameters": random_object(rng, 3),
+    }
     function |= rng.choice([{}, {}, {"strict": True}, {"defer_loading": rng.random() < 0.5}])
     return rng.choice([function, {"type": "function", "function": function}])
 
@@ -43,7 +47,11 @@ def random_assistant_turn(rng):
         return [message]
     ids = [rng.choice([f"call_{i}"] * 8 + ["call_0", None]) for i in range(rng.randint(1, 4))]
     message["tool_calls"] = [
-        {"id": i, "type": "function", "function": {"name": rng.choice(NAMES), "arguments": random_object(rng)}}
+        {
+            "id": i,
+            "type": "function",
+            "function": {"name": rng.choice(NAMES), "arguments": random_object(rng)},
+        }
         for i in ids
     ]
     answered = rng.sample(ids, rng.randint(0, len(ids))) + rng.choice([[], [], [], ["unknown"]])
@@ -53,7 +61,9 @@ def random_assistant_turn(rng):
 def random_request(rng):
     messages = []
     for _ in range(rng.randint(1, 4)):
-        messages.append({"role": rng.choice(["user", "user", "user", "system"]), "content": random_content(rng)})
+        messages.append(
+            {"role": rng.choice(["user", "user", "user", "system"]), "content": random_content(rng)}
+        )
         for _ in range(rng.randint(0, 2)):
             messages += random_assistant_turn(rng)
     options = {
@@ -89,7 +99,9 @@ def test_random_conversations(driver, reference, model):
         messages, options = random_request(rng)
         variables = {"messages": messages, **options}
         try:
-            expected = reference.apply_chat_template(messages, chat_template=template, tokenize=False, **options)
+            expected = reference.apply_chat_template(
+                messages, chat_template=template, tokenize=False, **options
+            )
         except Exception:  # such as a reference to a tool when there are none
             with pytest.raises(driver.Refused, match=r"^line \d+: "):
                 driver.ask(template=template, variables=variables)
@@ -104,8 +116,14 @@ def test_a_long_agent_session_is_within_the_limits(driver, reference):
     template = read_template("GLM-5.3-Flash")
     messages = []
     for n_calls in [128] + [2] * 1000:
-        calls = [{"id": f"call_{i}", "function": {"name": "read", "arguments": {"n": i}}} for i in range(n_calls)]
-        messages.append({"role": "assistant", "content": "", "reasoning_content": "Hm. " * 200, "tool_calls": calls})
-        messages += [{"role": "tool", "tool_call_id": call["id"], "content": call["id"] * 400} for call in calls[::-1]]
+        calls = [
+            {"id": f"call_{i}", "function": {"name": "read", "arguments": {"n": i}}} for i in range(n_calls)
+        ]
+        messages.append(
+            {"role": "assistant", "content": "", "reasoning_content": "Hm. " * 200, "tool_calls": calls}
+        )
+        messages += [
+            {"role": "tool", "tool_call_id": call["id"], "content": call["id"] * 400} for call in calls[::-1]
+        ]
     expected = reference.apply_chat_template(messages, chat_template=template, tokenize=False)
     assert driver.ask(template=template, variables={"messages": messages}) == expected

@@ -14,7 +14,11 @@ VARIABLES = {
     "xs": [3, 1, 2, 1],
     "words": ["b", "A", "a", "C"],
     "d": {"z": 1.0, "items": "key", "a": [None, True, "it's"]},
-    "people": [{"name": "bo", "age": 9, "pet": {"kind": "owl"}}, {"name": "Al", "age": 9}, {"name": "cy", "age": 4}],
+    "people": [
+        {"name": "bo", "age": 9, "pet": {"kind": "owl"}},
+        {"name": "Al", "age": 9},
+        {"name": "cy", "age": 4},
+    ],
     "nothing": None,
 }
 
@@ -137,7 +141,20 @@ def test_language(driver, source):
 
 def test_every_kind_under_every_test(driver):
     tests = "defined undefined none boolean true false integer float number string mapping iterable sequence callable"
-    for subject in ["missing", "none", "true", "0", "0.5", "s", "xs", "(1,)", "d", "xs|select", "namespace()", "range"]:
+    for subject in [
+        "missing",
+        "none",
+        "true",
+        "0",
+        "0.5",
+        "s",
+        "xs",
+        "(1,)",
+        "d",
+        "xs|select",
+        "namespace()",
+        "range",
+    ]:
         assert check(driver, "".join(f"{{{{ ({subject}) is {test} }}}} " for test in tests.split()))
 
 
@@ -169,11 +186,17 @@ def test_precedence(driver):
     operators = ["+", "-", "*", "/", "//", "~", "==", "<", ">=", "!=", "and", "or", "and not", "in", "not in"]
 
     def operand(depth):
-        atom = f"({chain(depth - 1)})" if depth and rng.random() < 0.2 else rng.choice(["0", "2", "n", "1.5", "true"])
+        atom = (
+            f"({chain(depth - 1)})"
+            if depth and rng.random() < 0.2
+            else rng.choice(["0", "2", "n", "1.5", "true"])
+        )
         return rng.choice(["", "", "", "-"]) + atom + rng.choice([""] * 8 + ["|abs", "|string", " is eq(2)"])
 
     def chain(depth):
-        text = operand(depth) + "".join(f" {rng.choice(operators)} {operand(depth)}" for _ in range(rng.randint(0, 3)))
+        text = operand(depth) + "".join(
+            f" {rng.choice(operators)} {operand(depth)}" for _ in range(rng.randint(0, 3))
+        )
         return text + (f" if {operand(depth)} else {operand(depth)}" if rng.random() < 0.2 else "")
 
     assert sum(check(driver, "{{ " + chain(2) + " }}") for _ in range(1500)) > 500
@@ -184,7 +207,12 @@ def test_printing_and_string_methods_on_random_values(driver):
     source = """{{ v }} {{ v|tojson }} {{ v|tojson(indent=1, ensure_ascii=true, sort_keys=true) }}
         {{ s.strip(), s.split(), s.splitlines(), s|length, s[a:b], s[a:b:-2], s[a], s.rsplit(' ', a) }}"""
     for _ in range(1000):
-        variables = {"v": random_value(rng, 3), "s": random_text(rng), "a": rng.randint(-9, 9), "b": rng.randint(-9, 9)}
+        variables = {
+            "v": random_value(rng, 3),
+            "s": random_text(rng),
+            "a": rng.randint(-9, 9),
+            "b": rng.randint(-9, 9),
+        }
         assert check(driver, source, variables)
 
 

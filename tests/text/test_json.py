@@ -30,7 +30,13 @@ def test_values_survive_every_spelling(driver):
 def test_floats_are_written_as_python_writes_them(driver):
     rng = random.Random(2)
     edges = [2.0**n for n in range(-1074, 1024)] + [float(f"1e{n}") for n in range(-323, 309)]
-    values = [0.0, -0.0, *edges, *(math.nextafter(x, 0) for x in edges), *(random_float(rng) for _ in range(20000))]
+    values = [
+        0.0,
+        -0.0,
+        *edges,
+        *(math.nextafter(x, 0) for x in edges),
+        *(random_float(rng) for _ in range(20000)),
+    ]
     written = driver.ask(json="[" + ",".join(f"{x:.20e}" for x in values) + "]")
     assert written[1:-1].split(",") == [repr(x) for x in values]
 

@@ -49,7 +49,9 @@ def tiny_with_nfc():
     file = copy.deepcopy(TINY_FILE)
     file["normalizer"] = {"type": "NFC"}
     template = file["added_tokens"][-1]
-    for i, (content, normalized) in enumerate([("<|us", False), ("한", True), ("he quick", True), ("ck b", False)]):
+    for i, (content, normalized) in enumerate(
+        [("<|us", False), ("한", True), ("he quick", True), ("ck b", False)]
+    ):
         file["added_tokens"].append(
             {**template, "id": template["id"] + 1 + i, "content": content, "normalized": normalized}
         )
@@ -101,15 +103,21 @@ class TestEachVocabulary:
 
     def test_characters_from_all_of_unicode(self, driver, reference):
         """Characters newer than PCRE2's tables may split differently, so these are the long-established."""
-        known = [c for c in map(chr, range(0x30000)) if unicodedata.ucd_3_2_0.category(c) not in ("Cn", "Cs", "Co")]
+        known = [
+            c for c in map(chr, range(0x30000)) if unicodedata.ucd_3_2_0.category(c) not in ("Cn", "Cs", "Co")
+        ]
         rng = random.Random(2)
         for _ in range(500):
             check_ids(
-                driver, reference, "".join(rng.choice(known) + rng.choice(["", "a", " ", "1"]) for _ in range(20))
+                driver,
+                reference,
+                "".join(rng.choice(known) + rng.choice(["", "a", " ", "1"]) for _ in range(20)),
             )
 
     def test_every_entry_as_input(self, driver, reference):
-        entries = reference.decode_batch([[i] for i in range(reference.get_vocab_size())], skip_special_tokens=False)
+        entries = reference.decode_batch(
+            [[i] for i in range(reference.get_vocab_size())], skip_special_tokens=False
+        )
         for start in range(0, len(entries), 200):
             check_ids(driver, reference, "<|endoftext|>".join(entries[start : start + 200]))
 
@@ -119,7 +127,9 @@ class TestEachVocabulary:
         for _ in range(1000):
             ids = reference.encode(random_text(rng)).ids
             for _ in range(rng.randint(0, 4)):  # stray bytes, added tokens, and ids with no text
-                ids.insert(rng.randint(0, len(ids)), rng.choice([rng.randrange(256), size + rng.randint(-36, 24)]))
+                ids.insert(
+                    rng.randint(0, len(ids)), rng.choice([rng.randrange(256), size + rng.randint(-36, 24)])
+                )
             ids = ids[: rng.choice([None, rng.randint(0, len(ids))])]
             skip = rng.random() < 0.5
             pieces = [bytes.fromhex(piece).decode() for piece in driver.ask(decode=ids, skip_special=skip)]

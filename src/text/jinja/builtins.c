@@ -90,9 +90,9 @@ void jinja_bind(run *r, const char *callee, const char *const *parameters, size_
 
 value jinja_call_builtin(run *r, const builtin *b, const arguments *given)
 {
-    size_t n_parameters = 0;
-    while (n_parameters < MAX_BUILTIN_PARAMETERS && b->parameters[n_parameters])
-        n_parameters++;
+    size_t n_parameters = MAX_BUILTIN_PARAMETERS;
+    while (n_parameters > 0 && !b->parameters[n_parameters - 1])
+        n_parameters--;
     value bound[MAX_BUILTIN_PARAMETERS] = {0};
     jinja_bind(r, b->name, b->parameters, n_parameters, given, bound);
     for (size_t i = 0; i < b->n_required; i++)

@@ -1,0 +1,28 @@
+# A front for CMake and scripts/. `make CMAKE_FLAGS=-DGLIM_CUDA=OFF` builds the CPU back end alone.
+BUILD ?= build
+JOBS ?= $(shell nproc)
+export CMAKE_GENERATOR ?= $(if $(shell command -v ninja),Ninja,Unix Makefiles)
+
+.PHONY: glim everything configure test lint format clean
+
+glim: configure
+	cmake --build $(BUILD) --parallel $(JOBS) --target glim
+
+everything: override CMAKE_FLAGS += -DGLIM_TESTS=ON
+everything: configure
+	cmake --build $(BUILD) --parallel $(JOBS)
+
+configure:
+	cmake -S . -B $(BUILD) $(CMAKE_FLAGS)
+
+test:
+	scripts/test
+
+lint:
+	scripts/lint
+
+format:
+	scripts/lint --format
+
+clean:
+	rm -rf build build-asan

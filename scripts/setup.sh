@@ -1,0 +1,40 @@
+# Sourced by the other scripts: moves to the project's root, and installs what is missing.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+heading() {
+    printf '\n== %s (%d s in)\n' "$1" "$SECONDS"
+}
+
+need_packages() {
+    if ! command -v dpkg-query >/dev/null; then
+        echo "This is not Debian or Ubuntu, so nothing is installed. glim needs the equivalents of: $*" >&2
+        return
+    fi
+    local package missing=() as_root=()
+    for package; do
+        [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed* ]] || missing+=("$package")
+    done
+    ((${#missing[@]} > 0)) || return 0
+    heading "Installing ${missing[*]}"
+    if ((EUID != 0)); then
+        command -v sudo >/dev/null || { echo "There is no sudo. As root, run: apt-get install ${missing[*]}" >&2; exit 1; }
+        as_root=(sudo)
+    fi
+    "${as_root[@]}" apt-get update
+    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends "${missing[@]}"
+}
+
+need_build_tools() {
+    need_packages build-essential cmake ninja-build libevent-dev libjson-c-dev libpcre2-dev libutf8proc-dev "$@"
+}
+
+need_test_tools() {
+    need_build_tools libcmocka-dev ca-certificates python3-venv "$@"
+    if ! cmp -s tests/requirements.txt .venv/requirements.txt; then
+        heading "Installing the Python tools into .venv"
+        python3 -m venv .venv
+        .venv/bin/pip install --quiet --disable-pip-version-check -r tests/requirements.txt
+        cp tests/requirements.txt .venv/
+    fi
+}
