@@ -2,27 +2,24 @@
 #pragma once
 
 #include "base/error.h"
+#include "chat/options.h"
 #include "glim.h"
+#include "server/options.h"
 
 #include <stdio.h>
 
 /* Bits, so that an option can name the commands that take it. */
 typedef enum { COMMAND_SERVE = 1, COMMAND_CHAT = 2, COMMAND_BENCH = 4 } command_id;
 
-typedef struct {
-    const char **words;
-    size_t count;
-} word_list;
-
 /* What the options say. Its text is borrowed from the arguments. */
 typedef struct {
     glim_options engine;
+    chat_options chat;
     bool help;
 
     const char *host;
     int32_t port;
-    word_list served_model_names;
-    bool disable_access_log;
+    server_options server;
 
     const char *system_prompt, *reasoning_effort;
     double temperature; /* NaN for the checkpoint's */

@@ -10,14 +10,14 @@ static bool load_and_serve(const settings *s, const listener *l, error *err)
     local_model m;
     if (!local_model_open(&m, &s->engine, err))
         return false;
-    word_list names = s->served_model_names;
+    word_list names = s->server.names;
     service offer = {
         .engine = m.engine,
         .template = m.template,
         .root = s->engine.model,
         .names = names.count ? names.words : &s->engine.model,
         .n_names = names.count ? names.count : 1,
-        .logs_requests = !s->disable_access_log,
+        .logs_requests = !s->server.disable_access_log,
     };
     bool ok = server_run(l, &offer, err);
     local_model_close(&m);

@@ -1,0 +1,20 @@
+/* What an operator may say about the server. Zero is the default of every field, and the text is borrowed. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+typedef struct {
+    const char **words;
+    size_t count;
+} word_list;
+
+typedef struct {
+    const char *model_id;      /* the folder or Hub id as it was typed; requests may always name it */
+    word_list names;           /* replies carry the first; by default, model_id */
+    word_list api_keys;        /* any one of them opens the routes that use the model */
+    word_list allowed_origins; /* of web pages that may call the server; by default, or with "*", all */
+    bool disable_access_log;
+    bool enable_prompt_tokens_details; /* OpenAI's usage then tells of cached tokens */
+    bool enable_tokenizer_info_endpoint;
+} server_options;
