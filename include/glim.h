@@ -16,6 +16,7 @@ typedef struct glim_engine glim_engine;
 
 typedef struct {
     char message[1024];
+    const char *field; /* for an invalid request, the member at fault, such as "top_p"; else null */
 } glim_error;
 
 /* Borrowed bytes, which need not end in a NUL. */
@@ -27,8 +28,10 @@ typedef struct {
 /* ---- Opening ---- */
 
 typedef enum { GLIM_DEVICE_AUTO, GLIM_DEVICE_CPU, GLIM_DEVICE_CUDA } glim_device;
-/* Of activations and cached rows; weights stay as they are stored. AUTO is BFLOAT16. */
+/* Of activations; weights stay as they are stored. AUTO is BFLOAT16. */
 typedef enum { GLIM_DTYPE_AUTO, GLIM_DTYPE_BFLOAT16, GLIM_DTYPE_FLOAT32 } glim_dtype;
+/* Of the rows in the cache's pages. AUTO is the activations' type. */
+typedef enum { GLIM_CACHE_AUTO, GLIM_CACHE_FP8 } glim_cache_dtype;
 /* DUMMY makes random weights on the device, and reads none. */
 typedef enum { GLIM_LOAD_AUTO, GLIM_LOAD_SAFETENSORS, GLIM_LOAD_DUMMY } glim_load_format;
 
@@ -38,6 +41,7 @@ typedef struct {
     const char *config_json; /* the text of a config.json; needs GLIM_LOAD_DUMMY and skip_tokenizer */
     glim_device device;
     glim_dtype dtype;
+    glim_cache_dtype cache_dtype;
     glim_load_format load_format;
     bool skip_tokenizer;            /* events then carry no text, and stop strings are refused */
     int32_t max_model_len;          /* prompt plus output; by default, as much of the model's as fits */
@@ -46,6 +50,8 @@ typedef struct {
     double gpu_memory_utilization;  /* the share of a GPU's memory for everything; by default 0.9 */
     bool enforce_eager;             /* no CUDA graphs */
     int32_t num_pages;              /* pages of 64 tokens in the cache, in place of as many as fit */
+    bool disable_prefix_caching;    /* every prompt is then computed from its start */
+    int64_t host_cache_bytes;       /* host memory for cached prefixes that the device has no room for */
     uint64_t seed;                  /* decides the seeds of requests that bring none */
 } glim_options;
 
@@ -62,14 +68,16 @@ typedef struct {
     int32_t top_k;     /* 0 or -1 for all */
 } glim_sampling;
 
+struct grammar;
 struct tokenizer;
 
 typedef struct {
     const char *architecture, *device_name;
     int32_t vocab_size;
     int32_t max_model_len, max_num_seqs, max_num_batched_tokens; /* as start-up settled them */
-    glim_sampling sampling;                                      /* the checkpoint's defaults */
-    const struct tokenizer *tokenizer;                           /* null with skip_tokenizer */
+    bool has_prefix_caching;
+    glim_sampling sampling;            /* the checkpoint's defaults */
+    const struct tokenizer *tokenizer; /* null with skip_tokenizer */
 } glim_model;
 
 /* Constant, and valid until glim_close(). */
@@ -78,18 +86,42 @@ const glim_model *glim_describe(const glim_engine *engine);
 /* ---- Requests ---- */
 
 enum { GLIM_MAX_LOGPROBS = 20, GLIM_NO_LOGPROBS = -1, GLIM_REST_OF_CONTEXT = -1 };
+enum { GLIM_MAX_LOGIT_BIAS = 1024, GLIM_NO_TOKEN = -1, GLIM_NO_BUDGET = -1 };
+
+typedef struct {
+    int32_t id;
+    float bias; /* from -100 to 100, added to the token's logit */
+} glim_logit_bias;
 
 /* Start from glim_request_defaults(). */
 typedef struct {
     const int32_t *prompt;
     size_t n_prompt;
-    int32_t max_tokens; /* 0 only reads the prompt; or GLIM_REST_OF_CONTEXT */
+    int32_t max_tokens;   /* 0 only reads the prompt; or GLIM_REST_OF_CONTEXT */
+    int32_t min_tokens;   /* until there are so many, no stop token is chosen and no stop string counts */
+    glim_text cache_salt; /* only requests with the same salt share cached prefixes */
+
     glim_sampling sampling;
+    float min_p; /* from 0 to 1: drops tokens that are less likely than this share of the best */
+    /* From -2 to 2, and taken from the logit of a token in the output: once, and for each time. */
+    float presence_penalty, frequency_penalty;
+    float repetition_penalty; /* above 0, and 1 for none: scales the logits of the prompt's tokens too */
+    const glim_logit_bias *logit_bias; /* no id twice */
+    size_t n_logit_bias;
     bool has_seed;
     uint64_t seed;
+
+    /* Null, or what the output must match once any reasoning has ended. The engine takes a reference. */
+    struct grammar *grammar;
+    /* If the prompt leaves the model reasoning, that lasts up to and including reasoning_end_id, which is
+     * forced after thinking_token_budget tokens unless that is GLIM_NO_BUDGET. */
+    bool starts_in_reasoning;
+    int32_t reasoning_end_id, thinking_token_budget;
+
     const glim_text *stop; /* the output's text ends before the first of these */
     size_t n_stop;
-    const int32_t *stop_token_ids; /* these end the output even with ignore_eos */
+    bool include_stop_str_in_output; /* the text ends after the stop string instead */
+    const int32_t *stop_token_ids;   /* these end the output even with ignore_eos */
     size_t n_stop_token_ids;
     bool ignore_eos;
     bool skip_special_tokens;
@@ -97,7 +129,7 @@ typedef struct {
     int32_t logprobs, prompt_logprobs;
 } glim_request;
 
-/* The checkpoint's sampling, the rest of the context, no log-probabilities, special tokens skipped. */
+/* The checkpoint's sampling, the rest of the context, special tokens skipped, and nothing else. */
 glim_request glim_request_defaults(const glim_engine *engine);
 
 /* Log-probabilities are the model's own, before temperature, and are set only when asked for. */
@@ -117,6 +149,11 @@ typedef enum {
     GLIM_FINISH_ERROR,
 } glim_finish;
 
+/* In seconds of CLOCK_MONOTONIC; 0 for what has not happened. */
+typedef struct {
+    double queued, first_scheduled, first_token;
+} glim_times;
+
 /* Everything it points to is valid only during the callback. */
 typedef struct {
     /* With prompt_logprobs, the first event scores the prompt from its second token: n_prompt - 1 entries. */
@@ -130,6 +167,11 @@ typedef struct {
     glim_text text;
     glim_finish finish; /* anything but GLIM_UNFINISHED marks the request's last event */
     const char *error;  /* with GLIM_FINISH_ERROR, the cause */
+    /* With GLIM_FINISH_STOP, what ended the output; the other is empty, or GLIM_NO_TOKEN. */
+    glim_text stop_string;
+    int32_t stop_token_id;
+    int32_t n_cached_tokens; /* of the prompt, which came from the prefix cache; in every event */
+    glim_times times;
 } glim_event;
 
 /* Runs on the engine's thread, so it must not block. */
@@ -156,10 +198,11 @@ bool glim_healthy(glim_engine *engine, glim_error *err);
 
 typedef struct {
     int32_t n_running, n_waiting;
-    int32_t n_pages, n_free_pages;
+    int32_t n_pages, n_free_pages; /* a page that only the prefix cache keeps is free */
     int32_t n_slots, n_free_slots; /* a running request holds one slot */
     /* Since the engine opened. Tokens computed again after a preemption are not counted again. */
     uint64_t n_steps, n_preemptions, n_prompt_tokens, n_generated_tokens;
+    uint64_t n_prefix_queries, n_prefix_hits; /* prompt tokens looked for in the prefix cache, and found */
 } glim_stats;
 
 /* As of the latest step. A request's resources are counted as free before its final event is sent. */

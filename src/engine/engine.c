@@ -3,6 +3,7 @@
 
 #include "base/log.h"
 #include "engine/request.h"
+#include "engine/validation.h"
 #include "ops/random.h"
 
 #include <inttypes.h>
@@ -153,6 +154,17 @@ static void fail_engine(glim_engine *e, error *cause)
     end_all(e, GLIM_FINISH_ERROR, e->failure.message);
 }
 
+static void start_step(glim_engine *e, const step *next)
+{
+    double now = monotonic_seconds();
+    runner_launch(e->model.runner, next);
+    for (int32_t i = next->n_generating; i < next->n_items; i++) {
+        glim_times *times = &request_of(next->items[i].seq)->times;
+        if (times->first_scheduled == 0)
+            times->first_scheduled = now;
+    }
+}
+
 static void finish_step(glim_engine *e, const step *done)
 {
     error err;
@@ -179,7 +191,7 @@ static void *run_steps(void *engine)
         const step *next = scheduler_plan(&e->scheduler);
         publish_stats(e);
         if (next)
-            runner_launch(e->model.runner, next);
+            start_step(e, next);
         if (e->in_flight)
             finish_step(e, e->in_flight);
         e->in_flight = next;
@@ -236,6 +248,7 @@ static bool export_error(glim_error *to, const error *from)
 {
     _Static_assert(sizeof to->message == sizeof from->message, "a message is copied whole");
     memcpy(to->message, from->message, strlen(from->message) + 1);
+    to->field = NULL;
     return false;
 }
 
@@ -282,6 +295,9 @@ glim_request glim_request_defaults(const glim_engine *engine)
     return (glim_request){
         .max_tokens = GLIM_REST_OF_CONTEXT,
         .sampling = engine->model.facts.sampling,
+        .repetition_penalty = 1,
+        .reasoning_end_id = GLIM_NO_TOKEN,
+        .thinking_token_budget = GLIM_NO_BUDGET,
         .skip_special_tokens = true,
         .logprobs = GLIM_NO_LOGPROBS,
         .prompt_logprobs = GLIM_NO_LOGPROBS,
@@ -290,8 +306,7 @@ glim_request glim_request_defaults(const glim_engine *engine)
 
 bool glim_validate(const glim_engine *engine, const glim_request *asked, glim_error *err)
 {
-    error cause;
-    return request_validate(asked, &engine->model.facts, &cause) || export_error(err, &cause);
+    return validate_request(asked, &engine->model.facts, err);
 }
 
 glim_request_id glim_submit(glim_engine *engine, const glim_request *asked, glim_callback *callback,

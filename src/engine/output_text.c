@@ -9,6 +9,7 @@ void output_text_init(output_text *text, const tokenizer *t, const glim_request 
         .decoder = {.tokenizer = t, .skip_special = asked->skip_special_tokens},
         .stops = xcalloc(asked->n_stop, sizeof *text->stops),
         .n_stops = asked->n_stop,
+        .includes_stop = asked->include_stop_str_in_output,
     };
     for (size_t i = 0; i < asked->n_stop; i++)
         buffer_append(&text->stops[i], asked->stop[i].data, asked->stop[i].length);
@@ -32,25 +33,35 @@ static void forget_taken(output_text *text)
     text->n_taken = 0;
 }
 
-bool output_text_push(output_text *text, int32_t id)
+/* Of the stop strings that reach beyond the first n_old bytes, the one that starts first ends the text.
+ * None starts in text that was taken, so the unsent part is all there is to search. */
+static void find_stop(output_text *text, size_t n_old)
+{
+    span unsent = buffer_span(&text->unsent);
+    size_t start = unsent.length;
+    for (const buffer *stop = text->stops; stop < text->stops + text->n_stops; stop++) {
+        size_t from = n_old - MIN(n_old, stop->length - 1);
+        const char *match = memmem(unsent.data + from, unsent.length - from, stop->data, stop->length);
+        if (match && (size_t)(match - unsent.data) < start) {
+            start = (size_t)(match - unsent.data);
+            text->stop_found = (glim_text){stop->data, stop->length};
+        }
+    }
+    if (start < unsent.length) {
+        buffer_truncate(&text->unsent, start + (text->includes_stop ? text->stop_found.length : 0));
+        text->has_ended = true;
+    }
+}
+
+bool output_text_push(output_text *text, int32_t id, bool may_stop)
 {
     if (!text->decoder.tokenizer)
         return false;
     forget_taken(text);
+    size_t n_old = text->unsent.length;
     detokenizer_push(&text->decoder, id, &text->unsent);
-
-    /* No stop string starts in text that was taken, so the unsent part is all there is to search. */
-    span unsent = buffer_span(&text->unsent);
-    size_t end = unsent.length;
-    for (size_t i = 0; i < text->n_stops; i++) {
-        const char *match = memmem(unsent.data, unsent.length, text->stops[i].data, text->stops[i].length);
-        if (match)
-            end = MIN(end, (size_t)(match - unsent.data));
-    }
-    if (end < unsent.length) {
-        buffer_truncate(&text->unsent, end);
-        text->has_ended = true;
-    }
+    if (may_stop)
+        find_stop(text, n_old);
     return text->has_ended;
 }
 

@@ -1,5 +1,5 @@
-/* A request from its submission to its final event: what makes it valid, what a step's results mean for
- * it, and when it ends. It is made on the caller's thread, and then belongs to the engine's. */
+/* A request from its submission to its final event: what a step's results mean for it, and when it ends.
+ * It is made on the caller's thread, and then belongs to the engine's. */
 #pragma once
 
 #include "engine/output_text.h"
@@ -14,6 +14,7 @@ typedef struct request {
 
     int32_t *stop_ids;
     size_t n_stop_ids;
+    int32_t min_tokens;
     output_text text;
 
     glim_token *prompt_scores; /* [n_prompt - 1]; null if not wanted, and once sent */
@@ -22,14 +23,14 @@ typedef struct request {
     bool has_token;
     glim_finish finish;
     const char *error; /* borrowed */
+    int32_t stop_token_id;
+    glim_times times;
 } request;
 
 static inline request *request_of(sequence *seq)
 {
     return (request *)((char *)seq - offsetof(request, seq));
 }
-
-bool request_validate(const glim_request *asked, const glim_model *model, error *err);
 
 /* From one that is valid; the caller sets the id, the callback and any missing seed.
  * A request that needs no row computed is finished from the start. */

@@ -54,7 +54,7 @@ static bool check_stream(const tokenizer *t, const token_list *ids, const buffer
         buffer_append(&whole, bytes.data, utf8_valid_length(buffer_span(&bytes)));
         size_t n_held, end = first_stop(&whole, stops, &n_held);
 
-        has_stopped = output_text_push(&text, ids->ids[i]);
+        has_stopped = output_text_push(&text, ids->ids[i], true);
         assert_int_equal(has_stopped, end < whole.length);
         if (i + 1 == ids->count)
             output_text_end(&text);

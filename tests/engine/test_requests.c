@@ -200,8 +200,8 @@ static void test_invalid_requests_are_refused_by_name(void **state)
     EXPECT_REFUSAL((r.n_prompt = 512, r.max_tokens = GLIM_REST_OF_CONTEXT), too_long);
     EXPECT_REFUSAL(r.n_prompt = 0, "empty");
     EXPECT_REFUSAL(r.max_tokens = -2, "max_tokens");
-    EXPECT_REFUSAL((r.prompt = too_high, r.n_prompt = 1), "token id 960 in the prompt");
-    EXPECT_REFUSAL((r.prompt = negative, r.n_prompt = 1), "token id -1 in the prompt");
+    EXPECT_REFUSAL((r.prompt = too_high, r.n_prompt = 1), "token id 960 in prompt");
+    EXPECT_REFUSAL((r.prompt = negative, r.n_prompt = 1), "token id -1 in prompt");
     EXPECT_REFUSAL((r.stop_token_ids = too_high, r.n_stop_token_ids = 1), "stop_token_ids");
     EXPECT_REFUSAL(r.sampling.temperature = -1, "temperature");
     EXPECT_REFUSAL(r.sampling.temperature = NAN, "temperature");
