@@ -26,7 +26,7 @@ def pytest_generate_tests(metafunc):
 def tolerances(device, model, dtype):
     """For the mean error of the best five tokens, and for any one prompt token (tiny/README.md)."""
     if dtype == "float32":
-        return 0.001, 0.01
+        return 0.001, 0.001
     if device == "cuda":  # which rounds activations to FP8 in steps with many rows
         return {"tiny-flash": 0.2, "tiny-dsa": 0.6}[model], 0.6
     return 0.15, 0.6
