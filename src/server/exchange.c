@@ -111,7 +111,7 @@ static bool submit(exchange *x, refusal *why)
     glim_error cause;
     if (!glim_healthy(engine, &cause)) {
         why->status = HTTP_SERVUNAVAIL;
-        return fail(&why->cause, "the engine has failed: %s", cause.message);
+        return fail(&why->cause, "%s", cause.message);
     }
     x->n_unfinished = j->n_choices;
     for (size_t i = 0; i < j->n_choices; i++) {

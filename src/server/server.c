@@ -38,7 +38,7 @@ static bool write_health(const server *s, buffer *out, refusal *why)
     glim_error cause;
     if (!glim_healthy(s->service->engine, &cause)) {
         why->status = HTTP_SERVUNAVAIL;
-        return fail(&why->cause, "the engine has failed: %s", cause.message);
+        return fail(&why->cause, "%s", cause.message);
     }
     glim_stats now = glim_read_stats(s->service->engine);
     buffer_printf(
