@@ -42,9 +42,7 @@ def test_the_client_rebuilds_a_stream(client):
     request |= {"extra_body": {"tools": case["request"]["tools"]}, "stream_options": {"include_usage": True}}
     with client.chat.completions.stream(**request) as stream:
         reply = stream.get_final_completion()
-    assert [(c.message.role, c.message.content) for c in reply.choices] == [
-        ("assistant", case["output_text"])
-    ] * 2
+    assert [(c.message.role, c.message.content) for c in reply.choices] == [("assistant", case["output_text"])] * 2
     assert reply.usage.completion_tokens == 2 * len(case["output_ids"])
 
 
@@ -70,9 +68,7 @@ def test_characters_that_span_tokens_are_streamed_whole(server):
     """The fault: each token is decoded alone, so that a character's bytes become U+FFFD or broken UTF-8."""
     for name in ["split-characters", "greeting"]:
         events = server.stream(ROUTE, **CASES[name]["request"], temperature=0)
-        assert (
-            "".join(event["choices"][0]["delta"]["content"] for event in events) == CASES[name]["output_text"]
-        )
+        assert "".join(event["choices"][0]["delta"]["content"] for event in events) == CASES[name]["output_text"]
 
 
 def test_a_stream_cut_inside_a_character_equals_the_plain_reply(server):

@@ -57,9 +57,7 @@ class Server:
     def wait_for_log(self, pattern: str, start: int = 0, timeout: float = TIMEOUT_S) -> re.Match[str]:
         """The first match in log[start:], once there is one."""
         with self._log_changed:
-            self._log_changed.wait_for(
-                lambda: self._log_ended or re.search(pattern, self.log[start:]), timeout
-            )
+            self._log_changed.wait_for(lambda: self._log_ended or re.search(pattern, self.log[start:]), timeout)
             match = re.search(pattern, self.log[start:])
         assert match, f"glim never logged {pattern!r}:\n{self.log[-5000:]}"
         return match
@@ -96,9 +94,7 @@ class Glim:
     command: Sequence[str]
     device: str
 
-    def run(
-        self, *args: object, stdin: str = "", timeout: float = TIMEOUT_S
-    ) -> subprocess.CompletedProcess[str]:
+    def run(self, *args: object, stdin: str = "", timeout: float = TIMEOUT_S) -> subprocess.CompletedProcess[str]:
         """Runs `glim ARGS` to its end, which may be a refusal but not a crash or a sanitizer's report."""
         result = subprocess.run(
             [*self.command, *map(str, args)],
