@@ -29,7 +29,9 @@ def read_shard(path: Path) -> dict[str, Stored]:
     for name, entry in json.loads(content[8:start]).items():
         if name != "__metadata__":
             begin, end = entry["data_offsets"]
-            tensors[name] = Stored(entry["dtype"], tuple(entry["shape"]), content[start + begin : start + end])
+            tensors[name] = Stored(
+                entry["dtype"], tuple(entry["shape"]), content[start + begin : start + end]
+            )
     return tensors
 
 

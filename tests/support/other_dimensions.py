@@ -35,7 +35,8 @@ _LONG = AWKWARD_DSA | {
 CASES = {
     "flash": Case(flash("KFSK", AWKWARD_FLASH), 171),
     "flash-bf16-tied-unpooled": Case(
-        flash("FK", AWKWARD_FLASH | {"index_kpool": 1, "hc_mult": 2, "tie_word_embeddings": True}) | _UNQUANTISED,
+        flash("FK", AWKWARD_FLASH | {"index_kpool": 1, "hc_mult": 2, "tie_word_embeddings": True})
+        | _UNQUANTISED,
         97,
     ),
     "flash-without-sparse-attention": Case(flash("KK", AWKWARD_FLASH | {"num_experts_per_tok": 7}), 70),

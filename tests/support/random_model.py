@@ -51,7 +51,9 @@ def _kda(p: str, c: Config) -> Iterator[Normal]:
     heads, head = kda["num_heads"], kda["head_dim"]
     for x in "qkv":
         yield from _matrix(f"{p}{x}_proj.weight", heads * head, hidden)
-        yield Normal(f"{p}{x}_conv1d.weight", "BF16", (heads * head, 1, kda["short_conv_kernel_size"]), 0, 0.5)
+        yield Normal(
+            f"{p}{x}_conv1d.weight", "BF16", (heads * head, 1, kda["short_conv_kernel_size"]), 0, 0.5
+        )
     for x in "fg":
         yield from _matrix(f"{p}{x}_a_proj.weight", head, hidden)
         yield from _matrix(f"{p}{x}_b_proj.weight", heads * head, head)
