@@ -285,6 +285,17 @@ typedef struct {
 
 enum { MAX_TOP_LOGPROBS = 20, SAMPLE_TOKEN = -1, NO_LOGPROBS = -1 };
 
+/* -INFINITY bans the token and INFINITY forces it, as far as the row's mask leaves a choice. */
+typedef struct {
+    int32_t id;
+    float bias;
+} logit_bias;
+
+/* How often a sequence's output holds a token, up to MAX_TOKEN_COUNT, plus IN_PROMPT if its prompt does.
+ * When a sequence with penalties enters a slot, upload what count_tokens() in sampling.h writes. */
+typedef uint16_t token_count;
+enum { MAX_TOKEN_COUNT = 0x7FFF, IN_PROMPT = 0x8000 };
+
 typedef struct {
     uint64_t seed;
     int32_t position;  /* of the token being chosen */
@@ -294,26 +305,39 @@ typedef struct {
     int32_t top_k;     /* 0 for all */
     float top_p;       /* 1 for all */
     float temperature; /* 0 for the most likely token */
-    int32_t unused;
+
+    /* Zero turns each of the rest off. */
+    float min_p;
+    int32_t mask;                 /* which of `masks`, counted from 1 */
+    int32_t first_bias, n_biases; /* a run of `biases`, by strictly rising id */
+    /* These need a slot, in whose token_counts the row's token is then counted. */
+    float repetition_penalty; /* 1 is off too */
+    float frequency_penalty, presence_penalty;
 } sample_request;
 
 /* Log-probabilities are of the raw logits, and set only when asked for. */
 typedef struct {
     int32_t token;     /* always within the vocabulary */
-    int32_t is_broken; /* the row held a NaN or an infinity */
+    int32_t is_broken; /* the row held a NaN or an infinity, or its mask allowed nothing */
     float logprob;
     int32_t top_ids[MAX_TOP_LOGPROBS]; /* best first */
     float top_logprobs[MAX_TOP_LOGPROBS];
 } sample_result;
 
-/* Keeps the top_k tokens, then the fewest best of those whose mass reaches top_p of theirs, and takes
- * the greatest logit / temperature + noise(seed, position, id). Ties go to the lowest id. */
+/* Drops the tokens that the mask does not allow, adds the biases, and applies the penalties: repetition,
+ * frequency, presence. Then, at the row's temperature, it keeps the tokens that are at least min_p times as
+ * likely as the best, the top_k of those, and the fewest best of those whose mass reaches top_p of theirs.
+ * It takes the greatest logit / temperature + noise(seed, position, id). Ties go to the lowest id. */
 typedef struct {
     int32_t n_rows, vocab_size;
     const float *logits;            /* [n_rows, vocab_size] */
     const sample_request *requests; /* [n_rows] */
     sample_result *results;         /* [n_rows] */
     int32_t *slot_tokens;           /* [n_slots] */
+    /* Read only by rows that ask for them. */
+    const uint32_t *masks; /* [any, CEIL_DIV(vocab_size, 32)]: bit id % 32 of word id / 32 allows a token */
+    const logit_bias *biases;
+    token_count *token_counts; /* [n_slots, vocab_size] */
 } sample_args;
 
 /* ---- Synthetic data ---- */

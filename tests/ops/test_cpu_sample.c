@@ -19,7 +19,7 @@ static sample_result *sample(const float *logits, const sample_request *requests
                              int32_t *slots)
 {
     sample_result *results = poisoned(n_rows * sizeof *results);
-    run_op(OP_SAMPLE, &(sample_args){n_rows, VOCAB_SIZE, logits, requests, results, slots});
+    run_op(OP_SAMPLE, &(sample_args){n_rows, VOCAB_SIZE, logits, requests, results, .slot_tokens = slots});
     return results;
 }
 

@@ -2,14 +2,23 @@
 #include "ops/cpu/ranking.h"
 #include "ops/cpu/tasks.h"
 #include "ops/random.h"
+#include "ops/sampling.h"
 
-/* One row of logits, all finite. */
+/* One row of logits, each finite or DROPPED_LOGIT. */
 typedef struct {
     const float *logits;
     int32_t count;
     int32_t likeliest;
     ranked *room; /* [count] */
 } distribution;
+
+static void find_likeliest(distribution *d)
+{
+    d->likeliest = 0;
+    for (int32_t token = 1; token < d->count; token++)
+        if (d->logits[token] > d->logits[d->likeliest])
+            d->likeliest = token;
+}
 
 /* Measured from the greatest, so that no temperature makes it overflow. */
 static float tempered(const distribution *d, int32_t token, float temperature)
@@ -62,6 +71,20 @@ static int32_t draw_token(const distribution *d, const sample_request *request)
     return race.count > 0 ? winner.index : d->likeliest;
 }
 
+/* Writes to `logits` what the request's mask, biases, penalties and min_p make of the raw ones. */
+static distribution adjust(distribution d, const sample_args *a, const sample_request *request, float *logits)
+{
+    adjustments changes = adjustments_of(a, request);
+    for (int32_t token = 0; token < d.count; token++)
+        logits[token] = adjusted_logit(&changes, token, d.logits[token]);
+    d.logits = logits;
+    find_likeliest(&d);
+    float least = least_kept_logit(request, logits[d.likeliest]);
+    for (int32_t token = 0; token < d.count; token++)
+        logits[token] = logits[token] < least ? DROPPED_LOGIT : logits[token];
+    return d;
+}
+
 static void write_logprobs(sample_result *result, const distribution *d, int32_t n_top)
 {
     double total = 0;
@@ -85,23 +108,26 @@ static void sample_row(const void *args, task *t)
     distribution d = {a->logits + t->index * a->vocab_size, a->vocab_size,
                       .room = task_take(t, a->vocab_size, sizeof(ranked))};
 
+    find_likeliest(&d);
     bool is_broken = false;
-    for (int32_t token = 0; token < d.count; token++) {
+    for (int32_t token = 0; token < d.count; token++)
         is_broken |= !isfinite(d.logits[token]);
-        if (d.logits[token] > d.logits[d.likeliest])
-            d.likeliest = token;
+
+    distribution choices = d;
+    if (!is_broken && is_adjusted(request)) {
+        choices = adjust(d, a, request, task_floats(t, d.count));
+        is_broken = choices.logits[choices.likeliest] == DROPPED_LOGIT;
     }
 
     result->is_broken = is_broken;
     if (request->token != SAMPLE_TOKEN)
         result->token = request->token;
-    else if (is_broken || request->temperature == 0)
+    else if (is_broken)
         result->token = d.likeliest;
     else
-        result->token = draw_token(&d, request);
+        result->token = request->temperature == 0 ? choices.likeliest : draw_token(&choices, request);
 
-    if (request->slot != NO_SLOT)
-        a->slot_tokens[request->slot] = result->token;
+    record_token(a, request, result->token);
     if (request->n_top != NO_LOGPROBS && !is_broken)
         write_logprobs(result, &d, request->n_top);
 }
@@ -110,7 +136,7 @@ static task_list sample_tasks(const sample_args *a)
 {
     int64_t vocab_size = a->vocab_size;
     return (task_list){sample_row, a->n_rows, .work = a->n_rows * vocab_size * SCALAR_WORK,
-                       .room_floats = 2 * vocab_size};
+                       .room_floats = 3 * vocab_size};
 }
 
 KERNEL_OF_TASKS(SAMPLE, sample);
