@@ -42,6 +42,7 @@ typedef struct {
     int64_t page_bytes;    /* from one page to the next */
     int32_t row_bytes;     /* from one row to the next */
     int32_t rows_per_page; /* PAGE_TOKENS, or that over the pool size for pooled keys */
+    bool is_fp8;           /* or else rows hold the activation type */
 } paged_view;
 
 typedef struct {
@@ -59,6 +60,33 @@ HOST_DEVICE void *paged_row(paged_view view, const int32_t *pages, int32_t index
 HOST_DEVICE void *slot_state(slot_view view, int32_t slot)
 {
     return view.base + slot * view.slot_bytes;
+}
+
+/* In an FP8 cache a value is an E4M3 code times an F32 scale. Scales come from fp8_scale_for(): they are
+ * powers of two, so the product is exact in BF16.
+ *
+ * A latent row is kv_rank codes, a scale for each FP8_BLOCK of them, and then the rotary values in BF16.
+ * Each part starts on 16 bytes. At rank 512 a row has 528 bytes, or 656 with 64 rotary values. */
+HOST_DEVICE int32_t fp8_latent_scales_at(int32_t kv_rank)
+{
+    return ROUND_UP(kv_rank, 16);
+}
+
+HOST_DEVICE int32_t fp8_latent_rope_at(int32_t kv_rank)
+{
+    return fp8_latent_scales_at(kv_rank) + ROUND_UP(CEIL_DIV(kv_rank, FP8_BLOCK) * 4, 16);
+}
+
+/* An index key's row has only codes. Its one scale is among those that follow the last row of its page,
+ * which leaves rows on 16 bytes without padding. */
+HOST_DEVICE float *fp8_page_scales(paged_view view, int32_t page)
+{
+    return (float *)(view.base + page * view.page_bytes + (int64_t)view.rows_per_page * view.row_bytes);
+}
+
+HOST_DEVICE float *fp8_key_scale(paged_view view, const int32_t *pages, int32_t index)
+{
+    return fp8_page_scales(view, pages[index / view.rows_per_page]) + index % view.rows_per_page;
 }
 
 /* ---- The residual streams ---- */

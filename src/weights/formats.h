@@ -91,3 +91,20 @@ HOST_DEVICE uint8_t fp8_from_float(float value)
         return (uint8_t)(sign | (float_to_bits(magnitude + 0x1p14F) & 0xF));
     return (uint8_t)(sign | ((bits + 0x7FFFF + ((bits >> 20) & 1) - (120U << 23)) >> 20));
 }
+
+/* An integer that orders as |value| does, with NaN above all else. */
+HOST_DEVICE uint32_t magnitude_bits(float value)
+{
+    return float_to_bits(value) & 0x7FFFFFFF;
+}
+
+/* The least power of two, from 2^-64, by which values up to this magnitude divide into E4M3's range.
+ * NaN if the magnitude is not finite, so that no reader can take such values for numbers. */
+HOST_DEVICE float fp8_scale_for(uint32_t greatest_magnitude)
+{
+    if (greatest_magnitude >= 0x7F800000)
+        return float_from_bits(0x7FC00000);
+    /* 448 is 1.75 * 2^8, and the sum carries any greater fraction into the exponent. */
+    uint32_t exponent = (greatest_magnitude + 0x1FFFFF) >> 23;
+    return float_from_bits((MAX(exponent, 127U - 64 + 8) - 8) << 23);
+}

@@ -87,6 +87,11 @@ typedef enum { TWIN_BEFORE_BATCH, TWIN_AFTER_BATCH } twin_moment;
 /* A BF16 row of `width` for each `pool` tokens, with a gap after each page. Rows that are complete at
  * that moment are uniform in [-1, 1), and all else is poison. */
 paged_view twin_pages(twin *t, const batch_view *batch, twin_moment moment, int32_t width, int32_t pool);
+/* The same in the FP8 formats. The values under one scale are uniform within a bound, which is 1, 1/2, ...
+ * or 1/128 at random: a reader that takes a neighbour's scale is far off. Rotary values are within 1. */
+paged_view twin_fp8_latents(twin *t, const batch_view *batch, twin_moment moment, int32_t kv_rank,
+                            int32_t rope_width);
+paged_view twin_fp8_keys(twin *t, const batch_view *batch, twin_moment moment, int32_t width, int32_t pool);
 /* `count` values for each slot, and a gap. Those of the batch's sequences that are past position 0 are
  * uniform in [-bound, bound), and all else is poison. */
 slot_view twin_slots(twin *t, const batch_view *batch, weight_format format, int64_t count, float bound);

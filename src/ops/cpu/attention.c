@@ -1,4 +1,5 @@
 /* Absorbed latent attention on the CPU: store_latent, rotate and attend. */
+#include "ops/cpu/cached.h"
 #include "ops/cpu/rows.h"
 #include "ops/cpu/tasks.h"
 
@@ -23,8 +24,8 @@ static void store_latent_row(const void *args, task *t)
     load_floats(kv, a->kv, t->index * width, width, t->type);
     rms_norm(kv, a->kv_norm, a->kv_rank, a->norm_eps);
     rotate_floats(kv + a->kv_rank, 1, width, &a->rope, place->position);
-    store_floats(paged_row(a->cache, a->batch.pages + place->first_page, place->position), 0, kv, width,
-                 t->type);
+    void *cached = paged_row(a->cache, a->batch.pages + place->first_page, place->position);
+    save_latent_row(a->cache, cached, kv, a->kv_rank, a->rope.width, t->type);
 }
 
 static task_list store_latent_tasks(const store_latent_args *a)
@@ -70,7 +71,8 @@ static int32_t gather(float *to, const attend_args *a, int64_t row, int32_t firs
     const int32_t *positions = a->positions + row * a->max_selected + first;
     int32_t count = MIN(CACHED_BLOCK, a->counts[row] - first);
     for (int32_t i = 0; i < count; i++)
-        load_floats(to + i * width, paged_row(a->cache, pages, positions[i]), 0, width, type);
+        load_latent_row(to + i * width, a->cache, paged_row(a->cache, pages, positions[i]), a->kv_rank,
+                        (int32_t)width - a->kv_rank, type);
     return count;
 }
 

@@ -1,4 +1,5 @@
 /* The indexer on the CPU: store_keys and select. */
+#include "ops/cpu/cached.h"
 #include "ops/cpu/ranking.h"
 #include "ops/cpu/rows.h"
 #include "ops/cpu/tasks.h"
@@ -64,8 +65,8 @@ static void store_sequence_keys(const void *args, task *t)
             pool_keys(key, tokens, a, weights);
             n_open = 0;
         }
-        void *cached = paged_row(a->cache, a->batch.pages + place->first_page, place->position / a->pool);
-        store_floats(cached, 0, key, width, t->type);
+        save_index_key(a->cache, a->batch.pages + place->first_page, place->position / a->pool, key, a->width,
+                       t->type);
     }
 
     if (n_open > 0)
@@ -94,7 +95,7 @@ static void rank_pools(ranking *best, const select_args *a, int32_t n_pools, tas
     for (int32_t first = 0; first < n_pools; first += KEY_BLOCK) {
         int32_t count = MIN(KEY_BLOCK, n_pools - first);
         for (int32_t i = 0; i < count; i++)
-            load_floats(keys + i * width, paged_row(a->cache, pages, first + i), 0, width, t->type);
+            load_index_key(keys + i * width, a->cache, pages, first + i, a->width, t->type);
         /* Always whole blocks, so that equal keys take the same instructions and tie exactly. */
         clear_floats(products, n_heads * KEY_BLOCK);
         simd()->dot_products(products, KEY_BLOCK, queries, a->n_heads, keys, count, width);

@@ -1,4 +1,5 @@
 /* A case's batches, and the pages and slots of their sequences. */
+#include "ops/cpu/cached.h"
 #include "ops/suite/suite.h"
 
 enum { N_SPARE = 2, GAP_BYTES = 256, FAR_PAGE = 1 << 16, FAR_SLOT = 1 << 10 };
@@ -126,11 +127,57 @@ static uint8_t *new_state(twin *t, weight_format format, int32_t first, int32_t 
     return blank_tensor(t, contents_of(format), skipped_bytes, (size_t)(count * stride))->host;
 }
 
-paged_view twin_pages(twin *t, const batch_view *batch, twin_moment moment, int32_t width, int32_t pool)
+/* `width` values, and for FP8 latents `rope_width` more. */
+typedef struct {
+    void (*fill)(paged_view view, const int32_t *pages, int32_t row, int32_t width, int32_t rope_width,
+                 uint64_t seed);
+    int32_t width, rope_width;
+} row_filler;
+
+enum { MAX_FP8_WIDTH = 1024 };
+
+static void fill_bf16_row(paged_view view, const int32_t *pages, int32_t row, int32_t width,
+                          int32_t rope_width, uint64_t seed)
 {
-    paged_view view = {.row_bytes = width * (int32_t)sizeof(bf16), .rows_per_page = PAGE_TOKENS / pool};
-    view.page_bytes = choose_stride((int64_t)view.rows_per_page * view.row_bytes, t->first_page);
-    view.base = new_state(t, FORMAT_BF16, t->first_page, t->n_pages, view.page_bytes, 1);
+    fill_host(paged_row(view, pages, row), FORMAT_BF16, width + rope_width, seed, -1, 1);
+}
+
+static void fill_uneven_blocks(float *values, int32_t width, int32_t rope_width, uint64_t seed)
+{
+    INVARIANT(width + rope_width <= MAX_FP8_WIDTH);
+    float halvings[MAX_FP8_WIDTH / FP8_BLOCK];
+    fill_host(halvings, FORMAT_F32, COUNT_OF(halvings), ~seed, 0, 8);
+    fill_host(values, FORMAT_F32, width + rope_width, seed, -1, 1);
+    for (int32_t i = 0; i < width; i++)
+        values[i] /= (float)(1 << (int)halvings[i / FP8_BLOCK]);
+}
+
+static void fill_fp8_latent(paged_view view, const int32_t *pages, int32_t row, int32_t width,
+                            int32_t rope_width, uint64_t seed)
+{
+    float values[MAX_FP8_WIDTH];
+    fill_uneven_blocks(values, width, rope_width, seed);
+    save_latent_row(view, paged_row(view, pages, row), values, width, rope_width, DTYPE_BF16);
+}
+
+static void fill_fp8_key(paged_view view, const int32_t *pages, int32_t row, int32_t width,
+                         int32_t rope_width, uint64_t seed)
+{
+    float values[MAX_FP8_WIDTH];
+    fill_uneven_blocks(values, width, rope_width, seed);
+    save_index_key(view, pages, row, values, width, DTYPE_BF16);
+}
+
+/* Gives memory to a view that has its rows' format. A page holds `extra_bytes` besides for each row. */
+static paged_view new_pages(twin *t, const batch_view *batch, twin_moment moment, paged_view view,
+                            int32_t extra_bytes, row_filler rows)
+{
+    int32_t pool = PAGE_TOKENS / view.rows_per_page;
+    view.page_bytes =
+        choose_stride((int64_t)view.rows_per_page * (view.row_bytes + extra_bytes), t->first_page);
+    /* Random BF16 values read as finite scales too, where random codes would not. */
+    weight_format format = view.is_fp8 && t->has_cpu_side ? FORMAT_FP8_BLOCK : FORMAT_BF16;
+    view.base = new_state(t, format, t->first_page, t->n_pages, view.page_bytes, 1);
     for (int32_t i = 0; i < batch->n_seqs && t->has_cpu_side; i++) {
         const batch_seq *seq = &batch->seqs[i];
         if (seq->slot == NO_SLOT)
@@ -139,12 +186,31 @@ paged_view twin_pages(twin *t, const batch_view *batch, twin_moment moment, int3
         int32_t n_complete = (seq->position + (moment == TWIN_AFTER_BATCH ? seq->n_rows : 0)) / pool;
         uint64_t seed = draw(t);
 #pragma omp parallel for if (n_complete > 1024)
-        for (int32_t row = 0; row < n_complete; row += view.rows_per_page)
-            fill_host(paged_row(view, pages, row), FORMAT_BF16,
-                      (int64_t)MIN(view.rows_per_page, n_complete - row) * width, seed + (uint64_t)row, -1,
-                      1);
+        for (int32_t row = 0; row < n_complete; row++)
+            rows.fill(view, pages, row, rows.width, rows.rope_width, seed + (uint64_t)row);
     }
     return view;
+}
+
+paged_view twin_pages(twin *t, const batch_view *batch, twin_moment moment, int32_t width, int32_t pool)
+{
+    paged_view view = {.row_bytes = width * (int32_t)sizeof(bf16), .rows_per_page = PAGE_TOKENS / pool};
+    return new_pages(t, batch, moment, view, 0, (row_filler){fill_bf16_row, width, 0});
+}
+
+paged_view twin_fp8_latents(twin *t, const batch_view *batch, twin_moment moment, int32_t kv_rank,
+                            int32_t rope_width)
+{
+    paged_view view = {.row_bytes = fp8_latent_rope_at(kv_rank) + rope_width * (int32_t)sizeof(bf16),
+                       .rows_per_page = PAGE_TOKENS,
+                       .is_fp8 = true};
+    return new_pages(t, batch, moment, view, 0, (row_filler){fill_fp8_latent, kv_rank, rope_width});
+}
+
+paged_view twin_fp8_keys(twin *t, const batch_view *batch, twin_moment moment, int32_t width, int32_t pool)
+{
+    paged_view view = {.row_bytes = width, .rows_per_page = PAGE_TOKENS / pool, .is_fp8 = true};
+    return new_pages(t, batch, moment, view, sizeof(float), (row_filler){fill_fp8_key, width, 0});
 }
 
 slot_view twin_slots(twin *t, const batch_view *batch, weight_format format, int64_t count, float bound)

@@ -1,0 +1,61 @@
+#include "ops/cpu/cached.h"
+
+#include "ops/cpu/rows.h"
+
+/* Returns their scale. */
+static float encode_fp8(uint8_t *codes, const float *from, int32_t count)
+{
+    uint32_t greatest = 0;
+    for (int32_t i = 0; i < count; i++)
+        greatest = MAX(greatest, magnitude_bits(from[i]));
+    float scale = fp8_scale_for(greatest);
+    for (int32_t i = 0; i < count; i++)
+        codes[i] = fp8_from_float(from[i] / scale);
+    return scale;
+}
+
+void load_latent_row(float *to, paged_view cache, const void *row, int32_t kv_rank, int32_t rope_width,
+                     dtype type)
+{
+    if (!cache.is_fp8) {
+        load_floats(to, row, 0, kv_rank + rope_width, type);
+        return;
+    }
+    const uint8_t *codes = row;
+    const float *scales = (const float *)(codes + fp8_latent_scales_at(kv_rank));
+    for (int32_t i = 0; i < kv_rank; i += FP8_BLOCK)
+        simd()->decode_fp8(to + i, codes + i, scales[i / FP8_BLOCK], MIN(FP8_BLOCK, kv_rank - i));
+    load_floats(to + kv_rank, codes + fp8_latent_rope_at(kv_rank), 0, rope_width, DTYPE_BF16);
+}
+
+void save_latent_row(paged_view cache, void *row, const float *from, int32_t kv_rank, int32_t rope_width,
+                     dtype type)
+{
+    if (!cache.is_fp8) {
+        store_floats(row, 0, from, kv_rank + rope_width, type);
+        return;
+    }
+    uint8_t *codes = row;
+    float *scales = (float *)(codes + fp8_latent_scales_at(kv_rank));
+    for (int32_t i = 0; i < kv_rank; i += FP8_BLOCK)
+        scales[i / FP8_BLOCK] = encode_fp8(codes + i, from + i, MIN(FP8_BLOCK, kv_rank - i));
+    store_floats(codes + fp8_latent_rope_at(kv_rank), 0, from + kv_rank, rope_width, DTYPE_BF16);
+}
+
+void load_index_key(float *to, paged_view cache, const int32_t *pages, int32_t index, int32_t width,
+                    dtype type)
+{
+    if (cache.is_fp8)
+        simd()->decode_fp8(to, paged_row(cache, pages, index), *fp8_key_scale(cache, pages, index), width);
+    else
+        load_floats(to, paged_row(cache, pages, index), 0, width, type);
+}
+
+void save_index_key(paged_view cache, const int32_t *pages, int32_t index, const float *from, int32_t width,
+                    dtype type)
+{
+    if (cache.is_fp8)
+        *fp8_key_scale(cache, pages, index) = encode_fp8(paged_row(cache, pages, index), from, width);
+    else
+        store_floats(paged_row(cache, pages, index), 0, from, width, type);
+}
