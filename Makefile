@@ -3,7 +3,7 @@ BUILD ?= build
 JOBS ?= $(shell nproc)
 export CMAKE_GENERATOR ?= $(if $(shell command -v ninja),Ninja,Unix Makefiles)
 
-.PHONY: glim everything configure test lint format clean
+.PHONY: glim everything configure test test-gpu lint format clean
 
 glim: configure
 	cmake --build $(BUILD) --parallel $(JOBS) --target glim
@@ -17,6 +17,9 @@ configure:
 
 test:
 	scripts/test
+
+test-gpu: everything
+	GLIM_BUILD=$(BUILD) tests/gpu/run
 
 lint:
 	scripts/lint

@@ -105,17 +105,17 @@ void twin_set_work(twin *t, double n_bytes, double n_flops);
  * or a counter changed. --time times the last run of a case that is not small. */
 void twin_run(twin *t, op_id op, const char *kernel_name, const void *args, size_t args_bytes);
 /* Gives the GPU the CPU's values of a tensor again, at the next run. */
-void twin_resend(twin *t, const void *tensor);
+void twin_resend(twin *t, const void *values);
 
-/* ---- Expectations. `tensor` is any pointer into one, or a view's base; all of it is compared. ---- */
+/* ---- Expectations. `values` points anywhere into a tensor, or is a view's base; all is compared. ---- */
 
 /* |gpu - cpu| <= tolerance |cpu| in the Euclidean norm, and no value is off by more than 8 tolerance
  * (its own size + the root mean square). Poison must be on both sides or on neither; all else is finite. */
-void twin_expect_close(twin *t, const char *label, const void *tensor, double tolerance);
-void twin_expect_equal(twin *t, const char *label, const void *tensor);
+void twin_expect_close(twin *t, const char *label, const void *values, double tolerance);
+void twin_expect_equal(twin *t, const char *label, const void *values);
 
 /* For checks of the case's own: the same place in a copy of the GPU's side, as it is now. The copy
  * lasts until the case ends. Null in a TWIN_TIMED case. */
-const void *twin_fetch(twin *t, const void *tensor);
+const void *twin_fetch(twin *t, const void *values);
 /* Ends the case as failed unless the condition holds. */
 void twin_expect(twin *t, bool condition, const char *format, ...) PRINTF_LIKE(3, 4);

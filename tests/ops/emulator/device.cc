@@ -148,7 +148,7 @@ const device_backend emulated_backend = {
 } // namespace
 
 void emulate_launch(dim3 grid, int n_threads, size_t shared_bytes, int cluster_blocks,
-                    std::function<void()> kernel)
+                    const std::function<void()> &kernel)
 {
     queue([=] { emulator::run_grid(grid, n_threads, shared_bytes, cluster_blocks, kernel); });
 }

@@ -19,7 +19,7 @@ extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 /* In device.cc: runs the grid now, or adds it to the graph that is being captured. */
 void emulate_launch(dim3 grid, int n_threads, size_t shared_bytes, int cluster_blocks,
-                    std::function<void()> kernel);
+                    const std::function<void()> &kernel);
 
 namespace emulator
 {

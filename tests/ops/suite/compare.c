@@ -23,13 +23,12 @@ static sides fetch_sides(twin *t, const tensor *x)
     return (sides){x->host + x->skipped_bytes, copy, x->holds, value_bytes, x->n_bytes / value_bytes};
 }
 
-const void *twin_fetch(twin *t, const void *pointer)
+const void *twin_fetch(twin *t, const void *values)
 {
     if (!t->has_cpu_side)
         return NULL;
-    sides s = fetch_sides(t, find_tensor(t, pointer));
-    /* In integers, since the base of a far view lies outside the copy. */
-    return (const void *)((uintptr_t)s.gpu + ((uintptr_t)pointer - (uintptr_t)s.cpu));
+    sides s = fetch_sides(t, find_tensor(t, values));
+    return s.gpu + ((const uint8_t *)values - s.cpu);
 }
 
 static inline double value_at(const sides *s, const void *side, size_t i)
@@ -73,11 +72,11 @@ static void note_error(twin *t, const char *label, double norm_error)
     (*at)->norm_error = fmax((*at)->norm_error, norm_error);
 }
 
-void twin_expect_close(twin *t, const char *label, const void *pointer, double tolerance)
+void twin_expect_close(twin *t, const char *label, const void *values, double tolerance)
 {
     if (!t->has_cpu_side)
         return;
-    const sides s = fetch_sides(t, find_tensor(t, pointer));
+    const sides s = fetch_sides(t, find_tensor(t, values));
     double error_squares = 0, squares = 0;
     size_t n_compared = 0, first_broken = s.count;
 #pragma omp parallel for if (s.count > 1 << 20) reduction(+ : error_squares, squares, n_compared)             \
@@ -113,11 +112,11 @@ void twin_expect_close(twin *t, const char *label, const void *pointer, double t
     }
 }
 
-void twin_expect_equal(twin *t, const char *label, const void *pointer)
+void twin_expect_equal(twin *t, const char *label, const void *values)
 {
     if (!t->has_cpu_side)
         return;
-    const sides s = fetch_sides(t, find_tensor(t, pointer));
+    const sides s = fetch_sides(t, find_tensor(t, values));
     if (memcmp(s.cpu, s.gpu, s.count * s.value_bytes) == 0)
         return;
     size_t byte = 0;

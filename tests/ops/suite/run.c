@@ -41,9 +41,9 @@ static void send_tensors(twin *t)
     }
 }
 
-void twin_resend(twin *t, const void *pointer)
+void twin_resend(twin *t, const void *values)
 {
-    tensor *x = find_tensor(t, pointer);
+    tensor *x = find_tensor(t, values);
     INVARIANT(x);
     x->is_sent = false;
 }
