@@ -48,6 +48,7 @@ typedef struct {
     int32_t max_num_seqs;           /* requests that run at once; lowered if their state does not fit */
     int32_t max_num_batched_tokens; /* tokens in one step; longer prompts are read in pieces */
     double gpu_memory_utilization;  /* the share of a GPU's memory for everything; by default 0.9 */
+    const char *kernels;            /* "OPERATION=NAME,..." or a tier's name, in place of the fastest */
     bool enforce_eager;             /* no CUDA graphs */
     int32_t num_pages;              /* pages of 64 tokens in the cache, in place of as many as fit */
     bool disable_prefix_caching;    /* every prompt is then computed from its start */

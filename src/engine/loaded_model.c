@@ -113,6 +113,8 @@ bool model_load(loaded_model *model, device *dev, const glim_options *options, e
         return false;
     runner_limits limits = settle_limits(options, config, info->kind);
     model->ops = dispatcher_create(dev, activations);
+    if (options->kernels && !dispatcher_force(model->ops, options->kernels, err))
+        return false;
     model->runner = runner_create(config, model->weights, model->ops, limits, err);
     if (!model->runner || !make_plan(model, options, limits, err) || !open_tokenizer(model, options, err))
         return false;

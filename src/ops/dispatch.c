@@ -32,6 +32,7 @@ struct dispatcher {
 
     candidate *candidates;    /* by operation, and then by falling priority */
     int32_t first[N_OPS + 1]; /* where each operation's start */
+    bool is_forced[N_OPS];
 
     struct {
         size_t scratch_bytes;
@@ -143,8 +144,9 @@ static void explain_no_fit(const dispatcher *d, op_id op, const void *args, erro
         buffer_printf(&reasons, "%s%s: %s", reasons.length > 0 ? "; " : "", k->name,
                       k->unfit(args, &d->context));
     }
-    fail(err, "no kernel for %s runs %s on %d rows of %s (%s)", d->context.device->name, op_name(op),
-         row_count(op, args), d->context.activations == DTYPE_F32 ? "float32" : "bfloat16",
+    fail(err, "no %skernel for %s runs %s on %d rows of %s (%s)", d->is_forced[op] ? "forced " : "",
+         d->context.device->name, op_name(op), row_count(op, args),
+         d->context.activations == DTYPE_F32 ? "float32" : "bfloat16",
          reasons.length > 0 ? reasons.data : "the back end has none");
     buffer_free(&reasons);
 }
@@ -167,6 +169,102 @@ const kernel *dispatcher_choose(const dispatcher *d, op_id op, const void *args,
         return d->candidates[best].kernel;
     explain_no_fit(d, op, args, err);
     return NULL;
+}
+
+/* ---- Forcing ---- */
+
+/* How an item of the list names a candidate. The closest naming that an operation gets decides. */
+typedef enum { NOT_NAMED, NAMED_ALONE, NAMED_WITH_OPERATION } naming;
+
+static bool is_called(const kernel *k, span name)
+{
+    return span_equal(name, span_of(k->name)) || span_equal(name, (span){k->name, strcspn(k->name, "/")});
+}
+
+/* N_OPS, with an error, if there is none of that name. */
+static op_id find_op(span name, error *err)
+{
+    buffer known = {0};
+    op_id op = 0;
+    for (; op < N_OPS && !span_equal(name, span_of(op_name(op))); op++)
+        buffer_printf(&known, "%s%s", op > 0 ? ", " : "", op_name(op));
+    if (op == N_OPS)
+        fail(err, "there is no operation '%.*s'; there are %s", (int)name.length, name.data, known.data);
+    buffer_free(&known);
+    return op;
+}
+
+static bool refuse_name(const dispatcher *d, span name, int32_t first, int32_t end, error *err)
+{
+    buffer known = {0};
+    for (int32_t i = first; i < end; i++) {
+        const char *offered = d->candidates[i].kernel->name;
+        int32_t earlier = first;
+        while (strcmp(d->candidates[earlier].kernel->name, offered) != 0)
+            earlier++;
+        if (earlier == i)
+            buffer_printf(&known, "%s%s", i > first ? ", " : "", offered);
+    }
+    fail(err, "%s has no kernel or tier '%.*s'; it has %s", d->context.device->name, (int)name.length,
+         name.data, known.length > 0 ? known.data : "none");
+    buffer_free(&known);
+    return false;
+}
+
+static bool read_choice(const dispatcher *d, span item, naming *namings, error *err)
+{
+    const char *equals = memchr(item.data, '=', item.length);
+    span name = item;
+    int32_t first = 0, end = d->first[N_OPS];
+    if (equals) {
+        op_id op = find_op((span){item.data, (size_t)(equals - item.data)}, err);
+        if (op == N_OPS)
+            return false;
+        name = (span){equals + 1, item.length - (size_t)(equals + 1 - item.data)};
+        first = d->first[op];
+        end = d->first[op + 1];
+    }
+    bool is_known = false;
+    for (int32_t i = first; i < end; i++) {
+        if (is_called(d->candidates[i].kernel, name)) {
+            namings[i] = equals ? NAMED_WITH_OPERATION : MAX(namings[i], NAMED_ALONE);
+            is_known = true;
+        }
+    }
+    return is_known || refuse_name(d, name, first, end, err);
+}
+
+static void drop_unnamed(dispatcher *d, const naming *namings)
+{
+    int32_t n_kept = 0;
+    for (int op = 0; op < N_OPS; op++) {
+        int32_t first = d->first[op], end = d->first[op + 1];
+        naming closest = NOT_NAMED;
+        for (int32_t i = first; i < end; i++)
+            closest = MAX(closest, namings[i]);
+        d->is_forced[op] = closest != NOT_NAMED;
+        d->first[op] = n_kept;
+        for (int32_t i = first; i < end; i++)
+            if (namings[i] == closest)
+                d->candidates[n_kept++] = d->candidates[i];
+    }
+    d->first[N_OPS] = n_kept;
+}
+
+bool dispatcher_force(dispatcher *d, const char *choices, error *err)
+{
+    naming *namings = xcalloc(d->first[N_OPS], sizeof *namings);
+    span item;
+    bool ok;
+    do {
+        item = (span){choices, strcspn(choices, ",")};
+        ok = read_choice(d, item, namings, err);
+        choices += item.length + 1;
+    } while (ok && item.data[item.length] == ',');
+    if (ok)
+        drop_unnamed(d, namings);
+    free(namings);
+    return ok || error_prefix(err, "forcing '%.*s'", (int)item.length, item.data);
 }
 
 /* ---- Planning ---- */

@@ -26,6 +26,11 @@ dtype dispatcher_activations(const dispatcher *d);
 
 const char *op_name(op_id op);
 
+/* Narrows the choice, before planning. `choices` is a list, with commas, of OPERATION=NAME and of bare NAMEs,
+ * where a name is a kernel's or a tier's. A bare one applies to every operation that has such a kernel and
+ * no item of its own. Fails, changing nothing, on a name that the device's back end lacks. */
+bool dispatcher_force(dispatcher *d, const char *choices, error *err);
+
 /* A pure function of the arguments' counts and formats. Null, with each kernel's reason, if none fits. */
 const kernel *dispatcher_choose(const dispatcher *d, op_id op, const void *args, error *err);
 

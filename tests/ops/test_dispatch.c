@@ -189,6 +189,41 @@ TEST(each_profile_sums_its_own_calls_by_kernel)
     dispatcher_free(d);
 }
 
+static const kernel *choice_when_forced(const char *choices, int32_t n_rows, error *err)
+{
+    dispatcher *d = made_up_dispatcher(DTYPE_BF16);
+    succeed(dispatcher_force(d, choices, err), err);
+    assert_ptr_equal(dispatcher_choose(d, OP_FILL, &(fill_args){.count = 1}, err), &filler);
+    const kernel *k = dispatcher_choose(d, OP_MLP, &(mlp_args){.n_rows = n_rows}, err);
+    dispatcher_free(d);
+    return k;
+}
+
+TEST(forcing_leaves_an_operation_only_the_kernels_named_for_it)
+{
+    error err;
+    assert_ptr_equal(choice_when_forced("mlp=test/many", 1, &err), &many);
+    assert_ptr_equal(choice_when_forced("test/middle", 1, &err), &middle);
+    assert_ptr_equal(choice_when_forced("test", 1, &err), &few);
+    assert_ptr_equal(choice_when_forced("mlp=test/many,test", 1, &err), &many);
+    assert_ptr_equal(choice_when_forced("mlp=test/many,mlp=test/few", 1, &err), &few);
+    assert_ptr_equal(choice_when_forced("mlp=test/many,mlp=test/few", FEW_ROWS + 1, &err), &many);
+}
+
+TEST(a_forced_kernel_that_does_not_fit_fails_the_plan_with_its_reason)
+{
+    error err;
+    dispatcher *d = made_up_dispatcher(DTYPE_BF16);
+    assert_false(dispatcher_force(d, "mlp=test/few,fill=test/few", &err));
+    assert_non_null(strstr(err.message, "no kernel or tier 'test/few'; it has test/fill"));
+    succeed(plan(d, MAX_ROWS, &err), &err);
+    succeed(dispatcher_force(d, "mlp=test/few", &err), &err);
+    assert_false(plan(d, MAX_ROWS, &err));
+    assert_non_null(strstr(err.message, "no forced kernel"));
+    assert_non_null(strstr(err.message, "(test/few: too many rows)"));
+    dispatcher_free(d);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -196,6 +231,8 @@ int main(void)
         RIGGED(a_plan_without_a_kernel_fails_with_every_reason),
         RIGGED(planning_runs_nothing_and_finds_where_kernels_change),
         RIGGED(more_scratch_than_was_planned_ends_the_process),
+        RIGGED(forcing_leaves_an_operation_only_the_kernels_named_for_it),
+        RIGGED(a_forced_kernel_that_does_not_fit_fails_the_plan_with_its_reason),
         RIGGED(fill_needs_no_plan),
         RIGGED(each_profile_sums_its_own_calls_by_kernel),
     };
