@@ -46,15 +46,19 @@ find_static(EVENT_EXTRA event_extra)
 find_static(JSON_C json-c)
 find_static(PCRE2 pcre2-8)
 find_static(UTF8PROC utf8proc)
+find_static(YAML yaml)
+find_static(CRYPTO crypto)
+find_path(CURL_HEADERS curl/curl.h REQUIRED) # the library itself is opened on first use
 execute_process(COMMAND ${CMAKE_C_COMPILER} -print-file-name=libgomp.a OUTPUT_VARIABLE GOMP
                 OUTPUT_STRIP_TRAILING_WHITESPACE)
 
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS src/*.c)
 list(FILTER host_sources EXCLUDE REGEX "/src/cli/main\\.c$|/src/ops/gpu/")
 add_library(glim_host OBJECT ${host_sources})
+target_include_directories(glim_host SYSTEM PRIVATE ${CURL_HEADERS})
 target_compile_options(glim_host PRIVATE -fopenmp)
 target_link_libraries(glim_host PUBLIC ${EVENT_EXTRA} ${EVENT_CORE} ${JSON_C} ${PCRE2}
-                                       ${UTF8PROC} ${GOMP} m dl pthread)
+                                       ${UTF8PROC} ${YAML} ${CRYPTO} ${GOMP} m dl pthread)
 
 # The commit is looked up now, for tools that read the sources without building, and again at each build.
 set(commit_header ${CMAKE_BINARY_DIR}/generated/commit.h)

@@ -26,7 +26,8 @@ need_packages() {
 }
 
 need_build_tools() {
-    need_packages build-essential cmake ninja-build libevent-dev libjson-c-dev libpcre2-dev libutf8proc-dev "$@"
+    need_packages build-essential cmake ninja-build libevent-dev libjson-c-dev libpcre2-dev libutf8proc-dev \
+        libcurl4-openssl-dev libssl-dev libyaml-dev "$@"
 }
 
 need_test_tools() {

@@ -1,14 +1,9 @@
 /* Finds a folder's shards, and joins their tensors into one sorted list. */
 #include "weights/checkpoint.h"
 
-#include "base/json.h"
-
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
-
-#define INDEX_FILE "model.safetensors.index.json"
-#define SINGLE_FILE "model.safetensors"
 
 static const char *file_name(const shard *s)
 {
@@ -28,26 +23,54 @@ static bool add_shard(checkpoint *c, const char *folder, const char *name, error
     return true;
 }
 
-static bool has_shard(const checkpoint *c, const char *name)
+/* The index's map from tensors to files, which the caller releases. */
+static json_object *read_weight_map(const char *folder, error *err)
 {
-    for (size_t i = c->n_shards; i-- > 0;) /* neighbours in an index mostly share the latest */
-        if (strcmp(file_name(c->shards[i]), name) == 0)
+    buffer path = {0};
+    buffer_printf(&path, "%s/" CHECKPOINT_INDEX_FILE, folder);
+    json_object *index = json_read_file(path.data, err), *weight_map = NULL;
+    if (index &&
+        !(json_require(index, "weight_map", err) && json_get_object(index, "weight_map", &weight_map, err)))
+        error_prefix(err, "%s", path.data);
+    json_object_get(weight_map);
+    json_object_put(index);
+    buffer_free(&path);
+    return weight_map;
+}
+
+static bool has_name(const json_object *names, const char *name)
+{
+    for (size_t i = json_object_array_length(names); i-- > 0;) /* neighbours mostly share the latest */
+        if (json_is_text(json_object_array_get_idx(names, i), name))
             return true;
     return false;
 }
 
-static bool add_listed_shards(checkpoint *c, const char *folder, json_object *weight_map, error *err)
+static json_object *list_shards(const char *folder, json_object *weight_map, error *err)
 {
+    json_object *names = json_object_new_array();
     json_object_object_foreach(weight_map, tensor, file)
     {
         span name = json_span(file);
-        if (name.length == 0 || strcspn(name.data, "/") != name.length)
-            return fail(err, "%s/" INDEX_FILE ": tensor %s must map to the name of a file in that folder",
-                        folder, tensor);
-        if (!has_shard(c, name.data) && !add_shard(c, folder, name.data, err))
-            return false;
+        if (name.length == 0 || strcspn(name.data, "/") != name.length ||
+            strspn(name.data, ".") == name.length) {
+            fail(err, "%s/" CHECKPOINT_INDEX_FILE ": tensor %s must map to the name of a file in that folder",
+                 folder, tensor);
+            json_object_put(names);
+            return NULL;
+        }
+        if (!has_name(names, name.data))
+            json_object_array_add(names, json_object_get(file));
     }
-    return true;
+    return names;
+}
+
+json_object *checkpoint_list_shards(const char *folder, error *err)
+{
+    json_object *weight_map = read_weight_map(folder, err);
+    json_object *names = weight_map ? list_shards(folder, weight_map, err) : NULL;
+    json_object_put(weight_map);
+    return names;
 }
 
 static int compare_names(const void *left, const void *right)
@@ -81,24 +104,22 @@ static bool check_listed_tensors(const checkpoint *c, const char *folder, json_o
     {
         ptrdiff_t place = checkpoint_find(c, tensor);
         if (place < 0 || !json_is_text(file, file_name(c->tensors[place]->shard)))
-            return fail(err, "%s/%s: missing tensor %s, which " INDEX_FILE " puts there", folder,
+            return fail(err, "%s/%s: missing tensor %s, which " CHECKPOINT_INDEX_FILE " puts there", folder,
                         json_span(file).data, tensor);
     }
     return true;
 }
 
-static bool open_sharded(checkpoint *c, const char *folder, const char *index_path, error *err)
+static bool open_sharded(checkpoint *c, const char *folder, error *err)
 {
-    json_object *index = json_read_file(index_path, err), *weight_map = NULL;
-    if (!index)
-        return false;
-    bool ok =
-        json_require(index, "weight_map", err) && json_get_object(index, "weight_map", &weight_map, err);
-    if (!ok)
-        error_prefix(err, "%s", index_path);
-    ok = ok && add_listed_shards(c, folder, weight_map, err) && list_tensors(c, err) &&
-         check_listed_tensors(c, folder, weight_map, err);
-    json_object_put(index);
+    json_object *weight_map = read_weight_map(folder, err);
+    json_object *names = weight_map ? list_shards(folder, weight_map, err) : NULL;
+    bool ok = names != NULL;
+    for (size_t i = 0; ok && i < json_object_array_length(names); i++)
+        ok = add_shard(c, folder, json_span(json_object_array_get_idx(names, i)).data, err);
+    ok = ok && list_tensors(c, err) && check_listed_tensors(c, folder, weight_map, err);
+    json_object_put(names);
+    json_object_put(weight_map);
     return ok;
 }
 
@@ -106,15 +127,16 @@ checkpoint *checkpoint_open(const char *folder, error *err)
 {
     checkpoint *c = xcalloc(1, sizeof *c);
     buffer index = {0}, single = {0};
-    buffer_printf(&index, "%s/" INDEX_FILE, folder);
-    buffer_printf(&single, "%s/" SINGLE_FILE, folder);
+    buffer_printf(&index, "%s/" CHECKPOINT_INDEX_FILE, folder);
+    buffer_printf(&single, "%s/" CHECKPOINT_SINGLE_FILE, folder);
     bool ok;
     if (access(single.data, F_OK) == 0) /* transformers prefers it too */
-        ok = add_shard(c, folder, SINGLE_FILE, err) && list_tensors(c, err);
+        ok = add_shard(c, folder, CHECKPOINT_SINGLE_FILE, err) && list_tensors(c, err);
     else if (access(index.data, F_OK) == 0)
-        ok = open_sharded(c, folder, index.data, err);
+        ok = open_sharded(c, folder, err);
     else
-        ok = fail(err, "%s has no weights: neither " SINGLE_FILE " nor " INDEX_FILE, folder);
+        ok = fail(err, "%s has no weights: neither " CHECKPOINT_SINGLE_FILE " nor " CHECKPOINT_INDEX_FILE,
+                  folder);
     buffer_free(&index);
     buffer_free(&single);
     if (!ok) {

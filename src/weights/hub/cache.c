@@ -1,0 +1,161 @@
+/* The cache's folders, links and locks. Other processes share them, so every entry appears at once. */
+#include "base/common.h"
+#include "base/log.h"
+#include "weights/hub/repository.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+int64_t file_size(const char *format, ...)
+{
+    char path[PATH_MAX];
+    va_list args;
+    va_start(args, format);
+    int length = vsnprintf(path, sizeof path, format, args);
+    va_end(args);
+    struct stat status;
+    return length < PATH_MAX && stat(path, &status) == 0 && S_ISREG(status.st_mode) ? status.st_size : -1;
+}
+
+/* Makes each folder that a slash ends. */
+static bool make_folders(buffer *path, error *err)
+{
+    bool ok = true;
+    for (char *slash = path->data; ok && (slash = strchr(slash + 1, '/')); *slash = '/') {
+        *slash = '\0';
+        ok = mkdir(path->data, 0777) == 0 || errno == EEXIST ||
+             fail(err, "cannot make %s: %s", path->data, strerror(errno));
+    }
+    return ok;
+}
+
+bool cache_make_folders(const repository *r, error *err)
+{
+    const char *const folders[][2] = {
+        {r->folder.data, "/blobs/"}, {r->snapshot.data, "/"}, {r->locks.data, "/"}};
+    bool ok = true;
+    for (size_t i = 0; ok && i < COUNT_OF(folders); i++) {
+        buffer path = {0};
+        buffer_printf(&path, "%s%s", folders[i][0], folders[i][1]);
+        ok = make_folders(&path, err);
+        buffer_free(&path);
+    }
+    return ok;
+}
+
+/* Where an entry is made before it takes its name: among the blobs, where readers of the cache don't look. */
+static void name_draft(buffer *path, const repository *r)
+{
+    buffer_printf(path, "%s/blobs/draft-%d.incomplete", r->folder.data, (int)gettid());
+    unlink(path->data);
+}
+
+/* ---- Revisions ---- */
+
+static bool read_reference(const repository *r, buffer *commit, error *err)
+{
+    buffer path = {0};
+    buffer_printf(&path, "%s/refs/%s", r->folder.data, r->revision);
+    bool ok = buffer_read_file(commit, path.data, 2 * COMMIT_DIGITS, err);
+    buffer_truncate(commit, strcspn(buffer_span(commit).data, "\n"));
+    buffer_free(&path);
+    return ok;
+}
+
+bool cache_read_revision(repository *r, error *err)
+{
+    if (is_hex(span_of(r->revision), COMMIT_DIGITS))
+        return repository_set_commit(r, span_of(r->revision), err);
+    buffer commit = {0};
+    bool ok = read_reference(r, &commit, err) && repository_set_commit(r, buffer_span(&commit), err);
+    buffer_free(&commit);
+    return ok;
+}
+
+static bool write_reference(const repository *r, error *err)
+{
+    buffer path = {0}, draft = {0};
+    buffer_printf(&path, "%s/refs/%s", r->folder.data, r->revision);
+    name_draft(&draft, r);
+    bool ok = make_folders(&path, err);
+    if (ok) {
+        int file = open(draft.data, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+        ok = (file >= 0 && write(file, r->commit, COMMIT_DIGITS) == COMMIT_DIGITS && fsync(file) == 0 &&
+              rename(draft.data, path.data) == 0) ||
+             fail(err, "cannot write %s: %s", path.data, strerror(errno));
+        if (file >= 0)
+            close(file);
+    }
+    buffer_free(&path);
+    buffer_free(&draft);
+    return ok;
+}
+
+bool cache_write_revision(const repository *r, error *err)
+{
+    /* An up-to-date cache is left alone, so that it may be read-only. */
+    buffer known = {0};
+    bool is_known = strcmp(r->revision, r->commit) == 0 ||
+                    (read_reference(r, &known, err) && span_equal(buffer_span(&known), span_of(r->commit)));
+    buffer_free(&known);
+    return is_known || write_reference(r, err);
+}
+
+/* ---- Files ---- */
+
+static bool is_same_file(int descriptor, const char *path)
+{
+    struct stat held, named;
+    return fstat(descriptor, &held) == 0 && stat(path, &named) == 0 && held.st_ino == named.st_ino;
+}
+
+static int take_lock(const char *path, const char *name, error *err)
+{
+    for (;;) {
+        int lock = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+        bool is_held = lock >= 0 && flock(lock, LOCK_EX | LOCK_NB) == 0;
+        if (!is_held && lock >= 0 && errno == EWOULDBLOCK) {
+            log_info("waiting for another download of %s", name);
+            is_held = flock(lock, LOCK_EX) == 0;
+        }
+        if (!is_held)
+            fail(err, "cannot lock %s: %s", path, strerror(errno));
+        /* huggingface_hub deletes a lock's file as it lets go. */
+        else if (is_same_file(lock, path))
+            return lock;
+        if (lock >= 0)
+            close(lock);
+        if (!is_held)
+            return -1;
+    }
+}
+
+int cache_lock(const repository *r, const hub_file *file, error *err)
+{
+    buffer path = {0};
+    buffer_printf(&path, "%s/%s.lock", r->locks.data, file->digest);
+    int lock = take_lock(path.data, file->name, err);
+    buffer_free(&path);
+    return lock;
+}
+
+bool cache_link(const repository *r, const hub_file *file, error *err)
+{
+    buffer target = {0}, path = {0}, draft = {0};
+    buffer_printf(&target, "../../blobs/%s", file->digest);
+    buffer_printf(&path, "%s/%s", r->snapshot.data, file->name);
+    name_draft(&draft, r);
+    bool ok = (symlink(target.data, draft.data) == 0 && rename(draft.data, path.data) == 0) ||
+              fail(err, "cannot link %s: %s", path.data, strerror(errno));
+    buffer_free(&target);
+    buffer_free(&path);
+    buffer_free(&draft);
+    return ok;
+}
