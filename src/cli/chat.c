@@ -157,7 +157,7 @@ static bool converse(const settings *s, const local_model *m, conversation *c, e
 bool run_chat(const settings *s, error *err)
 {
     local_model m;
-    if (!local_model_open(&m, &s->engine, err))
+    if (!local_model_open(&m, s, err))
         return false;
     sem_init(&news, 0, 0);
     conversation c = conversation_new();

@@ -30,17 +30,38 @@ static int run_command(const command *c, word_list arguments)
 {
     settings s;
     error err;
-    if (!options_parse(c, arguments, &s, &err)) {
-        log_error("%s", err.message);
-        return EXIT_USAGE;
-    }
-    if (s.help) {
+    int status = EXIT_SUCCESS;
+    if (!options_parse(c, arguments, &s, &err))
+        status = EXIT_USAGE;
+    else if (s.help)
         options_print_help(c, stdout);
-    } else if (!c->run(&s, &err)) {
+    else if (!c->run(&s, &err))
+        status = EXIT_FAILURE;
+    if (status != EXIT_SUCCESS)
         log_error("%s", err.message);
-        return EXIT_FAILURE;
+    settings_free(&s);
+    return status;
+}
+
+static void set_log_level(void)
+{
+    static const struct {
+        const char *name;
+        log_level level;
+    } levels[] = {
+        {"DEBUG", LOG_LEVEL_INFO},   {"INFO", LOG_LEVEL_INFO},   {"WARNING", LOG_LEVEL_WARNING},
+        {"WARN", LOG_LEVEL_WARNING}, {"ERROR", LOG_LEVEL_ERROR}, {"CRITICAL", LOG_LEVEL_ERROR},
+    };
+    const char *name = getenv("VLLM_LOGGING_LEVEL");
+    if (!name || !*name)
+        return;
+    for (size_t i = 0; i < COUNT_OF(levels); i++) {
+        if (strcasecmp(name, levels[i].name) == 0) {
+            log_set_level(levels[i].level);
+            return;
+        }
     }
-    return EXIT_SUCCESS;
+    log_warning("VLLM_LOGGING_LEVEL is ignored, since '%s' is not a level such as INFO or WARNING", name);
 }
 
 int main(int argc, char **argv)
@@ -49,6 +70,7 @@ int main(int argc, char **argv)
         print_overview(stderr);
         return EXIT_USAGE;
     }
+    set_log_level();
     const char *name = argv[1];
     if (strcmp(name, "--help") == 0 || strcmp(name, "-h") == 0) {
         print_overview(stdout);

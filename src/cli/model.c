@@ -1,20 +1,69 @@
 #include "cli/model.h"
 
-bool local_model_open(local_model *m, const glim_options *options, error *err)
+#include "base/common.h"
+#include "base/log.h"
+#include "model/config.h"
+#include "weights/hub.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+typedef struct {
+    local_model *model;
+    const settings *settings;
+} opening;
+
+/* Comes before the weights, so that a fault in a small file does not wait for them. */
+static bool read_small_files(void *user, const char *folder, error *err)
+{
+    const opening *o = user;
+    model_config config;
+    if (!config_read(&config, folder, err))
+        return false;
+    if (o->settings->engine.skip_tokenizer)
+        return true;
+    o->model->template = chat_template_open(folder, err);
+    return o->model->template != NULL;
+}
+
+/* Returns the checkpoint's folder, which the caller frees, or null. */
+static char *prepare_folder(local_model *m, const settings *s, error *err)
+{
+    opening o = {m, s};
+    const char *name = s->engine.model;
+    if (access(name, F_OK) == 0 || !hub_is_id(name)) {
+        if (s->revision)
+            log_warning("--revision has no effect, since %s is a folder and not a Hub id", name);
+        return read_small_files(&o, name, err) ? xstrdup(name) : NULL;
+    }
+    hub_request request = {
+        .id = name,
+        .revision = s->revision,
+        .cache = s->download_folder,
+        .needs_tokenizer = !s->engine.skip_tokenizer,
+        .needs_weights = s->engine.load_format != GLIM_LOAD_DUMMY,
+        .vet = read_small_files,
+        .user = &o,
+    };
+    return hub_fetch(&request, err);
+}
+
+bool local_model_open(local_model *m, const settings *s, error *err)
 {
     *m = (local_model){0};
-    /* First, so that a fault in it does not wait for minutes of weights. */
-    if (!options->skip_tokenizer) {
-        m->template = chat_template_open(options->model, err);
-        if (!m->template)
-            return false;
+    char *folder = prepare_folder(m, s, err);
+    if (folder) {
+        glim_options options = s->engine;
+        options.model = folder;
+        glim_error cause;
+        m->engine = glim_open(&options, &cause);
+        if (!m->engine)
+            fail(err, "%s", cause.message);
     }
-    glim_error cause;
-    m->engine = glim_open(options, &cause);
-    if (m->engine)
-        return true;
-    local_model_close(m);
-    return fail(err, "%s", cause.message);
+    free(folder);
+    if (!m->engine)
+        local_model_close(m);
+    return m->engine != NULL;
 }
 
 void local_model_close(local_model *m)

@@ -1,8 +1,8 @@
-/* The engine and the chat template of the checkpoint that the command line names. */
+/* The engine and the chat template of the checkpoint that the command line names, by folder or Hub id. */
 #pragma once
 
 #include "chat/template.h"
-#include "glim.h"
+#include "cli/options.h"
 
 typedef struct {
     glim_engine *engine;
@@ -10,5 +10,5 @@ typedef struct {
 } local_model;
 
 /* Leaves nothing to close on failure. */
-bool local_model_open(local_model *m, const glim_options *options, error *err);
+bool local_model_open(local_model *m, const settings *s, error *err);
 void local_model_close(local_model *m);

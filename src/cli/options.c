@@ -1,294 +1,217 @@
-/* Parses arguments against the table of options, and prints its help. */
+/* Gathers what the command line, the config file and the environment say of each option, and applies the
+ * first of them that says anything. */
 #include "cli/options.h"
 
-#include "base/buffer.h"
 #include "base/common.h"
 #include "base/log.h"
-#include "cli/option_table.h"
+#include "cli/options/config_file.h"
+#include "cli/options/objects.h"
+#include "cli/options/values.h"
 
-#include <ctype.h>
-#include <errno.h>
-#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_NAME_BYTES = 64, MAX_SUGGESTION_DISTANCE = 3 };
-
-/* ---- Values ---- */
-
-static bool parse_choice(const char *choices, const char *text, int *index)
-{
-    for (*index = 0; *choices; ++*index) {
-        span choice = {choices, strcspn(choices, "|")};
-        if (span_equal(choice, span_of(text)))
-            return true;
-        choices += choice.length + (choices[choice.length] == '|');
-    }
-    return false;
-}
-
-static bool parse_size(const char *text, double *size)
-{
-    static const char suffixes[] = "kKmMgG";
-    static const double scales[] = {1e3, 0x1p10, 1e6, 0x1p20, 1e9, 0x1p30};
-    char *end;
-    *size = strtod(text, &end);
-    if (end == text || end != text + strspn(text, "0123456789."))
-        return false;
-    if (*end) {
-        const char *suffix = strchr(suffixes, *end);
-        if (!suffix || end[1])
-            return false;
-        *size *= scales[suffix - suffixes];
-    }
-    /* 25.6k is whole, though its product in binary is not quite. */
-    bool is_whole = fabs(*size - round(*size)) < 1e-6;
-    *size = round(*size);
-    return is_whole;
-}
-
-static bool set_size(const option *o, const char *text, int32_t *field, error *err)
-{
-    bool takes_auto = o->kind == OPTION_SIZE_OR_AUTO;
-    double size = 0;
-    if (!(takes_auto && (strcmp(text, "auto") == 0 || strcmp(text, "-1") == 0)) &&
-        !(parse_size(text, &size) && size >= o->min && size <= o->max))
-        return fail(err, "--%s takes %sa whole number from %.0f to %.0f, not '%s'", o->name,
-                    takes_auto ? "auto or " : "", o->min, o->max, text);
-    *field = (int32_t)size;
-    return true;
-}
-
-static bool set_real(const option *o, const char *text, double *field, error *err)
-{
-    char *end;
-    *field = strtod(text, &end);
-    return (end != text && !*end && *field >= o->min && *field <= o->max) ||
-           fail(err, "--%s takes a number from %g to %g, not '%s'", o->name, o->min, o->max, text);
-}
-
-static bool set_seed(const option *o, const char *text, uint64_t *field, error *err)
-{
-    char *end;
-    errno = 0;
-    *field = strtoull(text, &end, 10);
-    return (isdigit((unsigned char)*text) && !*end && errno == 0) ||
-           fail(err, "--%s takes a whole number from 0 to 2^64 - 1, not '%s'", o->name, text);
-}
-
-static void *field_of(const option *o, settings *s)
-{
-    return (char *)s + o->offset;
-}
-
-/* For the kinds that take exactly one word. */
-static bool set_value(const option *o, const char *text, settings *s, error *err)
-{
-    void *field = field_of(o, s);
-    switch (o->kind) {
-    case OPTION_TEXT:
-        *(const char **)field = text;
-        return true;
-    case OPTION_CHOICE:
-        return parse_choice(o->value, text, field) ||
-               fail(err, "--%s takes %s, not '%s'", o->name, o->value, text);
-    case OPTION_SIZE:
-    case OPTION_SIZE_OR_AUTO:
-        return set_size(o, text, field, err);
-    case OPTION_REAL:
-        return set_real(o, text, field, err);
-    case OPTION_SEED:
-        return set_seed(o, text, field, err);
-    default:
-        die("--%s takes no single value", o->name);
-    }
-}
-
-static void set_defaults(settings *s)
-{
-    *s = (settings){0};
-    for (const option *o = option_table; o < option_table + option_count; o++) {
-        error err;
-        if (o->fallback && !set_value(o, o->fallback, s, &err))
-            die("bad default: %s", err.message);
-        if (!o->fallback && o->kind == OPTION_REAL)
-            *(double *)field_of(o, s) = NAN;
-    }
-}
-
-/* ---- Names ---- */
-
-static const option *find_exact(const command *c, const char *name)
-{
-    for (const option *o = option_table; o < option_table + option_count; o++)
-        if ((o->commands & c->id) && strcmp(o->name, name) == 0)
-            return o;
-    return NULL;
-}
-
-/* Levenshtein's distance. `b` is shorter than MAX_NAME_BYTES. */
-static size_t edit_distance(const char *a, const char *b)
-{
-    size_t row[MAX_NAME_BYTES], n = strlen(b);
-    for (size_t j = 0; j <= n; j++)
-        row[j] = j;
-    for (; *a; a++) {
-        size_t diagonal = row[0]++;
-        for (size_t j = 1; j <= n; j++) {
-            size_t best = MIN(diagonal + (*a != b[j - 1]), 1 + MIN(row[j], row[j - 1]));
-            diagonal = row[j];
-            row[j] = best;
-        }
-    }
-    return row[n];
-}
-
-static bool refuse_unknown(const command *c, const char *name, error *err)
-{
-    const option *nearest = NULL;
-    size_t least = MIN(MAX_SUGGESTION_DISTANCE, strlen(name) / 2) + 1;
-    for (const option *o = option_table; o < option_table + option_count; o++) {
-        size_t distance = edit_distance(o->name, name);
-        if ((o->commands & c->id) && distance < least) {
-            least = distance;
-            nearest = o;
-        }
-    }
-    if (nearest)
-        return fail(err, "unknown option --%s; did you mean --%s?", name, nearest->name);
-    return fail(err, "unknown option --%s; `glim %s --help` lists the options", name, c->name);
-}
-
-/* The option with this name, or the only one whose name starts so. */
-static const option *find_option(const command *c, const char *name, error *err)
-{
-    const option *found = find_exact(c, name);
-    if (found)
-        return found;
-    size_t n_found = 0;
-    buffer names = {0};
-    for (const option *o = option_table; o < option_table + option_count; o++) {
-        if ((o->commands & c->id) && *name && strncmp(o->name, name, strlen(name)) == 0) {
-            buffer_printf(&names, "%s--%s", n_found++ ? ", " : "", o->name);
-            found = o;
-        }
-    }
-    if (n_found == 0)
-        refuse_unknown(c, name, err);
-    else if (n_found > 1)
-        fail(err, "--%s could be any of %s", name, names.data);
-    buffer_free(&names);
-    return n_found == 1 ? found : NULL;
-}
-
-/* ---- Arguments ---- */
+/* What one source says of one option. */
+typedef struct {
+    word_list words;     /* none if it is absent */
+    json_object *dotted; /* what its dotted keys make, which replaces the words */
+} mention;
 
 typedef struct {
     const command *command;
     settings *settings;
-    const char **next, **end;
-    bool *is_given; /* for each row of the table */
-} parser;
+    mention *mentions; /* for each row of the table */
+} source;
 
-static bool next_is_value(const parser *p)
+/* An option's name as it was written. */
+typedef struct {
+    const option *option;
+    bool is_negated;
+    span path; /* what follows the first dot; its data is null if there is none */
+} key;
+
+static bool is_given(const mention *m)
 {
-    return p->next < p->end && strncmp(*p->next, "--", 2) != 0;
+    return m->words.count > 0 || m->dotted;
 }
 
-static void note_given(parser *p, const option *o)
+static mention *mention_of(const source *from, const option *o)
 {
-    if (p->is_given[o - option_table])
-        log_warning("--%s is given more than once; the last one counts", o->name);
-    p->is_given[o - option_table] = true;
+    return &from->mentions[o - option_table];
 }
 
-static bool take_values(parser *p, const option *o, const char *attached, error *err)
+static word_list switch_word(bool is_on)
 {
-    if (attached)
-        *--p->next = attached;
-    else if (!next_is_value(p))
-        return fail(err, "--%s needs a value: %s", o->name, o->value);
-    const char **first = p->next++;
-    if (o->kind != OPTION_WORDS)
-        return set_value(o, *first, p->settings, err);
-    while (!attached && next_is_value(p) && **p->next != '-')
-        p->next++;
-    *(word_list *)field_of(o, p->settings) = (word_list){first, (size_t)(p->next - first)};
+    static const char *words[] = {"false", "true"};
+    return (word_list){&words[is_on], 1};
+}
+
+static bool read_key(const command *c, span text, bool is_alias, key *k, error *err)
+{
+    const char *dot = memchr(text.data, '.', text.length);
+    span name = {text.data, dot ? (size_t)(dot - text.data) : text.length};
+    *k = (key){.path = {dot ? dot + 1 : NULL, dot ? text.length - name.length - 1 : 0}};
+    k->option = is_alias ? option_find_alias(c, name, err) : option_find(c, name, &k->is_negated, err);
+    return k->option && (!dot || k->option->kind == OPTION_OBJECT ||
+                         fail(err, "--%s takes no dotted keys", k->option->name));
+}
+
+static bool note(source *from, const key *k, word_list words, error *err)
+{
+    mention *m = mention_of(from, k->option);
+    if (!k->path.data) {
+        if (m->words.count > 0)
+            log_warning("--%s is given more than once; the last one counts", k->option->name);
+        m->words = words;
+        return true;
+    }
+    if (!m->dotted)
+        m->dotted = json_object_new_object();
+    for (size_t i = 0; i < words.count; i++)
+        if (!object_set_path(m->dotted, k->path, words.words[i], err))
+            return error_prefix(err, "--%s", k->option->name);
     return true;
 }
 
-static bool take_operand(parser *p, error *err)
+/* ---- The command line ---- */
+
+static bool starts_with_value(word_list rest)
 {
-    const option *o = find_exact(p->command, p->command->operand);
-    if (p->is_given[o - option_table])
-        return fail(err, "unexpected argument '%s': %s is already given", *p->next, o->value);
-    note_given(p, o);
-    return take_values(p, o, NULL, err);
+    return rest.count > 0 && strncmp(*rest.words, "--", 2) != 0;
 }
 
-static bool take_option(parser *p, error *err)
+/* Takes the first word, and if `takes_many` those after it up to the next option. */
+static word_list take_words(word_list *rest, bool takes_many)
 {
-    const char *word = *p->next++;
-    if (strcmp(word, "-h") == 0)
-        word = "--help";
-    if (word[1] != '-')
-        return fail(err, "unknown option %s; `glim %s --help` lists the options", word, p->command->name);
-    size_t length = strcspn(word, "=");
-    const char *attached = word[length] ? word + length + 1 : NULL;
-    char name[MAX_NAME_BYTES];
-    snprintf(name, sizeof name, "%.*s", (int)MIN(length - 2, sizeof name), word + 2);
-    for (char *underscore; (underscore = strchr(name, '_'));)
-        *underscore = '-';
+    word_list taken = {rest->words, 1};
+    while (takes_many && taken.count < rest->count && *rest->words[taken.count] != '-')
+        taken.count++;
+    *rest = (word_list){rest->words + taken.count, rest->count - taken.count};
+    return taken;
+}
 
-    const option *o = strncmp(name, "no-", 3) == 0 ? find_exact(p->command, name + 3) : NULL;
-    bool is_negated = o && o->kind == OPTION_SWITCH;
-    if (!is_negated)
-        o = find_option(p->command, name, err);
-    if (!o)
+static bool take_operand(source *from, word_list *rest, error *err)
+{
+    key k = {.option = option_named(from->command, from->command->operand)};
+    if (is_given(mention_of(from, k.option)))
+        return fail(err, "unexpected argument '%s': %s is already given", *rest->words, k.option->value);
+    return note(from, &k, take_words(rest, option_takes_many(k.option)), err);
+}
+
+static bool take_option(source *from, word_list *rest, error *err)
+{
+    word_list own = take_words(rest, false);
+    bool is_alias = own.words[0][1] != '-';
+    const char *name = own.words[0] + (is_alias ? 1 : 2);
+    size_t length = strcspn(name, "=");
+    bool has_attached_value = name[length] == '=';
+    key k;
+    if (!read_key(from->command, (span){name, length}, is_alias, &k, err))
         return false;
-    note_given(p, o);
-    if (o->kind != OPTION_SWITCH)
-        return take_values(p, o, attached, err);
-    *(bool *)field_of(o, p->settings) = !is_negated;
-    return !attached || fail(err, "--%s takes no value", o->name);
+    const option *o = k.option;
+    if (option_is_switch(o))
+        return has_attached_value ? fail(err, "--%s takes no value", o->name)
+                                  : note(from, &k, switch_word(!k.is_negated), err);
+    if (has_attached_value) {
+        own.words[0] = name + length + 1;
+        return note(from, &k, own, err);
+    }
+    return starts_with_value(*rest) ? note(from, &k, take_words(rest, option_takes_many(o)), err)
+                                    : fail(err, "--%s needs a value: %s", o->name, o->value);
+}
+
+static bool read_arguments(source *from, word_list rest, error *err)
+{
+    while (rest.count > 0)
+        if (!(**rest.words == '-' ? take_option : take_operand)(from, &rest, err))
+            return false;
+    return true;
+}
+
+/* ---- The config file ---- */
+
+static bool take_entry(void *user, const char *name, word_list words, error *err)
+{
+    source *from = user;
+    key k;
+    if (!read_key(from->command, span_of(name), false, &k, err))
+        return false;
+    if (k.option == option_named(from->command, "config"))
+        return fail(err, "one config file cannot name another");
+    if (k.path.data && words.count > 1 && name[strlen(name) - 1] != '+')
+        return fail(err, "a list for a dotted key needs a '+' after the key");
+    bool is_on;
+    if (k.is_negated && words.count == 1 && parse_switch(*words.words, &is_on))
+        words = switch_word(!is_on);
+    return note(from, &k, words, err);
+}
+
+static bool read_config_file(const source *line, source *file, error *err)
+{
+    word_list path = mention_of(line, option_named(line->command, "config"))->words;
+    return path.count == 0 || config_file_read(*path.words, file->settings, take_entry, file, err);
+}
+
+/* ---- Settling ---- */
+
+/* None if no source speaks of the option. */
+static word_list choose_words(const option *o, const source *line, const source *file)
+{
+    const mention *m = is_given(mention_of(line, o)) ? mention_of(line, o) : mention_of(file, o);
+    if (m->dotted && m->words.count > 0)
+        log_warning("the dotted keys of --%s replace its whole value", o->name);
+    const char *text = m->dotted ? settings_own_json(line->settings, m->dotted) : NULL;
+    if (!is_given(m) && o->variable)
+        text = getenv(o->variable);
+    if (!text || !*text)
+        return m->words;
+    word_list words = settings_own_words(line->settings, 1);
+    words.words[0] = text;
+    return words;
+}
+
+static bool apply(const source *line, const source *file, error *err)
+{
+    const command *c = line->command;
+    buffer ignored = {0};
+    bool ok = true, has_selector = false;
+    for (const option *o = option_table; ok && o < option_table + option_count; o++) {
+        word_list words = o->commands & c->id ? choose_words(o, line, file) : (word_list){0};
+        if (words.count == 0)
+            continue;
+        ok = option_set(o, words, line->settings, err);
+        bool is_on = true;
+        if (option_is_switch(o))
+            parse_switch(*words.words, &is_on);
+        if (o->role == ROLE_IGNORED || o->role == ROLE_SELECTOR)
+            buffer_printf(&ignored, "%s--%s%s", ignored.length ? ", " : "", is_on ? "" : "no-", o->name);
+        has_selector |= o->role == ROLE_SELECTOR;
+    }
+    if (ok && ignored.length > 0)
+        log_warning("ignoring what only chooses vLLM's internals: %s%s", ignored.data,
+                    has_selector ? "; --kernels chooses glim's kernels" : "");
+    buffer_free(&ignored);
+    return ok;
+}
+
+static bool check_operand(const source *line, const source *file, error *err)
+{
+    const command *c = line->command;
+    const option *o = option_named(c, c->operand);
+    return !c->needs_operand || line->settings->help || is_given(mention_of(line, o)) ||
+           is_given(mention_of(file, o)) ||
+           fail(err, "%s is missing: glim %s %s [OPTION...]", o->value, c->name, o->value);
 }
 
 bool options_parse(const command *c, word_list arguments, settings *s, error *err)
 {
-    set_defaults(s);
-    parser p = {c, s, arguments.words, arguments.words + arguments.count,
-                xcalloc(option_count, sizeof(bool))};
-    bool ok = true;
-    while (ok && p.next < p.end)
-        ok = **p.next == '-' ? take_option(&p, err) : take_operand(&p, err);
-    const option *operand = find_exact(c, c->operand);
-    if (ok && c->needs_operand && !s->help && !p.is_given[operand - option_table])
-        ok = fail(err, "%s is missing: glim %s %s [OPTION...]", operand->value, c->name, operand->value);
-    free(p.is_given);
+    settings_set_defaults(s);
+    mention *mentions = xcalloc(2 * option_count, sizeof *mentions);
+    source line = {c, s, mentions}, file = {c, s, mentions + option_count};
+    bool ok = read_arguments(&line, arguments, err) && read_config_file(&line, &file, err) &&
+              apply(&line, &file, err) && check_operand(&line, &file, err);
+    for (size_t i = 0; i < 2 * option_count; i++)
+        json_object_put(mentions[i].dotted);
+    free(mentions);
     return ok;
-}
-
-/* ---- Help ---- */
-
-int options_print_synopsis(const command *c, FILE *out)
-{
-    const char *operand = find_exact(c, c->operand)->value;
-    return fprintf(out, c->needs_operand ? "glim %s %s" : "glim %s [%s]", c->name, operand);
-}
-
-void options_print_help(const command *c, FILE *out)
-{
-    fputs("Usage: ", out);
-    options_print_synopsis(c, out);
-    fprintf(out, " [OPTION...]\n\n%s.\n\n", c->summary);
-    for (const option *o = option_table; o < option_table + option_count; o++) {
-        if (!(o->commands & c->id))
-            continue;
-        fprintf(out, "  --%s", o->name);
-        if (o->value)
-            fprintf(out, " %s", o->value);
-        if (o->fallback)
-            fprintf(out, " (default: %s)", o->fallback);
-        fprintf(out, "\n      %s.\n", o->help);
-    }
 }

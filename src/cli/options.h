@@ -1,7 +1,7 @@
 /* The command line. One table of options yields parsing, defaults and help, in vLLM's spellings. */
 #pragma once
 
-#include "base/error.h"
+#include "base/json.h"
 #include "chat/options.h"
 #include "glim.h"
 #include "server/options.h"
@@ -11,10 +11,12 @@
 /* Bits, so that an option can name the commands that take it. */
 typedef enum { COMMAND_SERVE = 1, COMMAND_CHAT = 2, COMMAND_BENCH = 4 } command_id;
 
-/* What the options say. Its text is borrowed from the arguments. */
+/* What the options say. Its text is borrowed from the arguments, the environment and `owned`. */
 typedef struct {
     glim_options engine;
     chat_options chat;
+    const char *revision, *download_folder;
+    const char *config_file;
     bool help;
 
     const char *host;
@@ -26,6 +28,9 @@ typedef struct {
 
     word_list workloads;
     bool json;
+
+    void **owned;
+    size_t n_owned;
 } settings;
 
 typedef struct {
@@ -37,8 +42,10 @@ typedef struct {
     bool (*run)(const settings *s, error *err);
 } command;
 
-/* Reads the arguments that follow the command's name. In their array, `--a=v` is replaced by `v`. */
+/* Reads the arguments that follow the command's name, and the file that --config names. In their array,
+ * `--a=v` is replaced by `v`. Free the settings in either case. */
 bool options_parse(const command *c, word_list arguments, settings *s, error *err);
+void settings_free(settings *s);
 
 /* Prints "glim NAME OPERAND", and returns its width. */
 int options_print_synopsis(const command *c, FILE *out);

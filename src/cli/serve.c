@@ -8,7 +8,7 @@
 static bool load_and_serve(const settings *s, const listener *l, error *err)
 {
     local_model m;
-    if (!local_model_open(&m, &s->engine, err))
+    if (!local_model_open(&m, s, err))
         return false;
     word_list names = s->server.names;
     service offer = {

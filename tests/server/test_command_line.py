@@ -23,7 +23,7 @@ def test_version_and_overview(glim):
 def test_the_manual_has_every_option_of_the_help(glim, command):
     options = set(re.findall(r"^  (--[a-z-]+)", glim.run(command, "--help").stdout, re.MULTILINE))
     assert "--max-model-len" in options
-    assert options <= set(re.findall(r"--[a-z-]+", (ROOT / "docs/serving.md").read_text()))
+    assert options <= set(re.findall(r"--[a-z-]+", (ROOT / "docs/options.md").read_text()))
 
 
 def test_the_default_address(glim):
@@ -40,7 +40,6 @@ def test_the_default_address(glim):
         (["a", "--max-modle-len", "5"], "did you mean --max-model-len?"),
         (["a", "--" + "x" * 300], "unknown option"),
         (["a", "--"], "unknown option"),
-        (["a", "-tp", "2"], "unknown option -tp"),
         (["a", "--temperature", "0"], "unknown option --temperature"),
         (["a", "--max-num", "5"], "--max-num-seqs, --max-num-batched-tokens"),
         (["a", "--port"], "--port needs a value"),

@@ -1,0 +1,115 @@
+#include "cli/options/objects.h"
+
+#include "base/common.h"
+#include "base/log.h"
+#include "cli/options/values.h"
+
+#include <string.h>
+
+/* ---- Dotted keys ---- */
+
+static json_object *read_value(const char *text)
+{
+    json_object *value;
+    error not_json;
+    double size;
+    if (json_parse(span_of(text), &value, &not_json))
+        return value;
+    if (parse_size(text, &size) && size < 0x1p63)
+        return json_object_new_int64((int64_t)size);
+    return json_object_new_string(text);
+}
+
+/* The field of that name, which is replaced by an empty one unless it has the type. */
+static json_object *make_field(json_object *object, const char *key, json_type type)
+{
+    json_object *field = json_field(object, key);
+    if (!json_object_is_type(field, type)) {
+        field = type == json_type_array ? json_object_new_array() : json_object_new_object();
+        json_object_object_add(object, key, field);
+    }
+    return field;
+}
+
+static void append_items(json_object *array, const char *list)
+{
+    for (;; list++) {
+        size_t length = strcspn(list, ",");
+        json_object_array_add(array, json_object_new_string_len(list, (int)length));
+        list += length;
+        if (!*list)
+            return;
+    }
+}
+
+bool object_set_path(json_object *object, span path, const char *text, error *err)
+{
+    bool appends = path.length > 0 && path.data[path.length - 1] == '+';
+    buffer keys = {0};
+    buffer_printf(&keys, "%.*s", (int)(path.length - appends), path.data);
+    char *rest = keys.data, *key = strsep(&rest, ".");
+    for (int depth = 1; *key && rest && depth < JSON_MAX_DEPTH; depth++) {
+        object = make_field(object, key, json_type_object);
+        key = strsep(&rest, ".");
+    }
+    bool ok = *key && !rest;
+    if (ok && appends)
+        append_items(make_field(object, key, json_type_array), text);
+    else if (ok)
+        json_object_object_add(object, key, read_value(text));
+    buffer_free(&keys);
+    return ok || fail(err, "'%.*s' is not a path of keys", (int)path.length, path.data);
+}
+
+/* ---- --kv-transfer-config ---- */
+
+/* `known` ends in a null. */
+static bool check_keys(json_object *object, const char *const *known, error *err)
+{
+    json_object_object_foreach(object, key, value)
+    {
+        const char *const *match = known;
+        while (*match && strcmp(*match, key) != 0)
+            match++;
+        if (value && !*match)
+            return fail(err, "the key %s is not supported", key);
+    }
+    return true;
+}
+
+static bool check_text(const json_object *object, const char *key, const char *one, const char *other,
+                       error *err)
+{
+    const json_object *value = json_field(object, key);
+    if (!value || json_is_text(value, one) || (other && json_is_text(value, other)))
+        return true;
+    return fail(err, "%s must be %s%s%s", key, one, other ? " or " : "", other ? other : "");
+}
+
+static bool read_host_tier(json_object *extra, settings *s, error *err)
+{
+    static const char *const keys[] = {"cpu_bytes_to_use", "block_size", NULL};
+    if (json_field(extra, "block_size"))
+        log_warning("OffloadingConnector's block_size has no effect, since glim moves its own pages");
+    return json_require(extra, "cpu_bytes_to_use", err) && check_keys(extra, keys, err) &&
+           json_get_int(extra, "cpu_bytes_to_use", 1, INT64_MAX, &s->engine.host_cache_bytes, err);
+}
+
+bool read_transfer_config(json_object *config, settings *s, error *err)
+{
+    static const char *const keys[] = {"kv_connector", "kv_role", "kv_load_failure_policy",
+                                       "kv_connector_extra_config", NULL};
+    span connector = {0};
+    if (!json_require(config, "kv_connector", err) ||
+        !json_get_string(config, "kv_connector", &connector, err))
+        return false;
+    if (!span_equal(connector, span_of("OffloadingConnector")))
+        return fail(err, "%s is refused: of the connectors, only OffloadingConnector is built",
+                    connector.data);
+    /* The policy has nothing to decide: a prefix in host memory is whole, or it is a miss. */
+    json_object *extra = NULL;
+    return check_keys(config, keys, err) && check_text(config, "kv_role", "kv_both", NULL, err) &&
+           check_text(config, "kv_load_failure_policy", "recompute", "fail", err) &&
+           json_get_object(config, "kv_connector_extra_config", &extra, err) &&
+           (read_host_tier(extra, s, err) || error_prefix(err, "kv_connector_extra_config"));
+}

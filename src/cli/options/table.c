@@ -1,0 +1,155 @@
+/* Every option of every command, in the order that help lists them. */
+#include "cli/options/table.h"
+
+#include "base/common.h"
+#include "cli/options/objects.h"
+
+#define FIELD(member) offsetof(settings, member)
+#define IGNORED(option_name, its_kind, ...)                                                                  \
+    {                                                                                                        \
+        option_name, COMMAND_SERVE, its_kind, .role = ROLE_IGNORED, __VA_ARGS__                              \
+    }
+#define SELECTOR(option_name)                                                                                \
+    {                                                                                                        \
+        option_name, COMMAND_SERVE, OPTION_TEXT, .value = "NAME", .role = ROLE_SELECTOR                      \
+    }
+#define FIXED(option_name, its_kind, only_value, reason, ...)                                                \
+    {                                                                                                        \
+        option_name, COMMAND_SERVE, its_kind, .fallback = (only_value), .help = (reason),                    \
+                                              .role = ROLE_FIXED, __VA_ARGS__                                \
+    }
+
+enum {
+    MODEL_COMMANDS = COMMAND_SERVE | COMMAND_CHAT,
+    ENGINE_COMMANDS = MODEL_COMMANDS | COMMAND_BENCH,
+    ALL_COMMANDS = ENGINE_COMMANDS,
+};
+
+static const char one_device[] = "running on several GPUs or hosts is not built";
+static const char no_adapters[] = "LoRA adapters are not built";
+static const char no_tls[] = "TLS is not built; put a proxy in front";
+
+const option option_table[] = {
+    {"model", MODEL_COMMANDS, OPTION_TEXT, FIELD(engine.model), "MODEL",
+     .help = "The checkpoint's folder or Hub id, if it is not given as the first argument"},
+    {"revision", MODEL_COMMANDS, OPTION_TEXT, FIELD(revision), "REVISION",
+     .help = "A branch, tag or commit of a Hub id; by default, main"},
+    {"download-dir", MODEL_COMMANDS, OPTION_TEXT, FIELD(download_folder), "FOLDER",
+     .help = "The cache of Hub models, in place of the standard one"},
+
+    {"host", COMMAND_SERVE, OPTION_TEXT, FIELD(host), "ADDRESS", "127.0.0.1",
+     .help = "Where to listen; 0.0.0.0 or :: lets other machines in"},
+    {"port", COMMAND_SERVE, OPTION_SIZE, FIELD(port), "N", "8000", 0, 65535,
+     .help = "The port; 0 takes any free one"},
+    {"served-model-name", COMMAND_SERVE, OPTION_WORDS, FIELD(server.names), "NAME...",
+     .help = "The model's names in the API; by default, MODEL as it was typed"},
+    {"api-key", COMMAND_SERVE, OPTION_WORDS, FIELD(server.api_keys), "KEY...", .variable = "VLLM_API_KEY",
+     .help = "Requests must bring one of these; by default, VLLM_API_KEY if it is set"},
+    {"allowed-origins", COMMAND_SERVE, OPTION_JSON_WORDS, FIELD(server.allowed_origins), "ORIGIN...",
+     .help = "Web pages that may call the server, as words or a JSON array; by default, all"},
+    {"disable-uvicorn-access-log", COMMAND_SERVE, OPTION_SWITCH, FIELD(server.disable_access_log),
+     .help = "Do not log a line for each request"},
+    {"enable-prompt-tokens-details", COMMAND_SERVE, OPTION_SWITCH, FIELD(server.enable_prompt_tokens_details),
+     .help = "Tell of cached tokens in OpenAI's usage"},
+    {"enable-tokenizer-info-endpoint", COMMAND_SERVE, OPTION_SWITCH,
+     FIELD(server.enable_tokenizer_info_endpoint), .help = "Serve /tokenizer_info"},
+    {"skip-tokenizer-init", COMMAND_SERVE, OPTION_SWITCH, FIELD(engine.skip_tokenizer),
+     .help = "Read no tokenizer, and serve token ids only"},
+
+    {"chat-template", MODEL_COMMANDS, OPTION_TEXT, FIELD(chat.template), "TEMPLATE",
+     .help = "A file's path, or Jinja itself, in place of the checkpoint's template"},
+    {"default-chat-template-kwargs", MODEL_COMMANDS, OPTION_OBJECT, FIELD(chat.template_kwargs), "JSON",
+     .help = "Variables that the template gets unless a request sets them"},
+    {"chat-template-content-format", COMMAND_SERVE, OPTION_CHOICE, FIELD(chat.content_format),
+     "auto|string|openai", "auto",
+     .help = "string joins a message's text parts, and openai keeps them apart"},
+    {"reasoning-parser", COMMAND_SERVE, OPTION_TEXT, FIELD(chat.reasoning_parser), "NAME",
+     .help = "Splits reasoning from content: vLLM's name for it, or none; by default, the model's own"},
+    {"tool-call-parser", COMMAND_SERVE, OPTION_TEXT, FIELD(chat.tool_call_parser), "NAME",
+     .help = "Splits tool calls from content: vLLM's name for it, or none; by default, the model's own"},
+
+    {"system-prompt", COMMAND_CHAT, OPTION_TEXT, FIELD(system_prompt), "TEXT",
+     .help = "Opens the conversation"},
+    {"reasoning-effort", COMMAND_CHAT, OPTION_TEXT, FIELD(reasoning_effort), "EFFORT",
+     .help = "Passed to the chat template, which may know low and high"},
+    {"temperature", COMMAND_CHAT, OPTION_REAL, FIELD(temperature), "T", NULL, 0, 100,
+     .help = "0 takes the most likely token; by default, the checkpoint's"},
+
+    {"workloads", COMMAND_BENCH, OPTION_WORDS, FIELD(workloads), "WORKLOAD...",
+     .help = "By default deep, wide-decode, wide-prefill, dsa-decode and dsa-prefill; there are also "
+             "deep-128k, wide-decode-8k and wide-prefill-128k, and toy-decode and toy-prefill for a CPU"},
+    {"json", COMMAND_BENCH, OPTION_SWITCH, FIELD(json), .help = "Print the results as JSON"},
+
+    {"device", ENGINE_COMMANDS, OPTION_CHOICE, FIELD(engine.device), "auto|cpu|cuda", "auto",
+     .help = "auto takes the GPU, if there is one"},
+    {"dtype", ENGINE_COMMANDS, OPTION_CHOICE, FIELD(engine.dtype), "auto|bfloat16|float32", "auto",
+     .help = "Of activations; auto is bfloat16, and float32 is for the CPU"},
+    {"kv-cache-dtype", ENGINE_COMMANDS, OPTION_CHOICE, FIELD(engine.cache_dtype), "auto|fp8/fp8_e4m3", "auto",
+     .help = "Of the cache's pages; auto is the activations' type"},
+    {"load-format", MODEL_COMMANDS, OPTION_CHOICE, FIELD(engine.load_format), "auto|safetensors|dummy",
+     "auto", .help = "dummy makes random weights, and reads none"},
+    {"max-model-len", ENGINE_COMMANDS, OPTION_SIZE_OR_AUTO, FIELD(engine.max_model_len), "N|auto", "auto", 1,
+     INT32_MAX, .help = "Tokens of prompt and output in one request; auto is as many as fit"},
+    {"max-num-seqs", MODEL_COMMANDS, OPTION_SIZE_OR_AUTO, FIELD(engine.max_num_seqs), "N|auto", "auto", 1,
+     INT32_MAX, .help = "Requests that run at once; the rest wait"},
+    {"max-num-batched-tokens", MODEL_COMMANDS, OPTION_SIZE_OR_AUTO, FIELD(engine.max_num_batched_tokens),
+     "N|auto", "auto", 1, INT32_MAX, .help = "Tokens in one step; longer prompts are read in pieces"},
+    {"gpu-memory-utilization", ENGINE_COMMANDS, OPTION_REAL, FIELD(engine.gpu_memory_utilization), "SHARE",
+     "0.9", 0.001, 1, .help = "The share of the GPU's memory for weights, cache and workspace"},
+    {"num-gpu-blocks-override", MODEL_COMMANDS, OPTION_SIZE, FIELD(engine.num_pages), "N", NULL, 1, INT32_MAX,
+     .help = "Pages of 64 tokens in the cache, in place of as many as fit"},
+    {"enable-prefix-caching", MODEL_COMMANDS, OPTION_INVERSE_SWITCH, FIELD(engine.disable_prefix_caching),
+     .help = "Reuse what earlier requests computed; on unless --no-enable-prefix-caching is given"},
+    {"kv-transfer-config", COMMAND_SERVE, OPTION_OBJECT, .value = "JSON", .read_object = read_transfer_config,
+     .help = "With OffloadingConnector, kv_connector_extra_config.cpu_bytes_to_use is the host memory for "
+             "cached prefixes"},
+    {"kernels", ENGINE_COMMANDS, OPTION_TEXT, FIELD(engine.kernels), "OPERATION=NAME,...",
+     .help = "Forces kernels, or tiers such as portable; a bare NAME counts for each operation that has it"},
+    {"enforce-eager", ENGINE_COMMANDS, OPTION_SWITCH, FIELD(engine.enforce_eager),
+     .help = "Use no CUDA graphs"},
+    {"seed", ENGINE_COMMANDS, OPTION_SEED, FIELD(engine.seed), "N", "0",
+     .help = "Decides the seeds of requests that bring none"},
+
+    {"config", ALL_COMMANDS, OPTION_TEXT, FIELD(config_file), "FILE",
+     .help = "A YAML file with options' names as keys; the command line overrides it"},
+    {"help", ALL_COMMANDS, OPTION_SWITCH, FIELD(help), .alias = "h", .help = "Print this help"},
+
+    IGNORED("trust-remote-code", OPTION_SWITCH),
+    IGNORED("compilation-config", OPTION_OBJECT, .value = "JSON", .alias = "cc"),
+    IGNORED("block-size", OPTION_SIZE, .value = "N", .min = 1, .max = INT32_MAX),
+    IGNORED("tokenizer-mode", OPTION_CHOICE, .value = "auto|hf|glm5_next"),
+    IGNORED("enable-flashinfer-autotune", OPTION_SWITCH),
+    IGNORED("disable-hybrid-kv-cache-manager", OPTION_SWITCH),
+    IGNORED("enable-chunked-prefill", OPTION_SWITCH),
+    IGNORED("async-scheduling", OPTION_SWITCH),
+    IGNORED("max-cudagraph-capture-size", OPTION_TEXT, .value = "N"),
+    IGNORED("distributed-executor-backend", OPTION_TEXT, .value = "NAME"),
+    IGNORED("disable-log-stats", OPTION_SWITCH),
+    SELECTOR("attention-backend"),
+    SELECTOR("linear-backend"),
+    SELECTOR("moe-backend"),
+    SELECTOR("sparse-indexer-topk-backend"),
+
+    FIXED("enable-auto-tool-choice", OPTION_SWITCH, "true", "--tool-call-parser none turns tool calls off"),
+    FIXED("tensor-parallel-size", OPTION_TEXT, "1", one_device, .value = "N", .alias = "tp"),
+    FIXED("pipeline-parallel-size", OPTION_TEXT, "1", one_device, .value = "N", .alias = "pp"),
+    FIXED("data-parallel-size", OPTION_TEXT, "1", one_device, .value = "N", .alias = "dp"),
+    FIXED("data-parallel-size-local", OPTION_TEXT, "1", one_device, .value = "N", .alias = "dpl"),
+    FIXED("data-parallel-start-rank", OPTION_TEXT, "0", one_device, .value = "N", .alias = "dpr"),
+    FIXED("data-parallel-address", OPTION_TEXT, NULL, one_device, .value = "ADDRESS", .alias = "dpa"),
+    FIXED("data-parallel-rpc-port", OPTION_TEXT, NULL, one_device, .value = "N", .alias = "dpp"),
+    FIXED("data-parallel-hybrid-lb", OPTION_SWITCH, "false", one_device),
+    FIXED("enable-expert-parallel", OPTION_SWITCH, "false", one_device, .alias = "ep"),
+    FIXED("nnodes", OPTION_TEXT, "1", one_device, .value = "N"),
+    FIXED("node-rank", OPTION_TEXT, "0", one_device, .value = "N"),
+    FIXED("master-addr", OPTION_TEXT, NULL, one_device, .value = "ADDRESS"),
+    FIXED("headless", OPTION_SWITCH, "false", one_device),
+    FIXED("speculative-config", OPTION_OBJECT, NULL, "speculative decoding is not built", .value = "JSON"),
+    FIXED("kv-events-config", OPTION_OBJECT, NULL, "no cache events are published", .value = "JSON"),
+    FIXED("enable-lora", OPTION_SWITCH, "false", no_adapters),
+    FIXED("lora-modules", OPTION_WORDS, NULL, no_adapters, .value = "MODULE..."),
+    FIXED("ssl-certfile", OPTION_TEXT, NULL, no_tls, .value = "FILE"),
+    FIXED("ssl-keyfile", OPTION_TEXT, NULL, no_tls, .value = "FILE"),
+};
+
+const size_t option_count = COUNT_OF(option_table);

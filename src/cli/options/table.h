@@ -1,0 +1,58 @@
+/* The rows of the table of options, and how a name finds its row. */
+#pragma once
+
+#include "cli/options.h"
+
+/* How a value is spelled, and the type of the field that holds it. */
+typedef enum {
+    OPTION_SWITCH,         /* bool; --no-NAME clears it */
+    OPTION_INVERSE_SWITCH, /* bool; --no-NAME sets it */
+    OPTION_TEXT,           /* const char * */
+    OPTION_WORDS,          /* word_list, of one or more */
+    OPTION_JSON_WORDS,     /* the same, or one JSON array of strings */
+    OPTION_CHOICE,         /* an enum, in the order of the choices in `value` */
+    OPTION_SIZE,           /* int32_t; 128k is 128,000 and 128K is 131,072 */
+    OPTION_SIZE_OR_AUTO,   /* the same, and `auto` or -1 gives 0 */
+    OPTION_REAL,           /* double; NaN if it is absent and has no default */
+    OPTION_SEED,           /* uint64_t */
+    OPTION_OBJECT,         /* JSON, whole or from dotted keys; its text, unless the row has `read_object` */
+} option_kind;
+
+/* Only honoured options have a field. */
+typedef enum {
+    ROLE_HONOURED,
+    ROLE_IGNORED,  /* chooses something inside vLLM */
+    ROLE_SELECTOR, /* the same, and --kernels is its counterpart */
+    ROLE_FIXED,    /* refused, with `help` as the reason, unless its value is `fallback` */
+} option_role;
+
+typedef struct {
+    const char *name; /* without the leading dashes */
+    unsigned commands;
+    option_kind kind;
+    size_t offset;        /* of its field in `settings` */
+    const char *value;    /* what help calls the value; choices are "a|b|c", and "b/d" are synonyms */
+    const char *fallback; /* the default, as it would be typed; without one, the field is zero */
+    double min, max;      /* of a size or a real */
+    const char *help;
+    option_role role;
+    const char *alias;    /* a short name, which takes one dash */
+    const char *variable; /* of the environment, which counts if the option is absent */
+    bool (*read_object)(json_object *object, settings *s, error *err);
+} option;
+
+extern const option option_table[];
+extern const size_t option_count;
+
+static inline bool option_is_switch(const option *o)
+{
+    return o->kind == OPTION_SWITCH || o->kind == OPTION_INVERSE_SWITCH;
+}
+
+/* The command's option with exactly this name, or null. */
+const option *option_named(const command *c, const char *name);
+/* The option that "--NAME" means: by its name or a unique start of that, with dashes or underscores, and
+ * for a switch perhaps after "no-". The error suggests a near name. */
+const option *option_find(const command *c, span name, bool *is_negated, error *err);
+/* The option that "-ALIAS" means. */
+const option *option_find_alias(const command *c, span alias, error *err);

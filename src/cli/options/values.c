@@ -1,0 +1,213 @@
+#include "cli/options/values.h"
+
+#include "base/common.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+void *settings_own(settings *s, void *memory)
+{
+    s->owned = xrealloc(s->owned, s->n_owned + 1, sizeof *s->owned);
+    s->owned[s->n_owned++] = memory;
+    return memory;
+}
+
+void settings_free(settings *s)
+{
+    for (size_t i = 0; i < s->n_owned; i++)
+        free(s->owned[i]);
+    free(s->owned);
+}
+
+word_list settings_own_words(settings *s, size_t count)
+{
+    return (word_list){settings_own(s, xcalloc(count + 1, sizeof(char *))), count};
+}
+
+char *settings_own_json(settings *s, const json_object *value)
+{
+    buffer text = {0};
+    json_write(&text, value, NULL);
+    return settings_own(s, text.data);
+}
+
+bool parse_switch(const char *text, bool *is_on)
+{
+    static const char *const spellings[] = {"false", "true", "no", "yes", "off", "on"};
+    for (size_t i = 0; i < COUNT_OF(spellings); i++) {
+        if (strcasecmp(text, spellings[i]) == 0) {
+            *is_on = i % 2;
+            return true;
+        }
+    }
+    return false;
+}
+
+static bool parse_choice(const char *choices, const char *text, int *index)
+{
+    for (*index = 0; *choices;) {
+        span choice = {choices, strcspn(choices, "|/")};
+        if (span_equal(choice, span_of(text)))
+            return true;
+        choices += choice.length;
+        *index += *choices == '|';
+        choices += *choices != '\0';
+    }
+    return false;
+}
+
+bool parse_size(const char *text, double *size)
+{
+    static const char suffixes[] = "kKmMgG";
+    static const double scales[] = {1e3, 0x1p10, 1e6, 0x1p20, 1e9, 0x1p30};
+    char *end;
+    *size = strtod(text, &end);
+    if (end == text || end != text + strspn(text, "0123456789."))
+        return false;
+    if (*end) {
+        const char *suffix = strchr(suffixes, *end);
+        if (!suffix || end[1])
+            return false;
+        *size *= scales[suffix - suffixes];
+    }
+    /* 25.6k is whole, though its product in binary is not quite. */
+    bool is_whole = fabs(*size - round(*size)) < 1e-6;
+    *size = round(*size);
+    return is_whole;
+}
+
+static bool set_size(const option *o, const char *text, int32_t *field, error *err)
+{
+    bool takes_auto = o->kind == OPTION_SIZE_OR_AUTO;
+    double size = 0;
+    if (!(takes_auto && (strcmp(text, "auto") == 0 || strcmp(text, "-1") == 0)) &&
+        !(parse_size(text, &size) && size >= o->min && size <= o->max))
+        return fail(err, "--%s takes %sa whole number from %.0f to %.0f, not '%s'", o->name,
+                    takes_auto ? "auto or " : "", o->min, o->max, text);
+    *field = (int32_t)size;
+    return true;
+}
+
+static bool set_real(const option *o, const char *text, double *field, error *err)
+{
+    char *end;
+    *field = strtod(text, &end);
+    return (end != text && !*end && *field >= o->min && *field <= o->max) ||
+           fail(err, "--%s takes a number from %g to %g, not '%s'", o->name, o->min, o->max, text);
+}
+
+static bool set_seed(const option *o, const char *text, uint64_t *field, error *err)
+{
+    char *end;
+    errno = 0;
+    *field = strtoull(text, &end, 10);
+    return (isdigit((unsigned char)*text) && !*end && errno == 0) ||
+           fail(err, "--%s takes a whole number from 0 to 2^64 - 1, not '%s'", o->name, text);
+}
+
+static bool set_words(const option *o, word_list words, word_list *field, error *err)
+{
+    for (size_t i = 0; i < words.count; i++)
+        if (!*words.words[i])
+            return fail(err, "--%s takes no empty word", o->name);
+    *field = words;
+    return true;
+}
+
+static bool set_json_words(const option *o, const char *text, settings *s, word_list *field, error *err)
+{
+    json_object *array;
+    if (!json_parse(span_of(text), &array, err))
+        return error_prefix(err, "--%s", o->name);
+    word_list words = settings_own_words(s, json_object_array_length(array));
+    for (size_t i = 0; i < words.count; i++)
+        words.words[i] = settings_own(s, xstrdup(json_span(json_object_array_get_idx(array, i)).data));
+    json_object_put(array);
+    return (words.count > 0 && set_words(o, words, field, err)) ||
+           fail(err, "--%s takes an array of one or more strings, not %s", o->name, text);
+}
+
+static bool set_object(const option *o, const char *text, settings *s, const char **field, error *err)
+{
+    json_object *object = json_parse_object(span_of(text), err);
+    bool ok = object && (!o->read_object || o->read_object(object, s, err));
+    json_object_put(object);
+    if (!o->read_object)
+        *field = text;
+    return ok || error_prefix(err, "--%s", o->name);
+}
+
+static bool set_switch(const option *o, const char *text, bool *field, error *err)
+{
+    if (!parse_switch(text, field))
+        return fail(err, "--%s is true or false, not '%s'", o->name, text);
+    *field ^= o->kind == OPTION_INVERSE_SWITCH;
+    return true;
+}
+
+static bool set_field(const option *o, word_list words, settings *s, void *field, error *err)
+{
+    const char *text = words.words[0];
+    if (o->kind == OPTION_JSON_WORDS && words.count == 1 && *text == '[')
+        return set_json_words(o, text, s, field, err);
+    if (option_takes_many(o))
+        return set_words(o, words, field, err);
+    if (words.count > 1)
+        return fail(err, "--%s takes one value, not %zu", o->name, words.count);
+    switch (o->kind) {
+    case OPTION_SWITCH:
+    case OPTION_INVERSE_SWITCH:
+        return set_switch(o, text, field, err);
+    case OPTION_CHOICE:
+        return parse_choice(o->value, text, field) ||
+               fail(err, "--%s takes %s, not '%s'", o->name, o->value, text);
+    case OPTION_SIZE:
+    case OPTION_SIZE_OR_AUTO:
+        return set_size(o, text, field, err);
+    case OPTION_REAL:
+        return set_real(o, text, field, err);
+    case OPTION_SEED:
+        return set_seed(o, text, field, err);
+    case OPTION_OBJECT:
+        return set_object(o, text, s, field, err);
+    default:
+        *(const char **)field = text;
+        return true;
+    }
+}
+
+static bool check_fixed(const option *o, const char *text, error *err)
+{
+    bool is_on = false;
+    if (option_is_switch(o) && !set_switch(o, text, &is_on, err))
+        return false;
+    if (option_is_switch(o))
+        return strcmp(is_on ? "true" : "false", o->fallback) == 0 ||
+               fail(err, "--%s%s is refused: %s", is_on ? "" : "no-", o->name, o->help);
+    return (o->fallback && strcmp(text, o->fallback) == 0) ||
+           fail(err, "--%s %s is refused: %s", o->name, text, o->help);
+}
+
+bool option_set(const option *o, word_list words, settings *s, error *err)
+{
+    if (o->role == ROLE_FIXED)
+        return check_fixed(o, words.words[0], err);
+    max_align_t discarded;
+    return set_field(o, words, s, o->role == ROLE_HONOURED ? (char *)s + o->offset : (char *)&discarded, err);
+}
+
+void settings_set_defaults(settings *s)
+{
+    *s = (settings){0};
+    for (const option *o = option_table; o < option_table + option_count; o++) {
+        const char *fallback = o->fallback;
+        error err;
+        if (fallback && !option_set(o, (word_list){&fallback, 1}, s, &err))
+            die("bad default: %s", err.message);
+        if (!fallback && o->kind == OPTION_REAL)
+            *(double *)((char *)s + o->offset) = NAN;
+    }
+}

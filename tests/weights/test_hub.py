@@ -1,0 +1,321 @@
+"""Hub ids, against a hub on loopback, and against huggingface_hub's view of the same cache."""
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+import pty
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from support import TINY
+from support.hub import COMMIT, MODEL, MockHub, digest_of
+
+FILES = {path.name: path.read_bytes() for path in (TINY / "tiny-dsa").iterdir()}
+SHARDS = sorted(name for name in FILES if name.endswith(".safetensors"))
+INDEX = "model.safetensors.index.json"
+NEEDED = FILES.keys() - {"expected.json"}
+SMALL = ["--max-model-len", "64", "--max-num-seqs", "1"]
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    for name in list(os.environ):
+        if name.startswith(("HF_", "HUGGING")) or name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+    with MockHub(FILES) as running:
+        monkeypatch.setenv("HF_ENDPOINT", running.url + "/")
+        monkeypatch.setenv("HF_HOME", str(tmp_path))
+        yield running
+
+
+@pytest.fixture
+def repo(tmp_path):
+    return tmp_path / "hub" / "models--org--tiny"
+
+
+@pytest.fixture
+def load(glim):
+    """Opens the model with `glim chat`, which ends at once since it has no input."""
+
+    def run(*flags, fails_with=None):
+        result = glim.run("chat", MODEL, "--device", glim.device, *SMALL, *flags)
+        assert result.returncode == (1 if fails_with else 0), result.stderr
+        assert (fails_with or "") in result.stderr
+        return result.stderr
+
+    return run
+
+
+def snapshot(repo):
+    return {path.name: path.read_bytes() for path in (repo / "snapshots" / COMMIT).iterdir()}
+
+
+def partial_path(repo, name):
+    (repo / "blobs").mkdir(parents=True, exist_ok=True)
+    return repo / "blobs" / f"{digest_of(name, FILES[name])}.incomplete"
+
+
+def assert_whole(repo):
+    assert snapshot(repo) == {name: FILES[name] for name in NEEDED}
+    assert not list(repo.glob("blobs/*.incomplete"))
+
+
+def test_a_hub_id_is_served_and_only_what_it_needs_is_fetched_once(glim, hub, repo, load):
+    with glim.serve(MODEL, *SMALL) as server:
+        reply = server.post("/v1/completions", model=MODEL, prompt="2+2=", temperature=0)
+    assert (reply["model"], reply["choices"][0]["text"]) == (MODEL, "4")
+    assert "\r" not in server.log
+    load()
+    assert sorted(name for name, _ in hub.downloads) == sorted(NEEDED)
+    assert_whole(repo)
+
+
+def test_huggingface_hub_reads_what_glim_fetched(hub, repo, load):
+    library = pytest.importorskip("huggingface_hub")
+    load()
+    hub.downloads.clear()
+    for name in NEEDED:
+        for offline in [True, False]:
+            path = library.hf_hub_download(
+                MODEL, name, cache_dir=repo.parent, endpoint=hub.url, local_files_only=offline
+            )
+            assert path == str(repo / "snapshots" / COMMIT / name)
+    report = library.scan_cache_dir(repo.parent)
+    [[revision]] = [found.revisions for found in report.repos]
+    assert (report.warnings, revision.refs, revision.nb_files, hub.downloads) == (
+        [],
+        {"main"},
+        len(NEEDED),
+        [],
+    )
+
+
+def test_glim_reads_what_huggingface_hub_fetched(hub, repo, load, monkeypatch):
+    pytest.importorskip("huggingface_hub").snapshot_download(MODEL, cache_dir=repo.parent, endpoint=hub.url)
+    hub.downloads.clear()
+    load()
+    assert hub.downloads == []
+    hub.tokens.clear()
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    load()
+    assert hub.tokens == []
+
+
+def test_dummy_weights_fetch_none(hub, load, monkeypatch):
+    load("--load-format", "dummy")
+    assert {name for name, _ in hub.downloads} == NEEDED - {INDEX, *SHARDS}
+    monkeypatch.setenv("HF_HUB_OFFLINE", "true")
+    load(fails_with="lacks model.safetensors")
+
+
+def test_weights_are_not_fetched_for_a_model_that_glim_cannot_run(hub, load):
+    hub.files["config.json"] = json.dumps(
+        {"architectures": ["GPT2LMHeadModel"], "model_type": "gpt2"}
+    ).encode()
+    load(fails_with="GPT2LMHeadModel")
+    assert not {name for name, _ in hub.downloads} & set(SHARDS)
+
+
+def test_shards_are_fetched_side_by_side(hub, repo, load):
+    meeting = threading.Barrier(len(SHARDS), timeout=20)
+    hub.before_sending = lambda name: name in SHARDS and meeting.wait()
+    load()
+    assert not meeting.broken
+
+
+def test_a_broken_connection_is_resumed_where_it_broke(hub, repo, load):
+    hub.bytes_a_connection = 1 << 20
+    load()
+    assert [start for name, start in hub.downloads if name == SHARDS[0]] == [
+        *range(0, len(FILES[SHARDS[0]]), 1 << 20)
+    ]
+    assert_whole(repo)
+
+
+def test_a_killed_download_leaves_no_whole_looking_file_and_is_resumed(glim, hub, repo, load, monkeypatch):
+    hub.bytes_a_connection, is_resuming, may_go_on = 1 << 20, threading.Event(), threading.Event()
+
+    def stall(name):
+        if (name, 1 << 20) in hub.downloads:
+            name == SHARDS[0] and is_resuming.set()
+            may_go_on.wait(60)
+
+    hub.before_sending = stall
+    with subprocess.Popen([*glim.command, "chat", MODEL], stdin=subprocess.DEVNULL) as process:
+        assert is_resuming.wait(60)
+        process.kill()
+    may_go_on.set()
+    assert not snapshot(repo).keys() & set(SHARDS)
+    with monkeypatch.context() as offline:
+        offline.setenv("HF_HUB_OFFLINE", "1")
+        load("--revision", COMMIT, fails_with="lacks model-0000")
+
+    hub.bytes_a_connection, hub.downloads = None, []
+    load()
+    assert [start for name, start in hub.downloads if name == SHARDS[0]] == [1 << 20]
+    assert_whole(repo)
+
+
+@pytest.mark.parametrize(
+    ("held", "takes_ranges", "starts"),
+    [
+        (FILES[SHARDS[0]], True, []),
+        (FILES[SHARDS[0]][:1000], False, [1000]),
+        (b"wrong" * 200, True, [1000, 0]),
+        (FILES[SHARDS[0]] + b"more", True, [0]),
+    ],
+    ids=["whole", "range ignored", "damaged", "too long"],
+)
+def test_what_an_earlier_run_left_is_used_only_if_it_is_right(hub, repo, load, held, takes_ranges, starts):
+    partial_path(repo, SHARDS[0]).write_bytes(held)
+    hub.takes_ranges = takes_ranges
+    load()
+    assert [start for name, start in hub.downloads if name == SHARDS[0]] == starts
+    assert_whole(repo)
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", SHARDS[1]])
+@pytest.mark.parametrize(("tail", "words"), [(b"?", "does not match its digest"), (b"??", "more than the")])
+def test_wrong_bytes_are_never_kept(hub, repo, load, name, tail, words):
+    hub.corrupted[name] = FILES[name][:-1] + tail
+    assert words in load(fails_with=f"{MODEL}: {name}: ")
+    assert name not in snapshot(repo)
+    assert not list(repo.glob(f"blobs/{digest_of(name, FILES[name])}*"))
+    assert not (repo / "refs").exists()
+
+
+def test_a_truncated_blob_is_fetched_again(hub, repo, load):
+    load()
+    os.truncate(repo / "snapshots" / COMMIT / SHARDS[0], 100)
+    load()
+    assert_whole(repo)
+
+
+def test_a_busy_hub_is_asked_again_but_a_refusing_one_is_not(hub, repo, load):
+    hub.statuses[SHARDS[0]] = [403]
+    load(fails_with="gated, private or absent, and HF_TOKEN is not set")
+    hub.statuses[SHARDS[0]] = [503, 429]
+    load()
+    assert_whole(repo)
+
+
+def test_disk_space_is_checked_first(hub, load):
+    hub.overrides[SHARDS[1]] = {"size": 1 << 44}
+    load(fails_with="the download needs 17.6 TB, but the disk of")
+    assert not {name for name, _ in hub.downloads} & set(SHARDS)
+
+
+def test_a_second_process_waits_for_the_lock_and_fetches_nothing_twice(hub, repo, load):
+    digest = digest_of(SHARDS[0], FILES[SHARDS[0]])
+    lock_path = repo.parent / ".locks" / repo.name / f"{digest}.lock"
+    lock_path.parent.mkdir(parents=True)
+    has_begun = threading.Event()
+    hub.before_sending = lambda name: name == SHARDS[1] and has_begun.set()
+    with ThreadPoolExecutor() as pool, lock_path.open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        loading = pool.submit(load)
+        assert has_begun.wait(60)
+        (repo / "blobs" / digest).write_bytes(FILES[SHARDS[0]])
+    loading.result()
+    assert SHARDS[0] not in {name for name, _ in hub.downloads}
+    assert_whole(repo)
+
+
+@pytest.mark.parametrize("name", ["../../../../outside", "..", "{folder}/outside"])
+def test_a_shard_cannot_be_named_outside_the_snapshot(hub, load, tmp_path, name):
+    name = name.format(folder=tmp_path)
+    hub.files |= {name: b"data", INDEX: json.dumps({"weight_map": {"tensor": name}}).encode()}
+    load(fails_with="must map to the name of a file in that folder")
+    assert not list(tmp_path.rglob("outside"))
+
+
+def test_digests_commits_and_revisions_cannot_name_other_paths(hub, load, tmp_path):
+    hub.overrides["config.json"] = {"oid": "../../../outside".ljust(40, "0")}
+    load(fails_with="no valid digest for config.json")
+    hub.revisions["main"] = "../../../outside".ljust(40, "0")
+    load(fails_with="is not a commit's hash")
+    load("--revision", "a/../../../outside", fails_with="not the name of a branch")
+    assert not list(tmp_path.rglob("outside*"))
+
+
+@pytest.mark.parametrize("place", ["variable", "file"])
+def test_the_token_goes_to_the_hub_and_no_further(hub, load, monkeypatch, tmp_path, place):
+    (tmp_path / "token").write_text("from-file\n")
+    if place == "variable":
+        monkeypatch.setenv("HF_TOKEN", "from-variable")
+    with MockHub(FILES) as other:
+        hub.large_files_url = hub.later_pages_url = other.url
+        assert "from-" not in load()
+    assert (set(hub.tokens), set(other.tokens)) == ({f"Bearer from-{place}"}, {None})
+    assert sorted(name for name, _ in other.downloads) == SHARDS
+
+
+def test_a_token_cannot_add_a_header(hub, load, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "a\r\nX-Other: b")
+    load(fails_with="control character")
+    assert hub.tokens == []
+
+
+def test_a_new_revision_shares_unchanged_files_and_each_works_offline(hub, repo, load, monkeypatch):
+    load()
+    newer = hub.revisions["refs/pr/1"] = hashlib.sha1(b"newer").hexdigest()
+    hub.files["config.json"] += b"\n"
+    hub.downloads.clear()
+    load("--revision", "refs/pr/1")
+    assert (hub.downloads, (repo / "refs/refs/pr/1").read_text()) == ([("config.json", 0)], newer)
+    load("--revision", "v9", fails_with="status 404")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    for revision, commit in [("main", COMMIT), ("refs/pr/1", newer), (newer, newer)]:
+        assert f"is commit {commit}" in load("--revision", revision)
+    load("--revision", "v9", fails_with="HF_HUB_OFFLINE is set")
+
+
+def test_the_cache_serves_while_the_hub_is_down(hub, load):
+    hub.is_down = True
+    load(fails_with="no folder has that name, and asking the hub failed")
+    hub.is_down = False
+    load()
+    hub.is_down = True
+    assert "warning: using the cached copy" in load()
+
+
+def test_where_the_cache_is(hub, load, monkeypatch, tmp_path):
+    monkeypatch.delenv("HF_HOME")
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    for name, value, cache in [
+        ("HOME", tmp_path, ".cache/huggingface/hub"),
+        ("XDG_CACHE_HOME", tmp_path / "xdg", "xdg/huggingface/hub"),
+        ("HF_HOME", "~/home", "home/hub"),
+        ("HF_HUB_CACHE", tmp_path / "cache", "cache"),
+    ]:
+        monkeypatch.setenv(name, str(value))
+        assert f"in {tmp_path / cache}/models--org--tiny\n" in load("--load-format", "dummy")
+    assert f"in {tmp_path}/flag/models--" in load(
+        "--load-format", "dummy", "--download-dir", tmp_path / "flag"
+    )
+
+
+def test_a_folder_comes_before_an_id(hub, load, monkeypatch, tmp_path):
+    (tmp_path / "org").mkdir()
+    (tmp_path / MODEL).symlink_to(TINY / "tiny-dsa")
+    monkeypatch.chdir(tmp_path)
+    assert "--revision has no effect" in load("--revision", "main")
+    assert hub.tokens == []
+
+
+def test_a_terminal_gets_a_progress_bar(glim, hub):
+    ours, theirs = pty.openpty()
+    shown = b""
+    with subprocess.Popen([*glim.command, "chat", MODEL, *SMALL], stdin=subprocess.DEVNULL, stderr=theirs):
+        os.close(theirs)
+        with contextlib.suppress(OSError):  # how a terminal tells of its end
+            while chunk := os.read(ours, 4096):
+                shown += chunk
+    os.close(ours)
+    size = f"{sum(len(FILES[name]) for name in SHARDS) / 1e6:.1f} MB"
+    assert f"\r[{'#' * 30}] 100%, {size} of {size}, " in shown.decode()
