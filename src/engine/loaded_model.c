@@ -35,6 +35,7 @@ static bool read_config(model_config *config, const glim_options *options, error
     if (options->max_model_len > config->max_positions)
         return fail(err, "max_model_len is %d, but the model has only %d positions", options->max_model_len,
                     config->max_positions);
+    config->has_fp8_cache = options->cache_dtype == GLIM_CACHE_FP8;
     return true;
 }
 
@@ -93,7 +94,7 @@ static bool make_plan(loaded_model *model, const glim_options *options, runner_l
     if (!plan_memory(&model->plan, &needs, &supply, err))
         return false;
     dispatcher_log_plan(model->ops);
-    plan_log(&model->plan, &needs, dtype_name(layout->type));
+    plan_log(&model->plan, &needs, layout->is_fp8 ? "fp8_e4m3" : dtype_name(layout->type));
     return true;
 }
 

@@ -72,7 +72,8 @@ typedef struct {
     float norm_eps;      /* of every RMS norm */
     float swiglu_limit;  /* infinity for none */
     bool ties_embeddings;
-    bool is_fp8; /* it declares block FP8; a checkpoint's tensors still decide their own formats */
+    bool is_fp8;        /* it declares block FP8; a checkpoint's tensors still decide their own formats */
+    bool has_fp8_cache; /* the operator's choice, which no file makes */
 
     residual_config residual;
     kda_config kda;

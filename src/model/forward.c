@@ -119,14 +119,15 @@ state_layout *model_state_layout(const model_config *config, dtype activations)
             shape->kda_head_dim = config->kda.head_dim;
             shape->kda_taps = config->kda.n_taps;
         } else {
-            shape->latent_width = config->mla.kv_rank + config->mla.rope_dim;
+            shape->latent_width = config->mla.kv_rank;
+            shape->rope_width = config->mla.rope_dim;
         }
         if (config->layers[layer].has_indexer) {
             shape->index_width = config->indexer.head_dim;
             shape->index_pool = config->indexer.pool;
         }
     }
-    return state_layout_create(activations, shapes, config->n_layers);
+    return state_layout_create(activations, config->has_fp8_cache, shapes, config->n_layers);
 }
 
 static void lay_out_buffers(network *net)

@@ -2,44 +2,56 @@
 
 #include "base/error.h"
 
-/* What a GPU's widest load needs, and what keeps two pages out of one cache line. */
-enum { ROW_ALIGNMENT = 16, COMPONENT_ALIGNMENT = 256 };
+/* What a GPU's widest load needs, and what keeps two pages or slots out of one cache line. */
+enum { ROW_ALIGNMENT = 16, PAGE_ALIGNMENT = 64, SLOT_ALIGNMENT = 256 };
 
-static state_component in_pages(int32_t n_rows, int32_t row_bytes)
+/* The page has `trailing_bytes` more for each row, after all the rows. */
+static state_component in_pages(int32_t n_rows, int32_t row_bytes, int32_t trailing_bytes, bool is_fp8)
 {
-    return (state_component){
-        .is_paged = true, .n_rows = n_rows, .row_bytes = ROUND_UP(row_bytes, ROW_ALIGNMENT)};
+    state_component c = {true, is_fp8, n_rows, .row_bytes = ROUND_UP(row_bytes, ROW_ALIGNMENT)};
+    c.bytes = row_bytes > 0 ? ROUND_UP((int64_t)n_rows * (c.row_bytes + trailing_bytes), PAGE_ALIGNMENT) : 0;
+    return c;
 }
 
 static state_component in_slots(int32_t n_rows, int32_t row_bytes)
 {
-    return (state_component){.n_rows = n_rows, .row_bytes = row_bytes};
+    return (state_component){.n_rows = n_rows,
+                             .row_bytes = row_bytes,
+                             .bytes = ROUND_UP((int64_t)n_rows * row_bytes, SLOT_ALIGNMENT)};
 }
 
-static void describe_layer(state_component *of, const layer_shape *shape, dtype type)
+static void describe_layer(state_component *of, const layer_shape *shape, dtype type, bool is_fp8)
 {
     int32_t value_bytes = dtype_bytes(type), pool = MAX(shape->index_pool, 1);
     int32_t kda_channels = shape->kda_heads * shape->kda_head_dim;
     INVARIANT(PAGE_TOKENS % pool == 0);
 
-    of[STATE_LATENTS] = in_pages(PAGE_TOKENS, shape->latent_width * value_bytes);
-    of[STATE_INDEX_KEYS] = in_pages(PAGE_TOKENS / pool, shape->index_width * value_bytes);
+    if (is_fp8) {
+        int32_t latent_bytes =
+            fp8_latent_rope_at(shape->latent_width) + shape->rope_width * (int32_t)sizeof(bf16);
+        of[STATE_LATENTS] = in_pages(PAGE_TOKENS, latent_bytes, 0, true);
+        of[STATE_INDEX_KEYS] = in_pages(PAGE_TOKENS / pool, shape->index_width, sizeof(float), true);
+    } else {
+        of[STATE_LATENTS] =
+            in_pages(PAGE_TOKENS, (shape->latent_width + shape->rope_width) * value_bytes, 0, false);
+        of[STATE_INDEX_KEYS] = in_pages(PAGE_TOKENS / pool, shape->index_width * value_bytes, 0, false);
+    }
     of[STATE_OPEN_POOL] = in_slots(pool - 1, 2 * shape->index_width * value_bytes);
     of[STATE_KDA_MATRICES] = in_slots(kda_channels, shape->kda_head_dim * dtype_bytes(DTYPE_F32));
     of[STATE_KDA_HISTORY] = in_slots(MAX(shape->kda_taps - 1, 0), 3 * kda_channels * value_bytes);
 }
 
-state_layout *state_layout_create(dtype type, const layer_shape *layers, int32_t n_layers)
+state_layout *state_layout_create(dtype type, bool is_fp8, const layer_shape *layers, int32_t n_layers)
 {
     state_layout *layout = xcalloc(1, sizeof *layout + n_layers * sizeof layout->components[0]);
     layout->type = type;
+    layout->is_fp8 = is_fp8;
     layout->n_layers = n_layers;
     for (int32_t layer = 0; layer < n_layers; layer++) {
-        describe_layer(layout->components[layer], &layers[layer], type);
+        describe_layer(layout->components[layer], &layers[layer], type, is_fp8);
         for (int kind = 0; kind < N_STATE_KINDS; kind++) {
             state_component *c = &layout->components[layer][kind];
             int64_t *total = c->is_paged ? &layout->page_bytes : &layout->slot_bytes;
-            c->bytes = ROUND_UP((int64_t)c->n_rows * c->row_bytes, COMPONENT_ALIGNMENT);
             c->offset = *total;
             *total += c->bytes;
         }
@@ -56,6 +68,7 @@ paged_view state_paged_view(const state_memory *memory, int32_t layer, state_kin
         .page_bytes = c->bytes,
         .row_bytes = c->row_bytes,
         .rows_per_page = c->n_rows,
+        .is_fp8 = c->is_fp8,
     };
 }
 

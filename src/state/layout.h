@@ -15,21 +15,22 @@ typedef enum {
 
 /* What decides one layer's state. The members of a part that the layer lacks are 0. */
 typedef struct {
-    int32_t latent_width; /* with the rotary key */
+    int32_t latent_width, rope_width;
     int32_t index_width, index_pool;
     int32_t kda_heads, kda_head_dim, kda_taps;
 } layer_shape;
 
 /* One kind of state of one layer, in one page or slot. */
 typedef struct {
-    bool is_paged;
+    bool is_paged, is_fp8;
     int32_t n_rows, row_bytes;
     int64_t bytes;  /* with padding; 0 if the layer lacks it */
     int64_t offset; /* the bytes of all earlier components of a page, or of a slot */
 } state_component;
 
 typedef struct {
-    dtype type;
+    dtype type;         /* of all that is neither FP8 nor always F32 */
+    bool is_fp8;        /* latents and index keys are */
     int64_t page_bytes; /* all that PAGE_TOKENS tokens take, over all layers; may be 0 */
     int64_t slot_bytes; /* all that a sequence takes besides; may be 0 */
     int32_t n_layers;
@@ -37,7 +38,7 @@ typedef struct {
 } state_layout;
 
 /* Release it with free(). */
-state_layout *state_layout_create(dtype type, const layer_shape *layers, int32_t n_layers);
+state_layout *state_layout_create(dtype type, bool is_fp8, const layer_shape *layers, int32_t n_layers);
 
 /* Borrowed device memory, which needs no clearing. Each component's pages lie together, as do its slots,
  * so that the scattered reads of one layer stay within few of the device's address translations. */

@@ -125,6 +125,31 @@ TEST(logits_do_not_depend_on_chunks_neighbours_or_threads)
     }
 }
 
+/* The fault: some path, such as a prompt's own rows or one that selects everything, reads the packed rows
+ * otherwise or goes round them. Here the latents' scales differ 100-fold within a row, and 10 new tokens
+ * after 256 cached ones run beside a decode that is short of top-k. */
+TEST(every_path_reads_an_fp8_cache_alike)
+{
+    enum { N_CACHED = 256, N_NEW = 10, N_SHORT = 100 };
+    for (size_t i = 0; i < COUNT_OF(FOLDERS); i++) {
+        tiny_model *m = open_tiny_model_caching(FOLDERS[i], DTYPE_BF16, true);
+        for (int32_t layer = 0; layer < m->config.n_layers; layer++)
+            for (int32_t c = 0; c < FP8_BLOCK && m->config.layers[layer].mixer == MIXER_MLA; c++)
+                ((float *)m->weights->layers[layer].mla.kv_norm)[FP8_BLOCK + c] /= 100;
+        sequence cold = start_sequence(m, find_case(m, "needle-40")),
+                 cached = start_sequence(m, cold.expected), decoding = start_sequence(m, cold.expected);
+        assert_true(cold.length >= N_CACHED + N_NEW && N_SHORT < m->config.indexer.top_k);
+        run_alone(m, &cold, N_CACHED + N_NEW);
+        run_alone(m, &cached, N_CACHED);
+        run_alone(m, &decoding, N_SHORT);
+        run_step(m, (piece[]){{&decoding, 1}, {&cached, N_NEW}}, 2, 1);
+        expect_same_logits(m, &cold, &cached);
+        cold.n_done = decoding.n_done;
+        expect_same_logits(m, &cold, &decoding);
+        close_tiny_model(m);
+    }
+}
+
 /* The fault: rows that were never written are masked by a factor of zero, which a NaN survives. */
 TEST(nan_in_unwritten_state_never_reaches_the_logits)
 {
@@ -240,6 +265,7 @@ int main(void)
         RIGGED(dsa_in_float32_matches_transformers),
         RIGGED(dsa_in_bf16_matches_transformers),
         RIGGED(logits_do_not_depend_on_chunks_neighbours_or_threads),
+        RIGGED(every_path_reads_an_fp8_cache_alike),
         RIGGED(nan_in_unwritten_state_never_reaches_the_logits),
         RIGGED(padding_rows_change_no_state),
         RIGGED(a_layer_without_an_indexer_reuses_the_selection_before_it),

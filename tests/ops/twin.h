@@ -113,6 +113,11 @@ void twin_resend(twin *t, const void *values);
  * (its own size + the root mean square). Poison must be on both sides or on neither; all else is finite. */
 void twin_expect_close(twin *t, const char *label, const void *values, double tolerance);
 void twin_expect_equal(twin *t, const char *label, const void *values);
+/* For an FP8 cache that the batch has just written: `width` is its kv_rank or its keys' width. Scales are
+ * equal, at most one value in 500 is rounded the other way, and all else in the cache is equal. */
+void twin_expect_fp8_latents(twin *t, const batch_view *batch, paged_view cache, int32_t width,
+                             int32_t rope_width);
+void twin_expect_fp8_keys(twin *t, const batch_view *batch, paged_view cache, int32_t width);
 
 /* For checks of the case's own: the same place in a copy of the GPU's side, as it is now. The copy
  * lasts until the case ends. Null in a TWIN_TIMED case. */

@@ -1,3 +1,4 @@
+#include "ops/cpu/cached.h"
 #include "ops/twin.h"
 
 #include <math.h>
@@ -16,6 +17,12 @@ static select_args make_args(twin *t, batch_view batch, int32_t n_heads, int32_t
     args.cache = twin_pages(t, &batch, TWIN_AFTER_BATCH, WIDTH, pool);
     args.positions = twin_blank_ints(t, (int64_t)batch.n_rows * args.max_selected);
     args.counts = twin_blank_ints(t, batch.n_rows);
+    return args;
+}
+
+static select_args with_fp8_keys(twin *t, select_args args)
+{
+    args.cache = twin_fp8_keys(t, &args.batch, TWIN_AFTER_BATCH, WIDTH, args.pool);
     return args;
 }
 
@@ -91,7 +98,7 @@ static void run(twin *t, const select_args *args)
         n_pairs += n_keys;
         n_keys_read += row < args->batch.n_generating ? n_keys : 0;
     }
-    twin_set_work(t, n_keys_read * WIDTH * sizeof(bf16), 2 * n_pairs * args->n_heads * WIDTH);
+    twin_set_work(t, n_keys_read * args->cache.row_bytes, 2 * n_pairs * args->n_heads * WIDTH);
     twin_run(t, OP_SELECT, "hopper/select", args, sizeof *args);
 }
 
@@ -137,13 +144,15 @@ static void check_exact(twin *t, batch_view batch, int32_t n_heads, int32_t pool
 
 static double true_score(const select_args *args, int32_t row, int32_t position)
 {
-    const bf16 *key = key_of(args, row, position / args->pool);
+    float key[WIDTH];
+    load_index_key(key, args->cache, args->batch.pages + args->batch.rows[row].first_page,
+                   position / args->pool, WIDTH, DTYPE_BF16);
     double score = 0;
     for (int64_t head = (int64_t)row * args->n_heads; head < (row + 1LL) * args->n_heads; head++) {
         const bf16 *query = (const bf16 *)args->queries + head * WIDTH;
         double dot = 0;
         for (int32_t c = 0; c < WIDTH; c++)
-            dot += (double)bf16_to_float(query[c]) * bf16_to_float(key[c]);
+            dot += (double)bf16_to_float(query[c]) * key[c];
         score += args->weights[head] * fmax(dot, 0);
     }
     return score;
@@ -151,14 +160,13 @@ static double true_score(const select_args *args, int32_t row, int32_t position)
 
 /* With random inputs, the sides may differ only in keys whose scores are within rounding of each other.
  * Scores are about 10 in size. */
-static void check_random(twin *t, batch_view batch, int32_t n_heads, int32_t pool, int32_t top_k)
+static void check_random(twin *t, select_args args)
 {
     const double rounding = 1e-4;
-    select_args args = make_args(t, batch, n_heads, pool, top_k);
     run(t, &args);
     const int32_t *lists = expect_valid_lists(t, &args);
     twin_expect_equal(t, "counts", args.counts);
-    for (int32_t row = 0; row < batch.n_rows; row++) {
+    for (int32_t row = 0; row < args.batch.n_rows; row++) {
         const int32_t *gpu = lists + (int64_t)row * args.max_selected;
         const int32_t *cpu = args.positions + (int64_t)row * args.max_selected;
         double lowest = INFINITY, highest = -INFINITY;
@@ -224,7 +232,7 @@ TWIN_CASE(select_everything_without_scoring, TWIN_SMALL)
 
 TWIN_CASE(select_by_random_scores, TWIN_SMALL)
 {
-    check_random(t, ragged_batch(t), 32, 4, 48);
+    check_random(t, make_args(t, ragged_batch(t), 32, 4, 48));
 }
 
 TWIN_CASE(select_reaches_pages_beyond_4_gib, TWIN_SMALL)
@@ -291,6 +299,35 @@ TWIN_CASE(select_works_within_a_bounded_workspace, TWIN_SMALL)
     args.batch.n_rows = 16384;
     size_t n_bytes = (*k)->scratch_bytes(&args, &(op_context){.activations = DTYPE_BF16});
     twin_expect(t, n_bytes <= (size_t)256 << 20, "a large step would take %zu bytes", n_bytes);
+}
+
+/* ---- FP8 keys, whose scales differ 128-fold ---- */
+
+static void check_fp8(twin *t, batch_view batch, int32_t n_heads, int32_t pool, int32_t top_k)
+{
+    check_random(t, with_fp8_keys(t, make_args(t, batch, n_heads, pool, top_k)));
+}
+
+/* The fault: a prompt's piece and a generating row read the packed keys differently. */
+TWIN_CASE(select_fp8_after_cached_tokens_beside_a_decode, TWIN_SMALL)
+{
+    check_fp8(t, TWIN_BATCH(t, {265, 1, TWIN_GENERATING}, {256, 10, TWIN_PROMPT}), 32, 1, 50);
+}
+
+TWIN_CASE(select_fp8_pools_of_4_beyond_4_gib, TWIN_SMALL)
+{
+    twin_place_state_far(t);
+    check_fp8(t, ragged_batch(t), 32, 4, 48);
+}
+
+TWIN_CASE(select_fp8_pools_of_16_with_70_heads, TWIN_SMALL)
+{
+    check_fp8(t, ragged_batch(t), 70, 16, 64);
+}
+
+TWIN_CASE(select_fp8_streams_the_keys_of_a_long_piece, TWIN_SMALL)
+{
+    check_fp8(t, TWIN_BATCH(t, {0, 690, TWIN_PROMPT}, {1000, 20, TWIN_PROMPT}), 4, 1, 690);
 }
 
 /* ---- Distributions of scores ---- */
@@ -381,7 +418,17 @@ TWIN_CASE(select_real_pools, TWIN_LARGE)
 
 TWIN_CASE(select_real_random_scores, TWIN_LARGE)
 {
-    check_random(t, real_batch(t), 32, 1, 2048);
+    check_random(t, make_args(t, real_batch(t), 32, 1, 2048));
+}
+
+TWIN_CASE(select_fp8_real_tokens, TWIN_LARGE)
+{
+    check_fp8(t, real_batch(t), 32, 1, 2048);
+}
+
+TWIN_CASE(select_fp8_real_pools, TWIN_LARGE)
+{
+    check_fp8(t, real_batch(t), 32, 4, 2048);
 }
 
 /* Launch shapes must cover more pools than a grid's side can count, and the whole context. */
@@ -415,6 +462,12 @@ static void time_prompt(twin *t, int32_t position, int32_t n_rows, int32_t pool)
     run(t, &args);
 }
 
+static void time_fp8(twin *t, int32_t n_seqs, twin_seq each, int32_t pool)
+{
+    select_args args = with_fp8_keys(t, make_args(t, twin_batch_of(t, n_seqs, each), 32, pool, 2048));
+    run(t, &args);
+}
+
 #define TIMED(name, call)                                                                                    \
     TWIN_CASE(select_time_##name, TWIN_TIMED)                                                                \
     {                                                                                                        \
@@ -433,3 +486,6 @@ TIMED(128_rows_of_8k_tokens_in_two_passes, time_generating(t, 128, 8192, 1, CONT
 TIMED(prompt_of_8k_tokens, time_prompt(t, 0, 8192, 1))
 TIMED(prompt_of_8k_tokens_pooled, time_prompt(t, 0, 8192, 4))
 TIMED(prompt_up_to_128k_tokens_pooled, time_prompt(t, 131072 - 8192, 8192, 4))
+TIMED(fp8_1_row_of_1m_tokens, time_fp8(t, 1, (twin_seq){CONTEXT_LIMIT - 1, 1, TWIN_GENERATING}, 1))
+TIMED(fp8_128_rows_of_8k_tokens, time_fp8(t, 128, (twin_seq){8191, 1, TWIN_GENERATING}, 1))
+TIMED(fp8_prompt_of_8k_tokens, time_fp8(t, 1, (twin_seq){0, 8192, TWIN_PROMPT}, 1))

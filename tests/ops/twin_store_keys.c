@@ -29,7 +29,10 @@ static void check(twin *t, store_keys_args args)
     args.gates = args.pool > 1 ? twin_random(t, FORMAT_BF16, n_values, -4, 4) : NULL;
     twin_set_work(t, (double)n_values * sizeof(bf16) * (args.pool > 1 ? 2 + 1.0 / args.pool : 2), 0);
     twin_run(t, OP_STORE_KEYS, "portable/store_keys", &args, sizeof args);
-    twin_expect_close(t, "cache", args.cache.base, TOLERANCE);
+    if (args.cache.is_fp8)
+        twin_expect_fp8_keys(t, &args.batch, args.cache, WIDTH);
+    else
+        twin_expect_close(t, "cache", args.cache.base, TOLERANCE);
     if (args.pool > 1)
         twin_expect_close(t, "open pool", args.open_pool.base, TOLERANCE);
 }
@@ -104,6 +107,34 @@ TWIN_CASE(store_keys_reaches_state_beyond_4_gib, TWIN_SMALL)
 {
     twin_place_state_far(t);
     check(t, make_args(t, ragged_batch(t), 4, 0, false));
+}
+
+static void check_fp8(twin *t, int32_t pool, int32_t rope_width)
+{
+    store_keys_args args = make_args(t, ragged_batch(t), pool, rope_width, false);
+    args.cache = twin_fp8_keys(t, &args.batch, TWIN_BEFORE_BATCH, WIDTH, pool);
+    check(t, args);
+}
+
+TWIN_CASE(store_keys_fp8_of_tokens, TWIN_SMALL)
+{
+    check_fp8(t, 1, 64);
+}
+
+TWIN_CASE(store_keys_fp8_of_pools_of_2, TWIN_SMALL)
+{
+    check_fp8(t, 2, 22);
+}
+
+TWIN_CASE(store_keys_fp8_of_pools_of_4_beyond_4_gib, TWIN_SMALL)
+{
+    twin_place_state_far(t);
+    check_fp8(t, 4, 0);
+}
+
+TWIN_CASE(store_keys_fp8_of_pools_of_16, TWIN_SMALL)
+{
+    check_fp8(t, 16, 0);
 }
 
 TWIN_CASE(store_keys_rotates_at_the_context_limit, TWIN_LARGE)

@@ -22,6 +22,20 @@ DEVICE float lanes_max(float value)
     return value;
 }
 
+/* A cache's scale for the values of an aligned group of WIDTH lanes. */
+template <int WIDTH, int N>
+DEVICE float lanes_fp8_scale(const float (&values)[N])
+{
+    uint32_t greatest = 0;
+#pragma unroll
+    for (int i = 0; i < N; i++)
+        greatest = max(greatest, magnitude_bits(values[i]));
+#pragma unroll
+    for (int mask = WIDTH / 2; mask > 0; mask /= 2)
+        greatest = max(greatest, shuffle_xor(greatest, mask));
+    return fp8_scale_for(greatest);
+}
+
 /* The sum over this lane and those before it. */
 DEVICE int lanes_running_sum(int value)
 {

@@ -3,6 +3,7 @@
 
 #include <math.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 /* One value's error may be this many times what the norm allows. */
 enum { OUTLIER_FACTOR = 8 };
@@ -123,4 +124,54 @@ void twin_expect_equal(twin *t, const char *label, const void *values)
     while (s.cpu[byte] == s.gpu[byte])
         byte++;
     reject_value(t, label, &s, byte / s.value_bytes);
+}
+
+/* ---- FP8 caches ---- */
+
+typedef struct {
+    ptrdiff_t to_gpu; /* from the CPU's side to a copy of the GPU's */
+    int64_t n_values, n_differing;
+} rounding_tally;
+
+/* Gives the CPU's side those of the GPU's codes that are neighbours of its own, or are of the other sign
+ * and as near zero. */
+static void adopt_roundings(rounding_tally *tally, void *values, int32_t count, size_t code_bytes)
+{
+    int32_t sign = 1 << (8 * code_bytes - 1);
+    for (uint8_t *at = values; at < (uint8_t *)values + count * code_bytes; at += code_bytes) {
+        int32_t cpu = 0, gpu = 0;
+        memcpy(&cpu, at, code_bytes);
+        memcpy(&gpu, (const void *)((uintptr_t)at + tally->to_gpu), code_bytes);
+        int32_t distance = abs((cpu & sign ? sign - cpu : cpu) - (gpu & sign ? sign - gpu : gpu));
+        if (distance <= 1)
+            memcpy(at, &gpu, code_bytes);
+        tally->n_differing += distance == 1;
+    }
+    tally->n_values += count;
+}
+
+void twin_expect_fp8_latents(twin *t, const batch_view *batch, paged_view cache, int32_t width,
+                             int32_t rope_width)
+{
+    if (!t->has_cpu_side)
+        return;
+    rounding_tally tally = {(ptrdiff_t)((uintptr_t)twin_fetch(t, cache.base) - (uintptr_t)cache.base)};
+    int32_t pool = PAGE_TOKENS / cache.rows_per_page;
+    for (const batch_row *row = batch->rows; row < batch->rows + batch->n_rows; row++) {
+        if (row->slot == NO_SLOT || (row->position + 1) % pool != 0)
+            continue;
+        uint8_t *codes = paged_row(cache, batch->pages + row->first_page, row->position / pool);
+        adopt_roundings(&tally, codes, width, 1);
+        if (rope_width > 0)
+            adopt_roundings(&tally, codes + fp8_latent_rope_at(width), rope_width, sizeof(bf16));
+    }
+    report(" rounded otherwise %d", (int)tally.n_differing);
+    twin_expect(t, tally.n_differing <= CEIL_DIV(tally.n_values, 500),
+                "too many values are rounded otherwise");
+    twin_expect_equal(t, "cache", cache.base);
+}
+
+void twin_expect_fp8_keys(twin *t, const batch_view *batch, paged_view cache, int32_t width)
+{
+    twin_expect_fp8_latents(t, batch, cache, width, 0);
 }

@@ -7,8 +7,11 @@
  * warps, whatever the rows' lengths, and go from memory straight to registers.
  *
  * Prompt rows are bound by the tensor cores. A block takes 16 rows, two to a warp, which share tiles of
- * keys in shared memory, up to the last key that one of them sees. */
+ * keys in shared memory, up to the last key that one of them sees.
+ *
+ * FP8 keys are widened to BF16, exactly, on their way to registers or to shared memory. */
 #include "ops/gpu/hopper/select.cuh"
+#include "ops/gpu/hopper/stream.cuh"
 
 namespace
 {
@@ -21,6 +24,16 @@ constexpr int KEY_VECTORS = KEY_WIDTH * sizeof(bf16) / sizeof(uint4);
 /* A dot product may take channels in any order. So, in place of the fragments' own order, lane l holds
  * the 16-byte vectors l % 4, l % 4 + 4, ... of a key or a head, and each vector feeds two products. */
 constexpr int LANE_VECTORS = KEY_VECTORS / 4;
+
+/* FP8 codes are dealt out in the same way, and a vector of them widens to two of a lane's vectors. */
+constexpr int CODE_VECTORS = KEY_VECTORS / 2;
+
+DEVICE uint4 widen_half(uint4 codes, int half)
+{
+    uint32_t low = half ? codes.z : codes.x, high = half ? codes.w : codes.y;
+    return make_uint4(widen_fp8x2(__byte_perm(low, 0, 0x4140)), widen_fp8x2(__byte_perm(low, 0, 0x4342)),
+                      widen_fp8x2(__byte_perm(high, 0, 0x4140)), widen_fp8x2(__byte_perm(high, 0, 0x4342)));
+}
 
 struct score_params {
     select_pass pass;
@@ -42,6 +55,7 @@ struct query {
 
 /* Heads that the model lacks are zeros, as is all of a row that is not wanted. Masking also puts the
  * values in their fragments' registers once, where plain copies would be repeated for every product. */
+template <bool FP8>
 DEVICE void load_query(query &q, const score_params &p, int index, bool is_wanted)
 {
     const select_args &args = p.pass.args;
@@ -57,7 +71,8 @@ DEVICE void load_query(query &q, const score_params &p, int index, bool is_wante
             const uint4 *vectors = static_cast<const uint4 *>(args.queries) + at * KEY_VECTORS;
 #pragma unroll
             for (int v = 0; v < LANE_VECTORS; v++) {
-                uint4 vector = vectors[4 * v + lane_index() % 4];
+                int place = lane_index() % 4;
+                uint4 vector = vectors[FP8 ? 8 * (v / 2) + 2 * place + v % 2 : 4 * v + place];
                 q.fragments[tile][2 * v][half] = vector.x & mask;
                 q.fragments[tile][2 * v][half + 2] = vector.y & mask;
                 q.fragments[tile][2 * v + 1][half] = vector.z & mask;
@@ -153,41 +168,58 @@ DEVICE const uint4 *key_in_page(const select_pass &pass, int page, int key)
     return reinterpret_cast<const uint4 *>(cache.base + page * cache.page_bytes + offset);
 }
 
+DEVICE const float *scale_in_page(const select_pass &pass, int page, int key)
+{
+    return fp8_page_scales(pass.args.cache, page) + (key & (pass.args.cache.rows_per_page - 1));
+}
+
 /* ---- Generating rows ---- */
 
 /* One block on each multiprocessor, with up to 64 KB of keys in flight. */
 constexpr int GENERATING_WARPS = 8;
 
 /* Keys [begin, end) of a row. The last key stands in for those that its chunk lacks. */
+template <bool FP8>
 DEVICE void score_span(const score_params &p, int index, int begin, int end)
 {
+    constexpr int LOADS = (FP8 ? CODE_VECTORS : KEY_VECTORS) / 4;
     const select_pass &pass = p.pass;
     int first_page = pass.row(index).first_page;
     int lane = lane_index();
     int key = min(begin + lane, end - 1);
     int page = page_of(pass, first_page, key);
     prefetch_line(key_in_page(pass, page, key));
-    prefetch_line(key_in_page(pass, page, key) + KEY_VECTORS / 2);
+    if (FP8)
+        prefetch_line(scale_in_page(pass, page, key));
+    else
+        prefetch_line(key_in_page(pass, page, key) + KEY_VECTORS / 2);
     await_inputs();
 
     query q[1];
-    load_query(q[0], p, index, true);
+    load_query<FP8>(q[0], p, index, true);
     for (int chunk = begin; chunk < end; chunk += CHUNK_KEYS) {
-        uint4 keys[GROUPS][LANE_VECTORS];
+        uint4 keys[GROUPS][LOADS];
 #pragma unroll
         for (int group = 0; group < GROUPS; group++) {
             int holder = 8 * group + lane / 4;
             const uint4 *vectors = key_in_page(pass, shuffle(page, holder), min(chunk + holder, end - 1));
 #pragma unroll
-            for (int v = 0; v < LANE_VECTORS; v++)
+            for (int v = 0; v < LOADS; v++)
                 keys[group][v] = load_once(vectors + 4 * v + lane % 4);
         }
-        page = page_of(pass, first_page, min(chunk + CHUNK_KEYS + lane, end - 1));
+        /* A scale is positive, so it passes through relu. */
+        float scale =
+            FP8 ? *scale_in_page(pass, shuffle(page, own_key()), min(chunk + own_key(), end - 1)) : 1.0F;
+        key = min(chunk + CHUNK_KEYS + lane, end - 1);
+        page = page_of(pass, first_page, key);
+        if (FP8) /* which keeps as many bytes in flight as BF16 does */
+            prefetch_line(key_in_page(pass, page, key));
 
         float score[1];
         score_chunk(
-            q, [&](int group, int v) { return keys[group][v]; }, score);
-        store_score(p, pass.row_merits(index), chunk + own_key(), end, score[0]);
+            q, [&](int group, int v) { return FP8 ? widen_half(keys[group][v / 2], v % 2) : keys[group][v]; },
+            score);
+        store_score(p, pass.row_merits(index), chunk + own_key(), end, score[0] * scale);
     }
 }
 
@@ -196,6 +228,7 @@ DEVICE int keys_of_row(const select_pass &pass, int index)
     return index < pass.n_rows ? pass.keys_to_score(pass.row(index)) : 0;
 }
 
+template <bool FP8>
 __global__ void __launch_bounds__(GENERATING_WARPS *LANES, 1) score_generating(score_params p)
 {
     release_next();
@@ -222,7 +255,7 @@ __global__ void __launch_bounds__(GENERATING_WARPS *LANES, 1) score_generating(s
         int to = min((end - row_begin) * CHUNK_KEYS, n_keys);
         for (auto rows = (uint32_t)ballot(from < to); rows != 0; rows &= rows - 1) {
             int holder = __ffs((int)rows) - 1;
-            score_span(p, first + holder, shuffle(from, holder), shuffle(to, holder));
+            score_span<FP8>(p, first + holder, shuffle(from, holder), shuffle(to, holder));
         }
         passed = shuffle(row_end, LANES - 1);
     }
@@ -237,22 +270,27 @@ constexpr int WARP_ROWS = 2;
 constexpr int TILE_ROWS = PROMPT_WARPS * WARP_ROWS;
 constexpr int TILE_KEYS = 128;
 
-/* 16 threads copy a run of keys, which lies within a page whatever the pool size. */
-constexpr int RUN_KEYS = 4;
-constexpr int RUN_STRIDE = PROMPT_THREADS / KEY_VECTORS * RUN_KEYS;
-constexpr int RUNS = TILE_KEYS / RUN_STRIDE;
-
 /* Eight lanes read 64 bytes from each of two keys, which the padding puts in different banks. */
 typedef uint4 key_tile[TILE_KEYS][KEY_VECTORS + 4];
 
 /* Copies a sequence's keys to shared memory a tile at a time. Those from `end` on become zeros. */
+template <bool FP8>
 struct tile_copier {
+    /* A thread copies one vector of each key in a run, which lies within a page whatever the pool size. */
+    static constexpr int VECTORS = FP8 ? CODE_VECTORS : KEY_VECTORS;
+    static constexpr int RUN_KEYS = 4;
+    static constexpr int RUN_STRIDE = PROMPT_THREADS / VECTORS * RUN_KEYS;
+    static constexpr int RUNS = TILE_KEYS / RUN_STRIDE;
+
     int first_page, next, end;
     int pages[RUNS]; /* of the next tile */
+    /* FP8 keys wait here until the copy is finished. */
+    uint4 codes[RUNS][RUN_KEYS];
+    float scales[RUNS][RUN_KEYS];
 
     static DEVICE int run_start(int run)
     {
-        return run * RUN_STRIDE + (int)threadIdx.x / KEY_VECTORS * RUN_KEYS;
+        return run * RUN_STRIDE + (int)threadIdx.x / VECTORS * RUN_KEYS;
     }
 
     DEVICE void find_pages(const select_pass &pass)
@@ -264,23 +302,50 @@ struct tile_copier {
 
     DEVICE void start_copy(const select_pass &pass, key_tile &tile)
     {
-        int vector = (int)threadIdx.x % KEY_VECTORS;
+        int vector = (int)threadIdx.x % VECTORS;
 #pragma unroll
         for (int run = 0; run < RUNS; run++) {
 #pragma unroll
             for (int i = 0; i < RUN_KEYS; i++) {
-                int place = run_start(run) + i;
-                copy_async(&tile[place][vector], key_in_page(pass, pages[run], next + place) + vector,
-                           next + place < end);
+                int place = run_start(run) + i, key = next + place;
+                const uint4 *from = key_in_page(pass, pages[run], key) + vector;
+                if (FP8) {
+                    codes[run][i] = load_16_bytes_if(key < end, from);
+                    scales[run][i] = key < end ? *scale_in_page(pass, pages[run], key) : 0.0F;
+                } else {
+                    copy_async(&tile[place][vector], from, key < end);
+                }
             }
         }
         commit_copies();
         next += TILE_KEYS;
         find_pages(pass);
     }
+
+    /* Every warp reads every key, so widening them here does an eighth of the work. */
+    DEVICE void finish_copy(key_tile &tile) const
+    {
+        await_copies<0>();
+        int vector = (int)threadIdx.x % VECTORS;
+#pragma unroll
+        for (int run = 0; FP8 && run < RUNS; run++) {
+#pragma unroll
+            for (int i = 0; i < RUN_KEYS; i++) {
+                uint32_t scale = pack_bf16(scales[run][i], scales[run][i]);
+#pragma unroll
+                for (int half = 0; half < 2; half++) {
+                    uint4 v = widen_half(codes[run][i], half);
+                    tile[run_start(run) + i][vector / 4 * 8 + 4 * half + vector % 4] =
+                        make_uint4(multiply_bf16x2(v.x, scale), multiply_bf16x2(v.y, scale),
+                                   multiply_bf16x2(v.z, scale), multiply_bf16x2(v.w, scale));
+                }
+            }
+        }
+    }
 };
 
 /* Scores keys [begin, end) of one sequence, as far as each of this warp's rows, from `index`, wants. */
+template <bool FP8>
 DEVICE void score_tiles(const score_params &p, const query (&q)[WARP_ROWS], int index,
                         const int (&n_keys)[WARP_ROWS], int first_page, int begin, int end)
 {
@@ -291,11 +356,11 @@ DEVICE void score_tiles(const score_params &p, const query (&q)[WARP_ROWS], int 
     for (int r = 0; r < WARP_ROWS; r++)
         warp_end = max(warp_end, n_keys[r]);
 
-    tile_copier copier = {first_page, begin, end, {}};
+    tile_copier<FP8> copier = {first_page, begin, end, {}, {}, {}};
     copier.find_pages(p.pass);
     copier.start_copy(p.pass, tiles[0]);
     for (int start = begin, stage = 0; start < end; start += TILE_KEYS, stage ^= 1) {
-        await_copies<0>();
+        copier.finish_copy(tiles[stage]);
         __syncthreads();
         if (copier.next < end)
             copier.start_copy(p.pass, tiles[stage ^ 1]);
@@ -315,6 +380,7 @@ DEVICE void score_tiles(const score_params &p, const query (&q)[WARP_ROWS], int 
     __syncthreads();
 }
 
+template <bool FP8>
 __global__ void __launch_bounds__(PROMPT_THREADS, 1) score_prompts(score_params p)
 {
     release_next();
@@ -334,7 +400,7 @@ __global__ void __launch_bounds__(PROMPT_THREADS, 1) score_prompts(score_params 
     query q[WARP_ROWS];
 #pragma unroll
     for (int r = 0; r < WARP_ROWS; r++)
-        load_query(q[r], p, first + warp_first + r, shuffle(row_keys, warp_first + r) > 0);
+        load_query<FP8>(q[r], p, first + warp_first + r, shuffle(row_keys, warp_first + r) > 0);
 
     /* A tile that straddles sequences takes them in turn. */
     for (auto pending = (uint32_t)ballot(row_keys > 0); pending != 0;) {
@@ -351,7 +417,7 @@ __global__ void __launch_bounds__(PROMPT_THREADS, 1) score_prompts(score_params 
         int begin = n_tiles * split / p.n_splits * TILE_KEYS;
         int end = min(n_tiles * (split + 1) / p.n_splits * TILE_KEYS, most_keys);
         if (begin < end)
-            score_tiles(p, q, first + warp_first, n_keys, shuffle(row.first_page, last), begin, end);
+            score_tiles<FP8>(p, q, first + warp_first, n_keys, shuffle(row.first_page, last), begin, end);
     }
 }
 
@@ -371,8 +437,8 @@ void score_generating_rows(const select_pass &pass, const op_context *context)
 {
     int n_blocks = MIN(context->device->n_cores, pass.n_rows * (pass.max_keys / CHUNK_KEYS));
     for (int head = 0; head < pass.args.n_heads; head += HEADS)
-        launch(score_generating, {dim3(n_blocks), GENERATING_WARPS * LANES}, score_params{pass, head, 1},
-               context);
+        launch(pass.args.cache.is_fp8 ? score_generating<true> : score_generating<false>,
+               {dim3(n_blocks), GENERATING_WARPS * LANES}, score_params{pass, head, 1}, context);
 }
 
 void score_prompt_rows(const select_pass &pass, const op_context *context)
@@ -380,6 +446,7 @@ void score_prompt_rows(const select_pass &pass, const op_context *context)
     int n_row_tiles = CEIL_DIV(pass.n_rows, TILE_ROWS);
     int n_splits = choose_splits(n_row_tiles, pass.max_keys, context->device->n_cores);
     for (int head = 0; head < pass.args.n_heads; head += HEADS)
-        launch(score_prompts, {dim3(n_row_tiles * n_splits), PROMPT_THREADS, 2 * sizeof(key_tile)},
+        launch(pass.args.cache.is_fp8 ? score_prompts<true> : score_prompts<false>,
+               {dim3(n_row_tiles * n_splits), PROMPT_THREADS, 2 * sizeof(key_tile)},
                score_params{pass, head, n_splits}, context);
 }

@@ -89,10 +89,27 @@ DEVICE void normalise_and_rotate(const lane_channels &own, int position, float e
     }
 }
 
-DEVICE bf16 *cache_row(const store_keys_args &args, const batch_row &row)
+struct cached_key {
+    void *values;
+    float *scale; /* null in a BF16 cache */
+};
+
+DEVICE cached_key find_in_cache(const store_keys_args &args, const batch_row &row)
 {
-    return static_cast<bf16 *>(
-        paged_row(args.cache, args.batch.pages + row.first_page, row.position / args.pool));
+    const int32_t *pages = args.batch.pages + row.first_page;
+    int index = row.position / args.pool;
+    return {paged_row(args.cache, pages, index),
+            args.cache.is_fp8 ? fp8_key_scale(args.cache, pages, index) : nullptr};
+}
+
+DEVICE void store_fp8_row(const lane_channels &own, cached_key cached, const float (&values)[CHANNELS])
+{
+    float scale = lanes_fp8_scale<LANES>(values), inverse = 1.0F / scale;
+#pragma unroll
+    for (int i = 0; i < CHANNELS; i++)
+        static_cast<uint8_t *>(cached.values)[own.index[i]] = fp8_from_float(values[i] * inverse);
+    if (threadIdx.x % LANES == 0)
+        *cached.scale = scale;
 }
 
 __global__ void __launch_bounds__(TOKENS_PER_BLOCK *LANES) store_token_keys(store_keys_args args)
@@ -105,13 +122,16 @@ __global__ void __launch_bounds__(TOKENS_PER_BLOCK *LANES) store_token_keys(stor
         return;
     }
     batch_row row = args.batch.rows[index];
-    bf16 *cached = cache_row(args, row);
+    cached_key cached = find_in_cache(args, row);
     await_inputs();
 
     float key[CHANNELS];
     load_row(own, input_row(args.keys, index), key);
     normalise_and_rotate(own, row.position, args.norm_eps, key);
-    store_row(own, cached, key);
+    if (cached.scale)
+        store_fp8_row(own, cached, key);
+    else
+        store_row(own, static_cast<bf16 *>(cached.values), key);
 }
 
 /* One token of a pool, in shared memory. */
@@ -119,7 +139,7 @@ struct pool_member {
     float key[WIDTH], logit[WIDTH];
 };
 
-DEVICE void store_weighted_sum(const pool_member *members, int pool, bf16 *cached)
+DEVICE void store_weighted_sum(const lane_channels &own, pool_member *members, int pool, cached_key cached)
 {
     for (int c = (int)threadIdx.x; c < WIDTH; c += (int)blockDim.x) {
         float greatest = members[0].logit[c];
@@ -131,8 +151,22 @@ DEVICE void store_weighted_sum(const pool_member *members, int pool, bf16 *cache
             sum += weight * members[i].key[c];
             mass += weight;
         }
-        cached[c] = to_bf16(sum / mass);
+        if (cached.scale)
+            members[0].key[c] = sum / mass;
+        else
+            static_cast<bf16 *>(cached.values)[c] = to_bf16(sum / mass);
     }
+    if (!cached.scale)
+        return;
+
+    /* The scale depends on every channel, so one warp gathers them. */
+    __syncthreads();
+    float key[CHANNELS];
+#pragma unroll
+    for (int i = 0; i < CHANNELS; i++)
+        key[i] = members[0].key[own.index[i]];
+    if (threadIdx.x < LANES)
+        store_fp8_row(own, cached, key);
 }
 
 /* A block for each row, and a warp for each place in a pool. */
@@ -155,7 +189,7 @@ __global__ void __launch_bounds__(MAX_POOL *LANES) store_pooled_keys(store_keys_
 #pragma unroll
     for (int i = 0; i < CHANNELS; i++)
         bias[i] = args.pool_bias[place * WIDTH + own.index[i]];
-    bf16 *cached = cache_row(args, row);
+    cached_key cached = find_in_cache(args, row);
     bf16 *open_key = static_cast<bf16 *>(slot_state(args.open_pool, row.slot)) + place * 2 * WIDTH;
     bf16 *open_gate = open_key + WIDTH;
     bool completes_pool = pool_start + args.pool <= end;
@@ -187,7 +221,7 @@ __global__ void __launch_bounds__(MAX_POOL *LANES) store_pooled_keys(store_keys_
             members[place].logit[own.index[i]] = gate[i] + bias[i];
         }
         __syncthreads();
-        store_weighted_sum(members, args.pool, cached);
+        store_weighted_sum(own, members, args.pool, cached);
     }
 
     int waiting = (end & -args.pool) + place;

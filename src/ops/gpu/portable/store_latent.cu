@@ -8,19 +8,18 @@ namespace
 
 constexpr int MAX_THREADS = 1024;
 
-/* Also awaits the inputs. `to` may be `from`. */
-DEVICE void normalise(bf16 *to, const bf16 *from, const float *norm, int width, float eps)
+/* Also awaits the inputs. Threads beyond the width get zeros. */
+DEVICE void load_normalised(float (&values)[8], const bf16 *from, const float *norm, int width, float eps)
 {
     __shared__ float partials[MAX_THREADS / LANES];
     int column = 8 * (int)threadIdx.x;
-    float weights[8], values[8] = {};
+    float weights[8];
 #pragma unroll
     for (int i = 0; i < 8; i++)
         weights[i] = column < width ? norm[column + i] : 0.0F;
     await_inputs();
 
-    if (column < width)
-        load_bf16x8(from + column, values);
+    unpack_bf16x8(load_16_bytes_if(column < width, from + column), values);
     float squares = 0.0F;
 #pragma unroll
     for (int i = 0; i < 8; i++)
@@ -29,8 +28,28 @@ DEVICE void normalise(bf16 *to, const bf16 *from, const float *norm, int width, 
 #pragma unroll
     for (int i = 0; i < 8; i++)
         values[i] = values[i] * scale * weights[i];
+}
+
+DEVICE void store_bf16(void *row, const float (&values)[8], int width)
+{
+    int column = 8 * (int)threadIdx.x;
     if (column < width)
-        store_bf16x8(to + column, values);
+        store_bf16x8(static_cast<bf16 *>(row) + column, values);
+}
+
+DEVICE void store_fp8(uint8_t *row, const float (&values)[8], int width)
+{
+    int column = 8 * (int)threadIdx.x;
+    float scale = lanes_fp8_scale<FP8_BLOCK / 8>(values), inverse = 1.0F / scale;
+    if (column >= width)
+        return;
+    uint64_t codes = 0;
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        codes |= (uint64_t)fp8_from_float(values[i] * inverse) << 8 * i;
+    *reinterpret_cast<uint64_t *>(row + column) = codes;
+    if (column % FP8_BLOCK == 0)
+        reinterpret_cast<float *>(row + fp8_latent_scales_at(width))[column / FP8_BLOCK] = scale;
 }
 
 DEVICE void cache_key(const store_latent_args &args, int64_t index)
@@ -42,11 +61,17 @@ DEVICE void cache_key(const store_latent_args &args, int64_t index)
     }
     const bf16 *kv = static_cast<const bf16 *>(args.kv) + index * (args.kv_rank + args.rope.width);
     auto *cached =
-        static_cast<bf16 *>(paged_row(args.cache, args.batch.pages + row.first_page, row.position));
-    normalise(cached, kv, args.kv_norm, args.kv_rank, args.norm_eps);
+        static_cast<uint8_t *>(paged_row(args.cache, args.batch.pages + row.first_page, row.position));
+    int rope_at = args.cache.is_fp8 ? fp8_latent_rope_at(args.kv_rank) : args.kv_rank * (int)sizeof(bf16);
+    float values[8];
+    load_normalised(values, kv, args.kv_norm, args.kv_rank, args.norm_eps);
+    if (args.cache.is_fp8)
+        store_fp8(cached, values, args.kv_rank);
+    else
+        store_bf16(cached, values, args.kv_rank);
     for (int i = (int)threadIdx.x; i < args.rope.width / 2; i += (int)blockDim.x) {
         rotary_pair pair(args.rope, i, row.position);
-        pair.store_turned(cached + args.kv_rank, pair.load(kv + args.kv_rank));
+        pair.store_turned(reinterpret_cast<bf16 *>(cached + rope_at), pair.load(kv + args.kv_rank));
     }
 }
 
@@ -57,7 +82,9 @@ __global__ void __launch_bounds__(MAX_THREADS) store_latents(store_latent_args a
         cache_key(args, blockIdx.x);
     } else {
         bf16 *query = static_cast<bf16 *>(args.q_latent) + (int64_t)blockIdx.x * args.q_rank;
-        normalise(query, query, args.q_norm, args.q_rank, args.norm_eps);
+        float values[8];
+        load_normalised(values, query, args.q_norm, args.q_rank, args.norm_eps);
+        store_bf16(query, values, args.q_rank);
     }
 }
 
