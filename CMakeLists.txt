@@ -66,7 +66,8 @@ set(write_commit ${CMAKE_COMMAND} -DOUTPUT=${commit_header} -P ${CMAKE_SOURCE_DI
 execute_process(COMMAND ${write_commit})
 add_custom_target(glim_commit COMMAND ${write_commit} BYPRODUCTS ${commit_header} COMMENT "Naming the commit")
 add_dependencies(glim_host glim_commit)
-set_property(SOURCE src/cli/bench_report.c PROPERTY INCLUDE_DIRECTORIES ${CMAKE_BINARY_DIR}/generated)
+set_property(SOURCE src/cli/bench_report.c src/server/service.c
+             PROPERTY INCLUDE_DIRECTORIES ${CMAKE_BINARY_DIR}/generated)
 
 if(GLIM_CUDA)
   set(CMAKE_CUDA_ARCHITECTURES OFF)

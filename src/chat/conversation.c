@@ -1,4 +1,3 @@
-/* Normalises messages, tools and options as vLLM does before it renders them. */
 #include "chat/conversation.h"
 
 #include "base/common.h"
@@ -17,201 +16,26 @@ static json_object *set(json_object *object, const char *key, json_object *value
     return value;
 }
 
-static json_object *append_object(json_object *array)
+static void set_if_given(json_object *object, const char *key, span text)
+{
+    if (text.data)
+        set(object, key, new_text(text));
+}
+
+/* Appends an object with one field, to an array. */
+static json_object *append_object(json_object *array, const char *key, const char *value)
 {
     json_object *item = json_object_new_object();
     json_object_array_add(array, item);
+    set(item, key, json_object_new_string(value));
     return item;
 }
 
-static bool is_one_of(const json_object *value, const char *const *texts)
+/* The array in a field, which replaces anything else that was there. */
+static json_object *array_in(json_object *object, const char *key)
 {
-    while (*texts && !json_is_text(value, *texts))
-        texts++;
-    return *texts;
-}
-
-static bool copy_string(json_object *to, const json_object *from, const char *key, error *err)
-{
-    span text = {0};
-    if (!json_get_string(from, key, &text, err))
-        return false;
-    if (text.data)
-        set(to, key, new_text(text));
-    return true;
-}
-
-static bool copy_required_string(json_object *to, const json_object *from, const char *key, error *err)
-{
-    return json_require(from, key, err) && copy_string(to, from, key, err);
-}
-
-typedef bool item_copier(json_object *to, const json_object *from, error *err);
-
-/* Appends a normalised copy of each object in the array `from`. */
-static bool copy_items(json_object *to, const json_object *from, const char *name, item_copier *copy,
-                       error *err)
-{
-    for (size_t i = 0; i < json_object_array_length(from); i++) {
-        const json_object *item = json_object_array_get_idx(from, i);
-        if (!json_object_is_type(item, json_type_object))
-            return fail(err, "%s[%zu] must be an object, not %s", name, i, json_describe(item));
-        if (!copy(append_object(to), item, err))
-            return error_prefix(err, "%s[%zu]", name, i);
-    }
-    return true;
-}
-
-/* ---- Content ---- */
-
-static bool copy_part(json_object *to, const json_object *from, error *err)
-{
-    static const char *const text_types[] = {"text", "input_text", "output_text", NULL};
-    static const char *const image_types[] = {"image_url", "image", "input_image", "image_embeds", NULL};
-    if (!copy_required_string(to, from, "type", err))
-        return false;
-    const json_object *type = json_field(from, "type");
-    if (is_one_of(type, text_types)) {
-        set(to, "type", json_object_new_string("text"));
-        return copy_required_string(to, from, "text", err);
-    }
-    if (json_is_text(type, "tool_reference"))
-        return copy_required_string(to, from, "name", err);
-    if (is_one_of(type, image_types))
-        return fail(err, "images are not supported");
-    return fail(err, "content of type '%s' is not supported", json_span(type).data);
-}
-
-static bool is_all_text(const json_object *parts)
-{
-    for (size_t i = 0; i < json_object_array_length(parts); i++)
-        if (!json_field(json_object_array_get_idx(parts, i), "text"))
-            return false;
-    return true;
-}
-
-/* Appends normalised content, with a newline between its parts. */
-static void append_flattened(buffer *out, const json_object *content)
-{
-    bool has_parts = json_object_is_type(content, json_type_array);
-    for (size_t i = 0; i < (has_parts ? json_object_array_length(content) : 1); i++) {
-        span text =
-            json_span(has_parts ? json_field(json_object_array_get_idx(content, i), "text") : content);
-        if (i > 0)
-            buffer_append_byte(out, '\n');
-        buffer_append(out, text.data, text.length);
-    }
-}
-
-static bool copy_content(json_object *to, const json_object *from, error *err)
-{
-    const json_object *content = json_field(from, "content");
-    /* Null becomes empty, which some templates would print as "None". */
-    if (!content || json_object_is_type(content, json_type_string))
-        return set(to, "content", new_text(content ? json_span(content) : span_of("")));
-    if (!json_object_is_type(content, json_type_array))
-        return fail(err, "content must be a string or an array, not %s", json_describe(content));
-    json_object *parts = set(to, "content", json_object_new_array());
-    if (!copy_items(parts, content, "content", copy_part, err))
-        return false;
-    /* Templates read a tool's array as structured results, and some would drop plain text in it. */
-    if (json_is_text(json_field(from, "role"), "tool") && is_all_text(parts)) {
-        buffer text = {0};
-        append_flattened(&text, parts);
-        set(to, "content", new_text(buffer_span(&text)));
-        buffer_free(&text);
-    }
-    return true;
-}
-
-/* ---- Tools and their calls ---- */
-
-/* Copies {"type": "function", "function": {"name": ...}}, and returns the copy's inner object. */
-static json_object *copy_function(json_object *to, const json_object *from, error *err)
-{
-    const json_object *type = json_field(from, "type");
-    json_object *function = NULL;
-    if (type && !json_is_text(type, "function")) {
-        fail(err, "type must be 'function'");
-        return NULL;
-    }
-    if (!json_require(from, "function", err) || !json_get_object(from, "function", &function, err))
-        return NULL;
-    set(to, "type", json_object_new_string("function"));
-    json_object *copy = set(to, "function", json_object_new_object());
-    return copy_required_string(copy, function, "name", err) ? copy : NULL;
-}
-
-static bool copy_tool(json_object *to, const json_object *from, error *err)
-{
-    const json_object *function = json_field(from, "function");
-    json_object *copy = copy_function(to, from, err), *parameters = NULL;
-    bool is_deferred = false;
-    if (!copy)
-        return false;
-    /* Templates print the keys in this order, and absent ones as null. */
-    set(copy, "description", NULL);
-    if (!copy_string(copy, function, "description", err) ||
-        !json_get_object(function, "parameters", &parameters, err) ||
-        !json_get_bool(function, "defer_loading", &is_deferred, err))
-        return false;
-    set(copy, "parameters", json_object_get(parameters));
-    if (is_deferred)
-        set(copy, "defer_loading", json_object_new_boolean(true));
-    return true;
-}
-
-static bool copy_call(json_object *to, const json_object *from, error *err)
-{
-    json_object *copy = copy_string(to, from, "id", err) ? copy_function(to, from, err) : NULL;
-    if (!copy)
-        return false;
-    json_object *arguments = json_field(json_field(from, "function"), "arguments");
-    if (!arguments || json_is_text(arguments, ""))
-        return set(copy, "arguments", json_object_new_object());
-    if (json_object_is_type(arguments, json_type_object))
-        return set(copy, "arguments", json_object_get(arguments));
-    if (!json_object_is_type(arguments, json_type_string))
-        return fail(err, "arguments must be a string of JSON, not %s", json_describe(arguments));
-    return set(copy, "arguments", json_parse_object(json_span(arguments), err)) ||
-           error_prefix(err, "arguments");
-}
-
-/* ---- Messages ---- */
-
-static bool copy_assistant_fields(json_object *to, const json_object *from, error *err)
-{
-    span reasoning = {0};
-    json_object *calls = NULL;
-    if (!json_get_string(from, "reasoning_content", &reasoning, err) ||
-        !json_get_string(from, "reasoning", &reasoning, err) ||
-        !json_get_array(from, "tool_calls", &calls, err))
-        return false;
-    if (reasoning.data)
-        set(to, "reasoning_content", new_text(reasoning));
-    if (!calls || json_object_array_length(calls) == 0)
-        return true;
-    return copy_items(set(to, "tool_calls", json_object_new_array()), calls, "tool_calls", copy_call, err);
-}
-
-static bool copy_message(json_object *to, const json_object *from, error *err)
-{
-    static const char *const roles[] = {"system", "developer", "user", "assistant", "tool", NULL};
-    const json_object *role = json_field(from, "role");
-    if (!is_one_of(role, roles))
-        return fail(err, "role must be system, developer, user, assistant or tool");
-    return copy_string(to, from, "role", err) && copy_content(to, from, err) &&
-           copy_string(to, from, "name", err) &&
-           (!json_is_text(role, "tool") || copy_string(to, from, "tool_call_id", err)) &&
-           (!json_is_text(role, "assistant") || copy_assistant_fields(to, from, err));
-}
-
-static json_object *append_message(json_object *messages, const char *role, span text)
-{
-    json_object *message = append_object(messages);
-    set(message, "role", json_object_new_string(role));
-    set(message, "content", new_text(text));
-    return message;
+    json_object *array = json_field(object, key);
+    return json_object_is_type(array, json_type_array) ? array : set(object, key, json_object_new_array());
 }
 
 static bool has_role(const json_object *message, const char *role)
@@ -219,41 +43,16 @@ static bool has_role(const json_object *message, const char *role)
     return json_is_text(json_field(message, "role"), role);
 }
 
-static bool has_developer_message(const json_object *messages)
+static json_object *last_message(const conversation *c)
 {
-    for (size_t i = 0; i < json_object_array_length(messages); i++)
-        if (has_role(json_object_array_get_idx(messages, i), "developer"))
-            return true;
-    return false;
+    size_t count = json_object_array_length(c->messages);
+    return count > 0 ? json_object_array_get_idx(c->messages, count - 1) : NULL;
 }
-
-/* Templates drop the developer's turns, so those and the system's become one system turn at the front. */
-static void merge_instructions(conversation *c)
-{
-    json_object *old = c->messages;
-    c->messages = json_object_new_array();
-    json_object *merged = append_message(c->messages, "system", span_of(""));
-    buffer text = {0};
-    for (size_t i = 0; i < json_object_array_length(old); i++) {
-        json_object *message = json_object_array_get_idx(old, i);
-        if (has_role(message, "system") || has_role(message, "developer")) {
-            if (text.length > 0)
-                buffer_append_text(&text, "\n\n");
-            append_flattened(&text, json_field(message, "content"));
-        } else {
-            json_object_array_add(c->messages, json_object_get(message));
-        }
-    }
-    set(merged, "content", new_text(buffer_span(&text)));
-    buffer_free(&text);
-    json_object_put(old);
-}
-
-/* ---- The conversation ---- */
 
 conversation conversation_new(void)
 {
-    return (conversation){json_object_new_array(), json_object_new_array(), json_object_new_object(), true};
+    return (conversation){json_object_new_array(), json_object_new_array(), json_object_new_object(),
+                          CONVERSATION_ASKS};
 }
 
 void conversation_free(conversation *c)
@@ -263,14 +62,35 @@ void conversation_free(conversation *c)
     json_object_put(c->options);
 }
 
-void conversation_add_text(conversation *c, const char *role, span text)
+/* ---- Messages ---- */
+
+bool conversation_has_role(span role)
 {
-    append_message(c->messages, role, text);
+    return span_equal(role, span_of("system")) || span_equal(role, span_of("developer")) ||
+           span_equal(role, span_of("user")) || span_equal(role, span_of("assistant"));
 }
 
-void conversation_add_reply(conversation *c, span reasoning, span content)
+void conversation_begin(conversation *c, const char *role)
 {
-    set(append_message(c->messages, "assistant", content), "reasoning_content", new_text(reasoning));
+    append_object(c->messages, "role", role);
+    /* Not null, which some templates would print as "None". */
+    conversation_set_text(c, span_of(""));
+}
+
+void conversation_begin_result(conversation *c, span call_id)
+{
+    conversation_begin(c, "tool");
+    set_if_given(last_message(c), "tool_call_id", call_id);
+}
+
+bool conversation_ends_with(const conversation *c, const char *role)
+{
+    return has_role(last_message(c), role);
+}
+
+bool conversation_ends_blank(const conversation *c)
+{
+    return !last_message(c) || json_is_text(json_field(last_message(c), "content"), "");
 }
 
 void conversation_retract(conversation *c)
@@ -278,29 +98,92 @@ void conversation_retract(conversation *c)
     json_object_array_del_idx(c->messages, json_object_array_length(c->messages) - 1, 1);
 }
 
-bool conversation_add_messages(conversation *c, const json_object *messages, error *err)
+void conversation_set_name(conversation *c, span name)
 {
-    if (!copy_items(c->messages, messages, "messages", copy_message, err))
-        return false;
-    if (has_developer_message(c->messages))
-        merge_instructions(c);
-    return true;
+    set_if_given(last_message(c), "name", name);
 }
 
-bool conversation_add_tools(conversation *c, const json_object *tools, error *err)
+void conversation_set_text(conversation *c, span text)
 {
-    return copy_items(c->tools, tools, "tools", copy_tool, err);
+    set(last_message(c), "content", new_text(text));
 }
+
+void conversation_add_text_part(conversation *c, span text)
+{
+    set(append_object(array_in(last_message(c), "content"), "type", "text"), "text", new_text(text));
+}
+
+void conversation_add_tool_reference(conversation *c, span tool_name)
+{
+    set(append_object(array_in(last_message(c), "content"), "type", "tool_reference"), "name",
+        new_text(tool_name));
+}
+
+/* In pieces until the conversation is settled, since joining each at once would take quadratic time. */
+void conversation_add_reasoning(conversation *c, span text)
+{
+    set(append_object(array_in(last_message(c), "reasoning_content"), "type", "text"), "text",
+        new_text(text));
+}
+
+/* ---- Tools and their calls ---- */
+
+/* Appends {"type": "function", "function": {"name": ...}}, and returns the inner object. */
+static json_object *append_function(json_object *array, span id, span name)
+{
+    json_object *item = append_object(array, "type", "function");
+    set_if_given(item, "id", id);
+    json_object *function = set(item, "function", json_object_new_object());
+    set(function, "name", new_text(name));
+    return function;
+}
+
+bool conversation_add_call(conversation *c, span id, span name, json_object *arguments, error *err)
+{
+    json_object *function = append_function(array_in(last_message(c), "tool_calls"), id, name);
+    if (!arguments || json_is_text(arguments, ""))
+        return set(function, "arguments", json_object_new_object());
+    if (json_object_is_type(arguments, json_type_object))
+        return set(function, "arguments", json_object_get(arguments));
+    if (!json_object_is_type(arguments, json_type_string))
+        return fail(err, "arguments must be a string of JSON, not %s", json_describe(arguments));
+    return set(function, "arguments", json_parse_object(json_span(arguments), err)) ||
+           error_prefix(err, "arguments");
+}
+
+void conversation_add_tool(conversation *c, span name, span description, json_object *parameters,
+                           bool is_deferred)
+{
+    /* Templates print the keys in this order, and absent ones as null. */
+    json_object *function = append_function(c->tools, (span){0}, name);
+    set(function, "description", description.data ? new_text(description) : NULL);
+    set(function, "parameters", json_object_get(parameters));
+    if (is_deferred)
+        set(function, "defer_loading", json_object_new_boolean(true));
+}
+
+const json_object *conversation_find_tool(const json_object *tools, span name)
+{
+    for (size_t i = 0; i < json_object_array_length(tools); i++) {
+        const json_object *function = json_field(json_object_array_get_idx(tools, i), "function");
+        if (span_equal(json_span(json_field(function, "name")), name))
+            return function;
+    }
+    return NULL;
+}
+
+/* ---- Options ---- */
 
 static bool set_option(conversation *c, const json_object *options, const char *key, error *err)
 {
+    span effort = {0};
+    bool value = false;
     if (strcmp(key, "reasoning_effort") == 0)
-        return copy_string(c->options, options, key, err);
+        return json_get_string(options, key, &effort, err) && set(c->options, key, new_text(effort));
     if (strcmp(key, "enable_thinking") != 0 && strcmp(key, "clear_thinking") != 0)
         return fail(err,
                     "%s cannot be set; the options are reasoning_effort, enable_thinking and clear_thinking",
                     key);
-    bool value = false;
     return json_get_bool(options, key, &value, err) && set(c->options, key, json_object_new_boolean(value));
 }
 
@@ -314,9 +197,97 @@ bool conversation_set_options(conversation *c, json_object *options, error *err)
     return true;
 }
 
+void conversation_set_thinking(conversation *c, bool is_enabled)
+{
+    if (!json_field(c->options, "enable_thinking"))
+        set(c->options, "enable_thinking", json_object_new_boolean(is_enabled));
+}
+
 void conversation_set_effort(conversation *c, span effort)
 {
     set(c->options, "reasoning_effort", new_text(effort));
-    if (!json_field(c->options, "enable_thinking"))
-        set(c->options, "enable_thinking", json_object_new_boolean(!span_equal(effort, span_of("none"))));
+    conversation_set_thinking(c, !span_equal(effort, span_of("none")));
+}
+
+/* ---- Settling ---- */
+
+/* Appends a string, or parts with a newline between them. */
+static void append_joined(buffer *out, const json_object *content)
+{
+    bool has_parts = json_object_is_type(content, json_type_array);
+    for (size_t i = 0; i < (has_parts ? json_object_array_length(content) : 1); i++) {
+        span text =
+            json_span(has_parts ? json_field(json_object_array_get_idx(content, i), "text") : content);
+        if (i > 0)
+            buffer_append_byte(out, '\n');
+        buffer_append(out, text.data, text.length);
+    }
+}
+
+static void join_if_all_text(json_object *message, const char *key)
+{
+    const json_object *parts = json_field(message, key);
+    if (!json_object_is_type(parts, json_type_array))
+        return;
+    for (size_t i = 0; i < json_object_array_length(parts); i++)
+        if (!json_field(json_object_array_get_idx(parts, i), "text"))
+            return;
+    buffer text = {0};
+    append_joined(&text, parts);
+    set(message, key, new_text(buffer_span(&text)));
+    buffer_free(&text);
+}
+
+/* Templates drop the developer's turns, so those and the system's become one system turn at the front. */
+static void merge_instructions(conversation *c)
+{
+    json_object *old = c->messages;
+    c->messages = json_object_new_array();
+    json_object *merged = append_object(c->messages, "role", "system");
+    buffer text = {0};
+    for (size_t i = 0; i < json_object_array_length(old); i++) {
+        json_object *message = json_object_array_get_idx(old, i);
+        if (has_role(message, "system") || has_role(message, "developer")) {
+            if (text.length > 0)
+                buffer_append_text(&text, "\n\n");
+            append_joined(&text, json_field(message, "content"));
+        } else {
+            json_object_array_add(c->messages, json_object_get(message));
+        }
+    }
+    set(merged, "content", new_text(buffer_span(&text)));
+    buffer_free(&text);
+    json_object_put(old);
+}
+
+void conversation_settle(conversation *c, bool joins_parts)
+{
+    bool has_developer = false;
+    for (size_t i = 0; i < json_object_array_length(c->messages); i++) {
+        json_object *message = json_object_array_get_idx(c->messages, i);
+        has_developer |= has_role(message, "developer");
+        join_if_all_text(message, "reasoning_content");
+        /* Templates read a tool's array as structured results, and some would drop plain text in it. */
+        if (joins_parts || has_role(message, "tool"))
+            join_if_all_text(message, "content");
+    }
+    if (has_developer)
+        merge_instructions(c);
+}
+
+bool conversation_mark_end(conversation *c, const char *mark)
+{
+    json_object *holder = last_message(c), *content = json_field(holder, "content");
+    bool has_parts = json_object_is_type(content, json_type_array);
+    if (has_parts)
+        holder = json_object_array_get_idx(content, json_object_array_length(content) - 1);
+    const char *key = has_parts ? "text" : "content";
+    if (!json_field(holder, key))
+        return false;
+    buffer text = {0};
+    append_joined(&text, json_field(holder, key));
+    buffer_append_text(&text, mark);
+    set(holder, key, new_text(buffer_span(&text)));
+    buffer_free(&text);
+    return true;
 }

@@ -3,15 +3,24 @@
 #pragma once
 
 #include "chat/conversation.h"
-#include "text/tokenizer.h"
+#include "chat/options.h"
+#include "chat/parser.h"
 
 typedef struct chat_template chat_template;
 
-/* Reads chat_template.jinja, or else the template in tokenizer_config.json. A checkpoint with neither
- * opens too, since it can still complete text; rendering then fails, saying why. */
-chat_template *chat_template_open(const char *folder, error *err);
+/* Unless the options bring one, reads chat_template.jinja, or else the template in tokenizer_config.json. A
+ * checkpoint with neither opens too, since it can still complete text; rendering then fails, saying why. */
+chat_template *chat_template_open(const char *folder, const chat_options *options, error *err);
 void chat_template_close(chat_template *t);
 
-/* Appends the prompt's ids. */
-bool chat_template_encode(const chat_template *t, const conversation *c, const tokenizer *vocabulary,
+/* The format of the model's replies: the parts that the options name, and by default those whose tags both
+ * the template and the vocabulary have. Fails if the vocabulary lacks the tags of a part that was named. */
+bool chat_template_reply_format(const chat_template *t, const tokenizer *vocabulary, reply_format *format,
+                                error *err);
+
+/* Appends the prompt's ids. It settles the conversation, and uses up one that continues its last message. */
+bool chat_template_encode(const chat_template *t, conversation *c, const tokenizer *vocabulary,
                           token_list *out, error *err);
+
+/* A new object with tokenizer_config.json's special tokens, as strings, and the template's source. */
+json_object *chat_template_describe(const chat_template *t);

@@ -8,13 +8,13 @@
 #include <semaphore.h>
 #include <signal.h>
 #include <stdlib.h>
-#include <string.h>
 #include <unistd.h>
 
 /* An answer that the engine's thread writes and the main thread prints, since a terminal may block. */
 typedef struct {
     pthread_mutex_t lock;
     buffer text;
+    token_list ids;
     glim_finish finish;
     error failure;
 } answer;
@@ -35,6 +35,8 @@ static void on_event(void *user, const glim_event *event)
     answer *a = user;
     pthread_mutex_lock(&a->lock);
     buffer_append(&a->text, event->text.data, event->text.length);
+    for (size_t i = 0; i < event->n_tokens; i++)
+        token_list_append(&a->ids, event->tokens[i].id);
     a->finish = event->finish;
     if (event->finish == GLIM_FINISH_ERROR)
         fail(&a->failure, "%s", event->error);
@@ -80,18 +82,21 @@ static void follow(glim_engine *engine, glim_request_id id, answer *a)
     sigaction(SIGINT, &previous, NULL);
 }
 
-/* The prompt opened the thought, and a template wants it apart from what was then said. */
-static void remember(conversation *c, span text)
+/* A template wants the thought apart from what was then said. */
+static void remember(conversation *c, const parser_setup *setup, const answer *a)
 {
-    static const char end_of_thought[] = "</think>";
-    const char *end = memmem(text.data, text.length, end_of_thought, strlen(end_of_thought));
-    if (!end) {
-        conversation_add_text(c, "assistant", text);
-        return;
+    reply_parser p = parser_new(setup);
+    for (size_t i = 0; i < a->ids.count; i++)
+        parser_add_token(&p, a->ids.ids[i]);
+    parser_add_text(&p, buffer_span(&a->text));
+    parser_finish(&p, a->finish != GLIM_FINISH_STOP);
+    conversation_begin(c, "assistant");
+    for (size_t i = 0; i < p.reply.n_blocks; i++) {
+        const reply_block *block = &p.reply.blocks[i];
+        (block->kind == BLOCK_REASONING ? conversation_add_reasoning
+                                        : conversation_set_text)(c, buffer_span(&block->text));
     }
-    const char *said = end + strlen(end_of_thought);
-    conversation_add_reply(c, (span){text.data, (size_t)(end - text.data)},
-                           (span){said, text.length - (size_t)(said - text.data)});
+    parser_free(&p);
 }
 
 static bool generate(const settings *s, glim_engine *engine, const token_list *prompt, answer *a, error *err)
@@ -114,16 +119,21 @@ static bool generate(const settings *s, glim_engine *engine, const token_list *p
 /* A turn that fails leaves the conversation as it was. */
 static bool take_turn(const settings *s, const local_model *m, conversation *c, span said, error *err)
 {
-    conversation_add_text(c, "user", said);
+    conversation_begin(c, "user");
+    conversation_set_text(c, said);
+    parser_setup setup = {.tokenizer = glim_describe(m->engine)->tokenizer, .skips_special_tokens = true};
     token_list prompt = {0};
     answer a = {.lock = PTHREAD_MUTEX_INITIALIZER};
-    bool ok = chat_template_encode(m->template, c, glim_describe(m->engine)->tokenizer, &prompt, err) &&
+    bool ok = chat_template_reply_format(m->template, setup.tokenizer, &setup.format, err) &&
+              chat_template_encode(m->template, c, setup.tokenizer, &prompt, err) &&
               generate(s, m->engine, &prompt, &a, err);
+    setup.starts_in_reasoning = thought_after(&setup.format, setup.tokenizer, &prompt) == THOUGHT_OPEN;
     if (ok)
-        remember(c, buffer_span(&a.text));
+        remember(c, &setup, &a);
     else
         conversation_retract(c);
     buffer_free(&a.text);
+    token_list_free(&a.ids);
     token_list_free(&prompt);
     return ok;
 }
@@ -161,8 +171,10 @@ bool run_chat(const settings *s, error *err)
         return false;
     sem_init(&news, 0, 0);
     conversation c = conversation_new();
-    if (s->system_prompt)
-        conversation_add_text(&c, "system", span_of(s->system_prompt));
+    if (s->system_prompt) {
+        conversation_begin(&c, "system");
+        conversation_set_text(&c, span_of(s->system_prompt));
+    }
     if (s->reasoning_effort)
         conversation_set_effort(&c, span_of(s->reasoning_effort));
     bool ok = converse(s, &m, &c, err);

@@ -22,7 +22,7 @@ static bool read_small_files(void *user, const char *folder, error *err)
         return false;
     if (o->settings->engine.skip_tokenizer)
         return true;
-    o->model->template = chat_template_open(folder, err);
+    o->model->template = chat_template_open(folder, &o->settings->chat, err);
     return o->model->template != NULL;
 }
 

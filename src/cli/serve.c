@@ -10,16 +10,9 @@ static bool load_and_serve(const settings *s, const listener *l, error *err)
     local_model m;
     if (!local_model_open(&m, s, err))
         return false;
-    word_list names = s->server.names;
-    service offer = {
-        .engine = m.engine,
-        .template = m.template,
-        .root = s->engine.model,
-        .names = names.count ? names.words : &s->engine.model,
-        .n_names = names.count ? names.count : 1,
-        .logs_requests = !s->server.disable_access_log,
-    };
-    bool ok = server_run(l, &offer, err);
+    server_options options = s->server;
+    options.model_id = s->engine.model;
+    bool ok = server_run(l, m.engine, m.template, &options, err);
     local_model_close(&m);
     return ok;
 }

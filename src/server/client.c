@@ -4,6 +4,7 @@
 #include <event2/bufferevent.h>
 #include <event2/event.h>
 #include <event2/http_struct.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 enum { MAX_UNREAD_BYTES = 256 << 10, MAX_PIPELINED_BYTES = 64 << 10 };
@@ -16,9 +17,9 @@ static void free_body(const void *data, size_t length, void *memory)
     free(memory);
 }
 
-void reply_json(struct evhttp_request *request, int status, buffer *body)
+void reply_with(struct evhttp_request *request, int status, const char *content_type, buffer *body)
 {
-    evhttp_add_header(evhttp_request_get_output_headers(request), "Content-Type", "application/json");
+    evhttp_add_header(evhttp_request_get_output_headers(request), "Content-Type", content_type);
     if (evhttp_request_get_command(request) != EVHTTP_REQ_HEAD) {
         evbuffer_add_reference(evhttp_request_get_output_buffer(request), body->data, body->length, free_body,
                                body->data);
@@ -26,6 +27,13 @@ void reply_json(struct evhttp_request *request, int status, buffer *body)
     }
     buffer_free(body);
     evhttp_send_reply(request, status, NULL, NULL);
+}
+
+peer_address peer_of(struct evhttp_request *request)
+{
+    peer_address peer;
+    snprintf(peer.text, sizeof peer.text, "%s", request->remote_host ? request->remote_host : "-");
+    return peer;
 }
 
 static struct bufferevent *socket_of(const client *c)
@@ -82,7 +90,7 @@ bool client_is_done(const client *c)
 
 void client_reply(client *c, int status, buffer *body)
 {
-    reply_json(release(c), status, body);
+    reply_with(release(c), status, JSON_CONTENT, body);
 }
 
 static void begin_stream(client *c)

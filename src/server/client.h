@@ -9,7 +9,16 @@
 enum { CLIENT_TIMEOUT_SECONDS = 120 };
 
 /* Ends a request that is not held by a `client`. Takes the body's memory, leaving the buffer empty. */
-void reply_json(struct evhttp_request *request, int status, buffer *body);
+void reply_with(struct evhttp_request *request, int status, const char *content_type, buffer *body);
+
+#define JSON_CONTENT "application/json"
+
+/* The client's address, for the log. */
+typedef struct {
+    char text[48];
+} peer_address;
+
+peer_address peer_of(struct evhttp_request *request);
 
 /* A request whose reply is still to come. It must not move until it is done. */
 typedef struct {
@@ -23,7 +32,7 @@ typedef struct {
 void client_hold(client *c, struct evhttp_request *request, void (*on_change)(void *user), void *user);
 bool client_is_done(const client *c);
 
-/* As reply_json(). */
+/* As reply_with(), for JSON. */
 void client_reply(client *c, int status, buffer *body);
 
 /* Sends server-sent events, after the header if that is still to be sent. */

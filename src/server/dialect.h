@@ -12,10 +12,12 @@ typedef struct {
     void (*write_reply)(buffer *out, job *j);
     void (*write_error)(buffer *out, const refusal *why);
 
-    /* The events for a choice's unsent output. */
-    void (*write_update)(buffer *out, const job *j, choice *c);
+    /* The events for a choice's unsent output. A dialect without these only reads, and generates nothing. */
+    void (*write_update)(buffer *out, job *j, choice *c);
     /* The events that end a stream, early if `why` is not null. */
-    void (*write_stream_end)(buffer *out, const job *j, const refusal *why);
+    void (*write_stream_end)(buffer *out, job *j, const refusal *why);
 } dialect;
 
-extern const dialect openai_completions, openai_chat;
+extern const dialect openai_completions, openai_chat, openai_responses;
+extern const dialect anthropic_messages, anthropic_count_tokens;
+extern const dialect vllm_tokenize, vllm_detokenize;

@@ -5,6 +5,7 @@
 #include "base/common.h"
 #include "base/log.h"
 #include "server/client.h"
+#include "server/constraint.h"
 
 #include <event2/buffer.h>
 #include <pthread.h>
@@ -16,7 +17,8 @@ typedef struct exchange exchange;
 typedef struct {
     exchange *owner;
     glim_request_id id; /* 0 if it was never submitted, or has been cancelled */
-    output arrived;     /* under the owner's lock */
+    sequence_clock clock;
+    output arrived; /* under the owner's lock */
 } submission;
 
 struct exchange {
@@ -24,12 +26,14 @@ struct exchange {
     LIST_ENTRY(exchange) link;
     const dialect *dialect;
     const char *route;
+    peer_address peer;
     double started_at;
     client client;
     task work, wake;
 
     /* The worker's while is_with_worker, and otherwise the HTTP thread's. */
     struct evbuffer *body;
+    json_object *parsed_body; /* which the job borrows from until it is submitted */
     job job;
     submission *submissions; /* [job.n_choices] */
     buffer reply;
@@ -71,6 +75,7 @@ static void on_event(void *user, const glim_event *event)
 {
     submission *s = user;
     exchange *x = s->owner;
+    metrics_observe(x->set->service->metrics, &s->clock, event);
     pthread_mutex_lock(&x->lock);
     output_append(&s->arrived, event);
     if (event->finish != GLIM_UNFINISHED)
@@ -107,10 +112,9 @@ static bool submit(exchange *x, refusal *why)
 {
     glim_engine *engine = x->set->service->engine;
     const job *j = &x->job;
-    x->submissions = xcalloc(j->n_choices, sizeof *x->submissions);
     glim_error cause;
     if (!glim_healthy(engine, &cause)) {
-        why->status = HTTP_SERVUNAVAIL;
+        *why = (refusal){.status = HTTP_SERVUNAVAIL};
         return fail(&why->cause, "%s", cause.message);
     }
     x->n_unfinished = j->n_choices;
@@ -118,40 +122,63 @@ static bool submit(exchange *x, refusal *why)
         submission *s = &x->submissions[i];
         glim_request request = job_request(j, &j->choices[i]);
         s->owner = x;
+        s->clock = (sequence_clock){.arrived_at = x->started_at, .n_prompt = request.n_prompt};
         s->id = glim_submit(engine, &request, on_event, s, &cause);
         INVARIANT(s->id != 0); /* job_lay_out() has validated it */
     }
     return true;
 }
 
-static bool start_job(exchange *x, json_object *body, refusal *why)
+static bool read_job(exchange *x, refusal *why)
 {
-    if (!x->dialect->read(&x->job, body, why))
+    span text = {(const char *)evbuffer_pullup(x->body, -1), evbuffer_get_length(x->body)};
+    x->parsed_body = json_parse_object(text.data ? text : span_of(""), &why->cause);
+    if (!x->parsed_body)
+        return error_prefix(&why->cause, "the request's body");
+    if (!x->dialect->read(&x->job, x->parsed_body, why))
         return false;
-    why->param = NULL;
-    return job_lay_out(&x->job, &why->cause) && submit(x, why);
+    if (!x->dialect->write_update)
+        return true;
+    if (!job_lay_out(&x->job, why))
+        return false;
+    x->submissions = xcalloc(x->job.n_choices, sizeof *x->submissions);
+    return true;
+}
+
+static void launch(void *owner)
+{
+    exchange *x = owner;
+    job *j = &x->job;
+    refusal why = {.status = HTTP_BADREQUEST};
+    if (is_wanted(x) && j->n_choices > 0) {
+        bool is_ready = j->constraint.kind == CONSTRAINT_NONE || constraint_compile(j, &why);
+        if (!is_ready || !submit(x, &why))
+            fail_exchange(x, &why);
+    }
+    json_object_put(x->parsed_body);
+    leave_worker(x);
 }
 
 static void prepare(void *owner)
 {
     exchange *x = owner;
-    if (is_wanted(x)) {
-        refusal why = {.status = HTTP_BADREQUEST};
-        span text = {(const char *)evbuffer_pullup(x->body, -1), evbuffer_get_length(x->body)};
-        json_object *body = json_parse_object(text.data ? text : span_of(""), &why.cause);
-        if (!body)
-            error_prefix(&why.cause, "the request's body");
-        if (!body || !start_job(x, body, &why))
-            fail_exchange(x, &why);
-        json_object_put(body);
-    }
+    refusal why = {.status = HTTP_BADREQUEST};
+    if (is_wanted(x) && !read_job(x, &why))
+        fail_exchange(x, &why);
     evbuffer_free(x->body);
-    leave_worker(x);
+    if (x->job.n_choices > 0 && x->job.constraint.kind != CONSTRAINT_NONE) {
+        x->work.run = launch;
+        worker_pool_post(x->set->compilers, &x->work);
+    } else {
+        launch(x);
+    }
 }
 
 static void compose_reply(void *owner)
 {
     exchange *x = owner;
+    for (size_t i = 0; i < x->job.n_choices; i++)
+        choice_parse(&x->job.choices[i]);
     x->dialect->write_reply(&x->reply, &x->job);
     leave_worker(x);
 }
@@ -185,6 +212,7 @@ static void collect_locked(exchange *x)
         if (output_is_empty(arrived))
             continue;
         c->n_generated += arrived->tokens.count;
+        c->n_cached = arrived->n_cached;
         c->unsent = *arrived;
         *arrived = cleared;
     }
@@ -195,9 +223,9 @@ static void send_stream(exchange *x, bool is_last, const refusal *failure)
     for (choice *c = x->job.choices; c < x->job.choices + x->job.n_choices && !failure; c++) {
         if (output_is_empty(&c->unsent))
             continue;
+        choice_parse(c);
         x->dialect->write_update(&x->reply, &x->job, c);
-        output_clear(&c->unsent);
-        c->has_begun = true;
+        choice_mark_sent(c);
     }
     if (is_last)
         x->dialect->write_stream_end(&x->reply, &x->job, failure);
@@ -231,16 +259,16 @@ static void log_outcome(const exchange *x)
 {
     usage used = job_usage(&x->job);
     if (x->failure.status)
-        log_info("POST %s %d: %s", x->route, x->failure.status, x->failure.cause.message);
+        log_info("%s POST %s %d: %s", x->peer.text, x->route, x->failure.status, x->failure.cause.message);
     else
-        log_info("POST %s %s: %zu prompt tokens, %zu generated, %.3f s", x->route,
-                 x->is_abandoned ? "abandoned" : "200", used.prompt_tokens, used.completion_tokens,
-                 monotonic_seconds() - x->started_at);
+        log_info("%s POST %s %s: %zu prompt tokens, %zu generated, %zu cached, %.3f s", x->peer.text,
+                 x->route, x->is_abandoned ? "abandoned" : "200", used.prompt_tokens, used.completion_tokens,
+                 used.cached_tokens, monotonic_seconds() - x->started_at);
 }
 
 static void finish(exchange *x)
 {
-    if (x->set->service->logs_requests)
+    if (!x->set->service->options.disable_access_log)
         log_outcome(x);
     LIST_REMOVE(x, link);
     for (size_t i = 0; i < x->job.n_choices; i++)
@@ -289,6 +317,7 @@ void exchange_begin(exchange_set *set, struct evhttp_request *request, const cha
         .set = set,
         .dialect = d,
         .route = route,
+        .peer = peer_of(request),
         .started_at = monotonic_seconds(),
         .wake = {.run = advance, .owner = x},
         .body = evbuffer_new(),

@@ -1,6 +1,7 @@
-/* One generating request, from its arrival to its last byte.
+/* One request with a body, from its arrival to its last byte.
  *
- * A worker parses, renders, tokenizes and submits it. The engine's thread adds its output. The HTTP thread
+ * A worker parses, renders, tokenizes and submits it; if it has a grammar, a compiler takes over before
+ * the last of those. The engine's thread adds its output. The HTTP thread
  * streams that, or has a worker write the whole reply. These functions are for the HTTP thread. */
 #pragma once
 
@@ -12,7 +13,7 @@
 
 typedef struct {
     const service *service;
-    worker_pool *workers;
+    worker_pool *workers, *compilers;
     inbox *inbox;
     LIST_HEAD(, exchange) open; /* starts zeroed */
 } exchange_set;

@@ -41,6 +41,22 @@ bool read_object(fields f, const char *key, json_object **out)
     return json_get_object(f.body, key, out, blame(f, key));
 }
 
+bool need_tokenizer(const job *j, fields f, const char *key)
+{
+    return j->tokenizer ||
+           fail(blame(f, key), "%s needs a tokenizer, and the server runs with --skip-tokenizer-init", key);
+}
+
+bool require_string(const json_object *object, const char *key, span *out, error *err)
+{
+    return json_require(object, key, err) && json_get_string(object, key, out, err);
+}
+
+bool has_type(const json_object *object, const char *type)
+{
+    return json_is_text(json_field(object, "type"), type);
+}
+
 bool read_token_ids(fields f, const char *key, const json_object *array, const job *j, token_list *out)
 {
     int32_t last_id = glim_describe(j->service->engine)->vocab_size - 1;

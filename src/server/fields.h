@@ -19,6 +19,13 @@ bool read_string(fields f, const char *key, span *out);
 bool read_array(fields f, const char *key, json_object **out);
 bool read_object(fields f, const char *key, json_object **out);
 
+/* Fails if the server has no tokenizer, which the field `key` needs. */
+bool need_tokenizer(const job *j, fields f, const char *key);
+
+/* For objects inside a field. */
+bool require_string(const json_object *object, const char *key, span *out, error *err);
+bool has_type(const json_object *object, const char *type);
+
 /* Appends the items of `array`, which is in the field `key`, if they are all in the model's vocabulary. */
 bool read_token_ids(fields f, const char *key, const json_object *array, const job *j, token_list *out);
 

@@ -2,6 +2,7 @@
 #include "base/common.h"
 #include "base/utf8.h"
 #include "server/dialect.h"
+#include "server/generation.h"
 #include "server/openai.h"
 #include "text/detokenizer.h"
 
@@ -54,11 +55,11 @@ static bool read_request(job *j, json_object *body, refusal *why)
     fields f = {body, why};
     j->request.max_tokens = DEFAULT_MAX_TOKENS;
     if (!openai_read_common(j, f) || !refuse_unsupported(f, unsupported, COUNT_OF(unsupported)) ||
-        !read_bool(f, "echo", &j->echoes_prompt) ||
+        !read_max_tokens(j, f, "max_tokens", 0) || !read_bool(f, "echo", &j->echoes_prompt) ||
         !read_int(f, "logprobs", 0, GLIM_MAX_LOGPROBS, &j->request.logprobs))
         return false;
     if (j->echoes_prompt)
-        j->request.prompt_logprobs = j->request.logprobs;
+        j->request.prompt_logprobs = MAX(j->prompt_logprobs, j->request.logprobs);
     else if (j->request.max_tokens == 0)
         return fail(blame(f, "max_tokens"), "max_tokens must be at least 1, unless echo is true");
     return read_prompts(j, f);
@@ -85,8 +86,9 @@ static bool is_repeated(const buffer *names, int32_t last)
 static void write_alternatives(logprob_columns *columns, const job *j, const glim_token *token)
 {
     buffer *out = &columns->top_logprobs;
-    for (int32_t i = 0; i <= token->n_top; i++) {
-        bool is_top = i < token->n_top;
+    int32_t n_top = MIN(token->n_top, j->request.logprobs);
+    for (int32_t i = 0; i <= n_top; i++) {
+        bool is_top = i < n_top;
         openai_name_token(&columns->names[i], j, is_top ? token->top_ids[i] : token->id);
         if (is_repeated(columns->names, i))
             continue;
@@ -141,7 +143,8 @@ static void write_logprobs(buffer *out, const job *j, choice *c)
     logprob_columns columns = {0};
     if (j->echoes_prompt && !c->has_begun)
         add_position(&columns, j, c, c->prompt->ids[0], NULL);
-    add_positions(&columns, j, c, &c->unsent.prompt_scores);
+    if (j->echoes_prompt)
+        add_positions(&columns, j, c, &c->unsent.prompt_scores);
     add_positions(&columns, j, c, &c->unsent.tokens);
     move_column(out, "{\"tokens\":[", &columns.tokens);
     move_column(out, ",\"token_logprobs\":[", &columns.token_logprobs);
@@ -157,10 +160,7 @@ static void write_logprobs(buffer *out, const job *j, choice *c)
 static void write_text_after_prompt(buffer *out, const job *j, const choice *c)
 {
     buffer text = {0};
-    detokenizer decoder = {.tokenizer = j->tokenizer};
-    for (size_t i = 0; i < c->prompt->count; i++)
-        detokenizer_push(&decoder, c->prompt->ids[i], &text);
-    detokenizer_finish(&decoder, &text);
+    detokenize(j->tokenizer, c->prompt, &text);
     buffer_append(&text, c->unsent.text.data, c->unsent.text.length);
     json_write_string(out, buffer_span(&text));
     buffer_free(&text);
@@ -187,12 +187,12 @@ static void write_reply(buffer *out, job *j)
     openai_write_reply(out, &format, j);
 }
 
-static void write_update(buffer *out, const job *j, choice *c)
+static void write_update(buffer *out, job *j, choice *c)
 {
     openai_write_update(out, &format, j, c);
 }
 
-static void write_stream_end(buffer *out, const job *j, const refusal *why)
+static void write_stream_end(buffer *out, job *j, const refusal *why)
 {
     openai_write_stream_end(out, &format, j, why);
 }

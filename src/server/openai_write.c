@@ -1,8 +1,9 @@
-/* The parts of a reply that OpenAI's completions and chat completions share. Replies are written straight
- * into a buffer, since a tree for every token would cost the HTTP thread more than all else it does. */
+/* The parts of a reply that OpenAI's completions and chat completions share. */
 #include "server/openai.h"
 
+#include "base/common.h"
 #include "base/utf8.h"
+#include "server/wire.h"
 
 #include <event2/http.h>
 #include <inttypes.h>
@@ -28,11 +29,50 @@ void openai_name_token(buffer *name, const job *j, int32_t id)
         utf8_append_repaired(name, tokenizer_bytes(j->tokenizer, id));
 }
 
-static void write_prompt_ids(buffer *out, const token_list *prompt)
+/* `rank` is 0 for a token that is not among the best. */
+static void write_prompt_score(buffer *out, const job *j, int32_t id, float logprob, int32_t rank)
 {
-    buffer_append_text(out, ",\"prompt_token_ids\":[");
-    for (size_t i = 0; i < prompt->count; i++)
-        buffer_printf(out, "%s%d", i ? "," : "", prompt->ids[i]);
+    buffer_printf(out, "\"%d\":{\"logprob\":", id);
+    openai_write_logprob(out, logprob);
+    if (rank > 0)
+        buffer_printf(out, ",\"rank\":%d", rank);
+    else
+        buffer_append_text(out, ",\"rank\":null");
+    if (j->tokenizer)
+        write_text_field(out, ",\"decoded_token\":", tokenizer_bytes(j->tokenizer, id));
+    buffer_append_byte(out, '}');
+}
+
+/* The prompt's own token comes first, and then the best of the others. */
+static void write_prompt_position(buffer *out, const job *j, const glim_token *token)
+{
+    int32_t rank = 0;
+    for (int32_t i = 0; i < token->n_top; i++)
+        if (token->top_ids[i] == token->id)
+            rank = i + 1;
+    buffer_append_text(out, ",{");
+    write_prompt_score(out, j, token->id, token->logprob, rank);
+    for (int32_t i = 0; i < MIN(token->n_top, j->prompt_logprobs); i++) {
+        if (i + 1 == rank)
+            continue;
+        buffer_append_byte(out, ',');
+        write_prompt_score(out, j, token->top_ids[i], token->top_logprobs[i], i + 1);
+    }
+    buffer_append_byte(out, '}');
+}
+
+/* Whatever was asked about the prompt, which goes with a choice's first part. */
+static void write_prompt_fields(buffer *out, const job *j, const choice *c)
+{
+    if (c->has_begun)
+        return;
+    if (j->returns_token_ids)
+        write_ids_field(out, ",\"prompt_token_ids\":", c->prompt);
+    if (j->prompt_logprobs == GLIM_NO_LOGPROBS)
+        return;
+    buffer_append_text(out, ",\"prompt_logprobs\":[null");
+    for (size_t i = 0; i < c->unsent.prompt_scores.count; i++)
+        write_prompt_position(out, j, &c->unsent.prompt_scores.items[i]);
     buffer_append_byte(out, ']');
 }
 
@@ -44,19 +84,25 @@ static void write_output_ids(buffer *out, const scored_tokens *tokens)
     buffer_append_byte(out, ']');
 }
 
-static void write_usage(buffer *out, usage used)
+static void write_usage(buffer *out, const job *j, usage used)
 {
-    buffer_printf(out, ",\"usage\":{\"prompt_tokens\":%zu,\"completion_tokens\":%zu,\"total_tokens\":%zu}",
+    buffer_printf(out, ",\"usage\":{\"prompt_tokens\":%zu,\"completion_tokens\":%zu,\"total_tokens\":%zu",
                   used.prompt_tokens, used.completion_tokens, used.prompt_tokens + used.completion_tokens);
+    if (j->service->options.enable_prompt_tokens_details)
+        buffer_printf(out, ",\"prompt_tokens_details\":{\"cached_tokens\":%zu}", used.cached_tokens);
+    if (j->parsing.format.has_thinking)
+        buffer_printf(out, ",\"completion_tokens_details\":{\"reasoning_tokens\":%zu}",
+                      used.reasoning_tokens);
+    buffer_append_byte(out, '}');
 }
 
-static const char *finish_reason(glim_finish finish)
+static const char *finish_reason(const choice *c)
 {
-    switch (finish) {
+    switch (c->unsent.finish) {
     case GLIM_UNFINISHED:
         return "null";
     case GLIM_FINISH_STOP:
-        return "\"stop\"";
+        return reply_calls_tools(&c->parser.reply) ? "\"tool_calls\"" : "\"stop\"";
     case GLIM_FINISH_LENGTH:
         return "\"length\"";
     default:
@@ -69,9 +115,9 @@ static void write_choice(buffer *out, const openai_format *format, const job *j,
     buffer_printf(out, "{\"index\":%zu", c->index);
     format->write_choice(out, j, c);
     buffer_append_text(out, ",\"finish_reason\":");
-    buffer_append_text(out, finish_reason(c->unsent.finish));
-    if (j->returns_token_ids && !format->has_one_prompt && !c->has_begun)
-        write_prompt_ids(out, c->prompt);
+    buffer_append_text(out, finish_reason(c));
+    if (!format->has_one_prompt)
+        write_prompt_fields(out, j, c);
     if (j->returns_token_ids)
         write_output_ids(out, &c->unsent.tokens);
     buffer_append_byte(out, '}');
@@ -81,11 +127,12 @@ static void write_choice(buffer *out, const openai_format *format, const job *j,
 static void open_object(buffer *out, const openai_format *format, const job *j, choice *choices, size_t count)
 {
     buffer_printf(out,
-                  "{\"id\":\"%s-%s\",\"object\":\"%s\",\"created\":%" PRId64 ",\"model\":", format->id_prefix,
-                  j->id, j->is_streamed ? format->chunk_object : format->reply_object, j->created);
-    json_write_string(out, span_of(j->service->names[0]));
-    if (j->returns_token_ids && format->has_one_prompt && count > 0 && !choices->has_begun)
-        write_prompt_ids(out, choices->prompt);
+                  "{\"id\":\"%s-%s\",\"object\":\"%s\",\"created\":%" PRId64 ",\"system_fingerprint\":\"%s\"",
+                  format->id_prefix, j->id, j->is_streamed ? format->chunk_object : format->reply_object,
+                  j->created, service_fingerprint);
+    write_text_field(out, ",\"model\":", service_name(j->service));
+    if (format->has_one_prompt && count > 0)
+        write_prompt_fields(out, j, choices);
     buffer_append_text(out, ",\"choices\":[");
     for (size_t i = 0; i < count; i++) {
         if (i > 0)
@@ -98,7 +145,7 @@ static void open_object(buffer *out, const openai_format *format, const job *j, 
 void openai_write_reply(buffer *out, const openai_format *format, job *j)
 {
     open_object(out, format, j, j->choices, j->n_choices);
-    write_usage(out, job_usage(j));
+    write_usage(out, j, job_usage(j));
     buffer_append_byte(out, '}');
 }
 
@@ -107,7 +154,7 @@ void openai_write_update(buffer *out, const openai_format *format, const job *j,
     buffer_append_text(out, "data: ");
     open_object(out, format, j, c, 1);
     if (j->ends_with_usage && j->has_running_usage)
-        write_usage(out, (usage){c->prompt->count, c->n_generated});
+        write_usage(out, j, choice_usage(c));
     buffer_append_text(out, "}\n\n");
 }
 
@@ -120,7 +167,7 @@ void openai_write_stream_end(buffer *out, const openai_format *format, const job
     } else if (j->ends_with_usage) {
         buffer_append_text(out, "data: ");
         open_object(out, format, j, NULL, 0);
-        write_usage(out, job_usage(j));
+        write_usage(out, j, job_usage(j));
         buffer_append_text(out, "}\n\n");
     }
     buffer_append_text(out, "data: [DONE]\n\n");
@@ -129,6 +176,10 @@ void openai_write_stream_end(buffer *out, const openai_format *format, const job
 static const char *error_type(int status)
 {
     switch (status) {
+    case STATUS_UNAUTHORIZED:
+        return "AuthenticationError";
+    case STATUS_FORBIDDEN:
+        return "PermissionDeniedError";
     case HTTP_NOTFOUND:
         return "NotFoundError";
     case HTTP_INTERNAL:
@@ -152,15 +203,15 @@ void openai_write_error(buffer *out, const refusal *why)
     buffer_printf(out, ",\"code\":%d}}", why->status);
 }
 
-void openai_write_models(buffer *out, const service *s, int64_t created)
+void openai_write_models(buffer *out, const service *s)
 {
     buffer_append_text(out, "{\"object\":\"list\",\"data\":[");
-    for (size_t i = 0; i < s->n_names; i++) {
+    for (size_t i = 0; i < s->options.names.count; i++) {
         buffer_printf(out, "%s{\"id\":", i ? "," : "");
-        json_write_string(out, span_of(s->names[i]));
+        json_write_string(out, span_of(s->options.names.words[i]));
         buffer_printf(
-            out, ",\"object\":\"model\",\"created\":%" PRId64 ",\"owned_by\":\"glim\",\"root\":", created);
-        json_write_string(out, span_of(s->root));
+            out, ",\"object\":\"model\",\"created\":%" PRId64 ",\"owned_by\":\"glim\",\"root\":", s->started);
+        json_write_string(out, span_of(s->options.model_id));
         buffer_printf(out, ",\"max_model_len\":%d}", glim_describe(s->engine)->max_model_len);
     }
     buffer_append_text(out, "]}");

@@ -1,29 +1,28 @@
-/* The event loop, the routes, and stopping. */
+/* The event loop, its connections, and stopping. */
 #include "server/server.h"
 
 #include "base/common.h"
 #include "base/log.h"
 #include "server/client.h"
-#include "server/exchange.h"
-#include "server/openai.h"
+#include "server/routes.h"
 
 #include <errno.h>
 #include <event2/event.h>
 #include <event2/listener.h>
-#include <inttypes.h>
 #include <signal.h>
 #include <string.h>
 #include <sys/resource.h>
-#include <time.h>
 
 enum { MAX_BODY_BYTES = 32 << 20, MAX_HEADER_BYTES = 64 << 10 };
+/* Each grammar gets a thread of its own, within reason, so that a slow one holds up no other. They yield to
+ * the threads that everyone waits for. */
+enum { MAX_WORKERS = 4, MAX_COMPILERS = 64, COMPILER_NICENESS = 5 };
 
 static const int stop_signals[] = {SIGINT, SIGTERM};
 static const refusal stopping = {.status = HTTP_SERVUNAVAIL, .cause = {"the server is shutting down"}};
 
 typedef struct {
-    const service *service;
-    int64_t started;
+    service service;
     struct event_base *loop;
     struct evhttp *http;
     struct event *signals[COUNT_OF(stop_signals)];
@@ -31,95 +30,13 @@ typedef struct {
     bool is_stopping;
 } server;
 
-/* ---- Routes ---- */
-
-static bool write_health(const server *s, buffer *out, refusal *why)
-{
-    glim_error cause;
-    if (!glim_healthy(s->service->engine, &cause)) {
-        why->status = HTTP_SERVUNAVAIL;
-        return fail(&why->cause, "%s", cause.message);
-    }
-    glim_stats now = glim_read_stats(s->service->engine);
-    buffer_printf(
-        out,
-        "{\"running\":%d,\"waiting\":%d,\"pages\":%d,\"free_pages\":%d,\"slots\":%d,\"free_slots\":%d,"
-        "\"steps\":%" PRIu64 ",\"preemptions\":%" PRIu64 "}",
-        now.n_running, now.n_waiting, now.n_pages, now.n_free_pages, now.n_slots, now.n_free_slots,
-        now.n_steps, now.n_preemptions);
-    return true;
-}
-
-static bool write_models(const server *s, buffer *out, refusal *why)
-{
-    (void)why;
-    openai_write_models(out, s->service, s->started);
-    return true;
-}
-
-/* A route either answers GET at once, or takes a POST that generates. */
-typedef struct {
-    const char *path;
-    bool (*answer)(const server *s, buffer *out, refusal *why);
-    const dialect *dialect;
-} route;
-
-static const route routes[] = {
-    {"/health", .answer = write_health},
-    {"/v1/models", .answer = write_models},
-    {"/v1/completions", .dialect = &openai_completions},
-    {"/v1/chat/completions", .dialect = &openai_chat},
-};
-
-static const route *find_route(const char *path)
-{
-    for (const route *r = routes; r < routes + COUNT_OF(routes); r++)
-        if (strcmp(r->path, path) == 0)
-            return r;
-    return NULL;
-}
-
-static bool dispatch(server *s, struct evhttp_request *request, refusal *why)
-{
-    if (s->is_stopping) {
-        *why = stopping;
-        return false;
-    }
-    const char *path = evhttp_uri_get_path(evhttp_request_get_evhttp_uri(request));
-    const route *r = find_route(path ? path : "");
-    if (!r) {
-        why->status = HTTP_NOTFOUND;
-        return fail(&why->cause, "there is no route %s", path ? path : "");
-    }
-    if (!(evhttp_request_get_command(request) &
-          (r->dialect ? EVHTTP_REQ_POST : EVHTTP_REQ_GET | EVHTTP_REQ_HEAD))) {
-        const char *methods = r->dialect ? "POST" : "GET, HEAD";
-        evhttp_add_header(evhttp_request_get_output_headers(request), "Allow", methods);
-        why->status = HTTP_BADMETHOD;
-        return fail(&why->cause, "%s takes only %s", r->path, methods);
-    }
-    if (r->dialect) {
-        exchange_begin(&s->exchanges, request, r->path, r->dialect);
-        return true;
-    }
-    buffer body = {0};
-    if (!r->answer(s, &body, why))
-        return false;
-    reply_json(request, HTTP_OK, &body);
-    return true;
-}
+/* ---- Connections ---- */
 
 static void on_request(struct evhttp_request *request, void *argument)
 {
-    refusal why = {0};
-    if (dispatch(argument, request, &why))
-        return;
-    buffer body = {0};
-    openai_write_error(&body, &why);
-    reply_json(request, why.status, &body);
+    server *s = argument;
+    route_request(&s->exchanges, request, s->is_stopping ? &stopping : NULL);
 }
-
-/* ---- Connections ---- */
 
 /* The usual soft limit of 1,024 descriptors is fewer than the requests that may run at once. */
 static void raise_descriptor_limit(void)
@@ -192,8 +109,10 @@ static bool start(server *s, const listener *l, error *err)
         event_add(s->signals[i], NULL);
     }
     s->exchanges.inbox = inbox_open(s->loop, err);
-    s->exchanges.workers = s->exchanges.inbox ? worker_pool_open(err) : NULL;
-    return s->exchanges.workers && open_http(s, l, err);
+    s->exchanges.workers = s->exchanges.inbox ? worker_pool_open(MAX_WORKERS, 0, err) : NULL;
+    s->exchanges.compilers =
+        s->exchanges.workers ? worker_pool_open(MAX_COMPILERS, COMPILER_NICENESS, err) : NULL;
+    return s->exchanges.compilers && open_http(s, l, err);
 }
 
 static void dismantle(server *s)
@@ -203,18 +122,20 @@ static void dismantle(server *s)
     if (s->http)
         evhttp_free(s->http);
     worker_pool_close(s->exchanges.workers);
+    worker_pool_close(s->exchanges.compilers);
     inbox_close(s->exchanges.inbox);
     for (size_t i = 0; i < COUNT_OF(stop_signals); i++)
         event_free(s->signals[i]);
     event_base_free(s->loop);
 }
 
-bool server_run(const listener *l, const service *offer, error *err)
+bool server_run(const listener *l, glim_engine *engine, const chat_template *template,
+                const server_options *options, error *err)
 {
-    server s = {.service = offer, .started = time(NULL), .exchanges = {.service = offer}};
-    bool has_started = start(&s, l, err);
+    server s = {.exchanges = {.service = &s.service}};
+    bool has_started = service_open(&s.service, engine, template, options, err) && start(&s, l, err);
     if (has_started) {
-        log_info("serving %.200s, listening on %s%s", offer->names[0], l->url,
+        log_info("serving %.200s, listening on %s%s", service_name(&s.service).data, l->url,
                  l->is_loopback ? " (this machine only; --host 0.0.0.0 lets others in)" : "");
         while (!s.is_stopping || !LIST_EMPTY(&s.exchanges.open))
             event_base_loop(s.loop, EVLOOP_ONCE);
@@ -222,5 +143,6 @@ bool server_run(const listener *l, const service *offer, error *err)
         event_base_loop(s.loop, EVLOOP_NONBLOCK | EVLOOP_ONCE);
     }
     dismantle(&s);
+    service_close(&s.service);
     return has_started;
 }

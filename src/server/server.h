@@ -1,8 +1,12 @@
 /* The HTTP server. The thread that runs it is the HTTP thread. */
 #pragma once
 
+#include "chat/template.h"
+#include "glim.h"
 #include "server/listener.h"
-#include "server/service.h"
+#include "server/options.h"
 
-/* Serves until SIGINT or SIGTERM, then cancels what is running and returns true. Fails only in starting. */
-bool server_run(const listener *l, const service *s, error *err);
+/* Serves until SIGINT or SIGTERM, then cancels what is running and returns true. Fails only in starting.
+ * `template` is null if the engine has no tokenizer. */
+bool server_run(const listener *l, glim_engine *engine, const chat_template *template,
+                const server_options *options, error *err);

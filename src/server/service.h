@@ -3,12 +3,30 @@
 
 #include "chat/template.h"
 #include "glim.h"
+#include "server/metrics.h"
+#include "server/options.h"
+#include "text/grammar.h"
+
+#include <stdint.h>
 
 typedef struct {
     glim_engine *engine;
-    const chat_template *template; /* null if no tokenizer was loaded */
-    const char *root;              /* the model as the command line gave it, which also names it */
-    const char *const *names;      /* replies carry the first */
-    size_t n_names;
-    bool logs_requests;
+    server_options options; /* with at least one name */
+    int64_t started;        /* in seconds of Unix time */
+    metrics *metrics;
+
+    /* Null or zeroed if no tokenizer was loaded. */
+    const chat_template *template;
+    reply_format format;
+    grammar_compiler *grammars;
 } service;
+
+/* Borrows its arguments, and must not move. Close it even if this fails. */
+bool service_open(service *s, glim_engine *engine, const chat_template *template,
+                  const server_options *options, error *err);
+void service_close(service *s);
+
+/* The one that replies carry. */
+span service_name(const service *s);
+/* What may change the answer to a seeded request: the version, the commit and the parallel layout. */
+extern const char service_fingerprint[];

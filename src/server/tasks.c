@@ -8,9 +8,8 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
+#include <sys/resource.h>
 #include <unistd.h>
-
-enum { N_WORKERS = 4 };
 
 typedef struct {
     task *first, *last;
@@ -38,14 +37,17 @@ struct worker_pool {
     pthread_cond_t changed;
     task_queue queue;
     bool is_closing;
-    int n_threads;
-    pthread_t threads[N_WORKERS];
+    int niceness;
+    int n_unfinished; /* tasks, queued or running */
+    int n_threads, max_threads;
+    pthread_t threads[];
 };
 
 /* Null once the pool is closing and has run dry. */
-static task *wait_for_task(worker_pool *pool)
+static task *wait_for_task(worker_pool *pool, bool has_finished_one)
 {
     pthread_mutex_lock(&pool->lock);
+    pool->n_unfinished -= has_finished_one;
     while (!pool->queue.first && !pool->is_closing)
         pthread_cond_wait(&pool->changed, &pool->lock);
     task *t = queue_pop(&pool->queue);
@@ -53,27 +55,37 @@ static task *wait_for_task(worker_pool *pool)
     return t;
 }
 
-static void *work(void *pool)
+static void *work(void *argument)
 {
-    for (task *t; (t = wait_for_task(pool));)
+    worker_pool *pool = argument;
+    /* On Linux this is the calling thread's alone. */
+    setpriority(PRIO_PROCESS, 0, getpriority(PRIO_PROCESS, 0) + pool->niceness);
+    for (task *t = wait_for_task(pool, false); t; t = wait_for_task(pool, true))
         t->run(t->owner);
     return NULL;
 }
 
-worker_pool *worker_pool_open(error *err)
+/* Returns 0, or the cause of failure. */
+static int add_thread(worker_pool *pool)
 {
-    worker_pool *pool = xcalloc(1, sizeof *pool);
+    int cause = pthread_create(&pool->threads[pool->n_threads], NULL, work, pool);
+    pool->n_threads += cause == 0;
+    return cause;
+}
+
+worker_pool *worker_pool_open(int max_threads, int niceness, error *err)
+{
+    worker_pool *pool = xcalloc(1, sizeof *pool + (size_t)max_threads * sizeof *pool->threads);
     pthread_mutex_init(&pool->lock, NULL);
     pthread_cond_init(&pool->changed, NULL);
-    for (; pool->n_threads < N_WORKERS; pool->n_threads++) {
-        int cause = pthread_create(&pool->threads[pool->n_threads], NULL, work, pool);
-        if (cause) {
-            fail(err, "cannot start a worker thread: %s", strerror(cause));
-            worker_pool_close(pool);
-            return NULL;
-        }
-    }
-    return pool;
+    pool->max_threads = max_threads;
+    pool->niceness = niceness;
+    int cause = add_thread(pool);
+    if (cause == 0)
+        return pool;
+    fail(err, "cannot start a worker thread: %s", strerror(cause));
+    worker_pool_close(pool);
+    return NULL;
 }
 
 void worker_pool_close(worker_pool *pool)
@@ -95,6 +107,9 @@ void worker_pool_post(worker_pool *pool, task *t)
 {
     pthread_mutex_lock(&pool->lock);
     queue_push(&pool->queue, t);
+    /* If no thread can be added, the task waits for one of the others. */
+    if (++pool->n_unfinished > pool->n_threads && pool->n_threads < pool->max_threads)
+        add_thread(pool);
     pthread_cond_signal(&pool->changed);
     pthread_mutex_unlock(&pool->lock);
 }

@@ -1,4 +1,4 @@
-/* The two queues at which the server's threads meet: one into the workers, one into the HTTP thread. */
+/* The queues at which the server's threads meet: into pools of workers, and into the HTTP thread. */
 #pragma once
 
 #include "base/error.h"
@@ -15,7 +15,9 @@ typedef struct task {
 /* Threads for work that would stall the HTTP thread's streams. Tasks start in the order of posting. */
 typedef struct worker_pool worker_pool;
 
-worker_pool *worker_pool_open(error *err);
+/* It starts with one thread, and adds more as tasks find all of them busy. `niceness` lowers their priority.
+ */
+worker_pool *worker_pool_open(int max_threads, int niceness, error *err);
 /* Runs the tasks that remain. Accepts null. */
 void worker_pool_close(worker_pool *pool);
 void worker_pool_post(worker_pool *pool, task *t);

@@ -32,3 +32,11 @@ void detokenizer_finish(detokenizer *d, buffer *out)
         utf8_append(out, UTF8_REPLACEMENT);
     d->n_pending = 0;
 }
+
+void detokenize(const tokenizer *t, const token_list *ids, buffer *out)
+{
+    detokenizer d = {.tokenizer = t};
+    for (size_t i = 0; i < ids->count; i++)
+        detokenizer_push(&d, ids->ids[i], out);
+    detokenizer_finish(&d, out);
+}

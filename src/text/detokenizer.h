@@ -17,3 +17,6 @@ typedef struct {
 void detokenizer_push(detokenizer *d, int32_t id, buffer *out);
 /* Appends U+FFFD if a character is unfinished, and makes the detokenizer as new. */
 void detokenizer_finish(detokenizer *d, buffer *out);
+
+/* Appends the text of all the ids, special ones included. */
+void detokenize(const tokenizer *t, const token_list *ids, buffer *out);

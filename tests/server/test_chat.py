@@ -14,6 +14,14 @@ ROUTE = "/v1/chat/completions"
 SMALL = ["--max-model-len", 2048, "--max-num-seqs", 2, "--max-num-batched-tokens", 512]
 
 
+def answer_of(case):
+    return case["output_text"].partition("</think>")[2]
+
+
+def joined(events, field):
+    return "".join(event["choices"][0]["delta"].get(field, "") for event in events)
+
+
 @pytest.fixture
 def chat(client):
     def call(case, **fields):
@@ -26,7 +34,8 @@ def test_reply(chat):
     case, reply = CASES["chat-france"], chat("chat-france")
     (choice,) = reply.choices
     assert (reply.object, reply.id[:9]) == ("chat.completion", "chatcmpl-")
-    assert (choice.message.role, choice.message.content) == ("assistant", case["output_text"])
+    assert (choice.message.role, choice.message.content) == ("assistant", answer_of(case))
+    assert choice.message.reasoning == choice.message.reasoning_content == "The user asks about France."
     assert (choice.finish_reason, choice.logprobs) == ("stop", None)
     assert reply.usage.total_tokens == len(case["prompt_ids"]) + len(case["output_ids"])
 
@@ -42,7 +51,7 @@ def test_the_client_rebuilds_a_stream(client):
     request |= {"extra_body": {"tools": case["request"]["tools"]}, "stream_options": {"include_usage": True}}
     with client.chat.completions.stream(**request) as stream:
         reply = stream.get_final_completion()
-    assert [(c.message.role, c.message.content) for c in reply.choices] == [("assistant", case["output_text"])] * 2
+    assert [(c.message.role, c.message.content) for c in reply.choices] == [("assistant", answer_of(case))] * 2
     assert reply.usage.completion_tokens == 2 * len(case["output_ids"])
 
 
@@ -57,7 +66,7 @@ def test_the_first_chunk_has_the_role_the_prompt_and_a_token(chat):
 def test_logprobs_carry_the_bytes_of_split_characters(chat):
     choice = chat("split-characters", logprobs=True, top_logprobs=3).choices[0]
     *said, _ = rows = choice.logprobs.content
-    assert b"".join(bytes(row.bytes) for row in said).decode() == choice.message.content
+    assert b"".join(bytes(row.bytes) for row in said).decode() == CASES["split-characters"]["output_text"]
     for row in rows:
         logprobs = [top.logprob for top in row.top_logprobs]
         assert (len(logprobs), logprobs) == (3, sorted(logprobs, reverse=True))
@@ -68,15 +77,15 @@ def test_characters_that_span_tokens_are_streamed_whole(server):
     """The fault: each token is decoded alone, so that a character's bytes become U+FFFD or broken UTF-8."""
     for name in ["split-characters", "greeting"]:
         events = server.stream(ROUTE, **CASES[name]["request"], temperature=0)
-        assert "".join(event["choices"][0]["delta"]["content"] for event in events) == CASES[name]["output_text"]
+        assert joined(events, "content") == answer_of(CASES[name])
 
 
 def test_a_stream_cut_inside_a_character_equals_the_plain_reply(server):
     request, texts = CASES["split-characters"]["request"] | {"temperature": 0}, []
     for limit in range(7, 15):
-        texts.append(server.post(ROUTE, **request, max_tokens=limit)["choices"][0]["message"]["content"])
+        texts.append(server.post(ROUTE, **request, max_tokens=limit)["choices"][0]["message"]["content"] or "")
         events = server.stream(ROUTE, **request, max_tokens=limit)
-        assert "".join(event["choices"][0]["delta"]["content"] for event in events) == texts[-1]
+        assert joined(events, "content") == texts[-1]
     assert any(text.endswith("\ufffd") for text in texts)
 
 

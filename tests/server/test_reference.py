@@ -9,7 +9,7 @@ from statistics import fmean
 import pytest
 
 from support import TINY
-from support.expected import MODELS, text_cases
+from support.expected import MODELS, in_wire_format, text_cases
 
 # The longest case fills 34 pages of 64 tokens.
 PAGES = 34
@@ -43,7 +43,7 @@ def generate(server, case):
     if "messages" in request:
         reply = server.post("/v1/chat/completions", **request, logprobs=True, top_logprobs=20)
         choice = reply["choices"][0]
-        prompt_ids, text = reply["prompt_token_ids"], choice["message"]["content"]
+        prompt_ids, text = reply["prompt_token_ids"], in_wire_format(choice["message"])
         rows = [{x["token"]: x["logprob"] for x in row["top_logprobs"]} for row in choice["logprobs"]["content"]]
     else:
         choice = server.post("/v1/completions", **request, logprobs=20)["choices"][0]
@@ -57,7 +57,7 @@ def generate(server, case):
     expected_text = case["output_text"].removesuffix(request.get("stop", [""])[0])
     assert prompt_ids == case["prompt_ids"], case["name"]
     assert (text, choice["token_ids"]) == (expected_text, case["output_ids"]), case["name"]
-    assert choice["finish_reason"] == "stop", case["name"]
+    assert choice["finish_reason"] == ("tool_calls" if "<tool_call>" in text else "stop"), case["name"]
     return fmean(
         abs(row[f"token_id:{token}"] - logprob)
         for row, best in zip(rows, case["top_logprobs"], strict=True)

@@ -43,10 +43,6 @@ BAD_ANYWHERE = [
     ("stop_token_ids", [10**6], "position 0"),
     ("stream", "yes", "string"),
     ("stream_options", {"include_usage": 1}, "include_usage"),
-    ("presence_penalty", 0.5, "not supported"),
-    ("logit_bias", {"1": 5}, "not supported"),
-    ("response_format", {"type": "json_object"}, "not supported"),
-    ("structured_outputs", {"regex": "a"}, "not supported"),
 ]
 BAD_FIELDS = [
     *[(route, *bad) for route in VALID for bad in BAD_ANYWHERE],
@@ -73,7 +69,7 @@ BAD_FIELDS = [
     (CHAT, "messages", calling("{"), "tool_calls[0]: arguments"),
     (CHAT, "messages", calling("[]"), "tool_calls[0]: arguments"),
     (CHAT, "tools", [{"type": "function", "function": {}}], "name"),
-    (CHAT, "tool_choice", "required", "not supported"),
+    (CHAT, "tool_choice", "required", "no tools"),
     (CHAT, "top_logprobs", 2, "logprobs to be true"),
     (CHAT, "chat_template", "{{ 1 }}", "not supported"),
     (CHAT, "chat_template_kwargs", {"chat_template": "{{ 1 }}"}, "chat_template cannot be set"),

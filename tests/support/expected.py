@@ -13,3 +13,14 @@ def text_cases(model: str) -> dict[str, Case]:
     """The cases of a model's expected.json that hold no picture, by name."""
     cases = json.loads((TINY / model / "expected.json").read_text())
     return {case["name"]: case for case in cases if "image_url" not in json.dumps(case["request"])}
+
+
+def in_wire_format(message: dict[str, Any]) -> str:
+    """What the model wrote, if it was parsed into this chat message."""
+    text = f"{message.get('reasoning', '')}</think>{message['content'] or ''}"
+    for call in message.get("tool_calls", []):
+        text += f"<tool_call>{call['function']['name']}"
+        for key, value in json.loads(call["function"]["arguments"]).items():
+            text += f"<arg_key>{key}</arg_key><arg_value>{value}</arg_value>"
+        text += "</tool_call>"
+    return text

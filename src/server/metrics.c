@@ -1,0 +1,224 @@
+#include "server/metrics.h"
+
+#include "base/common.h"
+#include "base/json.h"
+#include "base/utf8.h"
+#include "ops/ops.h"
+
+#include <inttypes.h>
+#include <pthread.h>
+#include <stdlib.h>
+
+enum { MAX_BUCKETS = 24 };
+
+/* Upper bounds, ending at a zero. Dashboards pick buckets by their bounds, so these include vLLM's. */
+static const double first_token_bounds[MAX_BUCKETS] = {0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1,
+                                                       0.25,  0.5,   0.75, 1,    2.5,  5,    7.5,  10,
+                                                       20,    40,    80,   160,  640,  2560};
+static const double token_bounds[MAX_BUCKETS] = {0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.075, 0.1,
+                                                 0.15,  0.2,    0.3,   0.4,  0.5,   0.75, 1,     2.5,
+                                                 5,     7.5,    10,    20,   40,    80};
+static const double request_bounds[MAX_BUCKETS] = {0.3, 0.5, 0.8, 1,  1.5, 2,   2.5, 5,   10,   15,  20,
+                                                   30,  40,  50,  60, 120, 240, 480, 960, 1920, 7680};
+static const double length_bounds[MAX_BUCKETS] = {1,   2,   5,   10,  20,  50,  100, 200, 500, 1e3,
+                                                  2e3, 5e3, 1e4, 2e4, 5e4, 1e5, 2e5, 5e5, 1e6};
+
+typedef enum {
+    FIRST_TOKEN,
+    BETWEEN_TOKENS,
+    END_TO_END,
+    PER_OUTPUT_TOKEN,
+    QUEUE_TIME,
+    PREFILL_TIME,
+    DECODE_TIME,
+    PROMPT_LENGTH,
+    OUTPUT_LENGTH,
+    N_HISTOGRAMS,
+} histogram_id;
+
+static const struct {
+    const char *name, *help;
+    const double *bounds;
+} histograms[N_HISTOGRAMS] = {
+    {"time_to_first_token_seconds", "From a request's arrival to its first token.", first_token_bounds},
+    {"inter_token_latency_seconds", "From one step's tokens to the next's.", token_bounds},
+    {"e2e_request_latency_seconds", "From a request's arrival to its end.", request_bounds},
+    {"request_time_per_output_token_seconds", "A request's mean time between tokens.", token_bounds},
+    {"request_queue_time_seconds", "Waiting for the first step.", request_bounds},
+    {"request_prefill_time_seconds", "From the first step to the first token.", request_bounds},
+    {"request_decode_time_seconds", "From the first token to the last.", request_bounds},
+    {"request_prompt_tokens", "Tokens in a request's prompt.", length_bounds},
+    {"request_generation_tokens", "Tokens in a request's output.", length_bounds},
+};
+
+static const char *const finish_reasons[] = {
+    [GLIM_FINISH_STOP] = "stop",
+    [GLIM_FINISH_LENGTH] = "length",
+    [GLIM_FINISH_CANCELLED] = "abort",
+    [GLIM_FINISH_ERROR] = "error",
+};
+
+typedef struct {
+    uint64_t counts[MAX_BUCKETS]; /* not cumulative; the bound of zero stands for infinity */
+    double sum;
+} histogram;
+
+typedef struct {
+    histogram histograms[N_HISTOGRAMS];
+    uint64_t n_finished[COUNT_OF(finish_reasons)];
+} tallies;
+
+struct metrics {
+    buffer labels;
+    pthread_mutex_t lock;
+    tallies tallies;
+};
+
+metrics *metrics_open(span model_name)
+{
+    metrics *m = xcalloc(1, sizeof *m);
+    pthread_mutex_init(&m->lock, NULL);
+    buffer name = {0};
+    utf8_append_repaired(&name, model_name);
+    buffer_append_text(&m->labels, "engine=\"0\",model_name=\"");
+    for (size_t i = 0; i < name.length; i++) {
+        char byte = name.data[i];
+        if (byte == '"' || byte == '\\' || byte == '\n')
+            buffer_append_byte(&m->labels, '\\');
+        buffer_append_byte(&m->labels, byte == '\n' ? 'n' : byte);
+    }
+    buffer_append_byte(&m->labels, '"');
+    buffer_free(&name);
+    return m;
+}
+
+void metrics_close(metrics *m)
+{
+    if (!m)
+        return;
+    pthread_mutex_destroy(&m->lock);
+    buffer_free(&m->labels);
+    free(m);
+}
+
+/* ---- Observing ---- */
+
+static void record(tallies *t, histogram_id id, double value)
+{
+    const double *bounds = histograms[id].bounds;
+    size_t bucket = 0;
+    while (bounds[bucket] > 0 && value > bounds[bucket])
+        bucket++;
+    t->histograms[id].counts[bucket]++;
+    t->histograms[id].sum += value;
+}
+
+static void record_end(tallies *t, const sequence_clock *clock, const glim_event *event, double now)
+{
+    const glim_times *times = &event->times;
+    t->n_finished[event->finish]++;
+    record(t, END_TO_END, now - clock->arrived_at);
+    record(t, PROMPT_LENGTH, (double)clock->n_prompt);
+    record(t, OUTPUT_LENGTH, (double)clock->n_generated);
+    if (times->first_scheduled > 0)
+        record(t, QUEUE_TIME, times->first_scheduled - times->queued);
+    if (times->first_token == 0)
+        return;
+    double decode_seconds = MAX(clock->last_token_at - times->first_token, 0);
+    record(t, PREFILL_TIME, times->first_token - times->first_scheduled);
+    record(t, DECODE_TIME, decode_seconds);
+    if (clock->n_generated > 1)
+        record(t, PER_OUTPUT_TOKEN, decode_seconds / (double)(clock->n_generated - 1));
+}
+
+void metrics_observe(metrics *m, sequence_clock *clock, const glim_event *event)
+{
+    double now = monotonic_seconds();
+    pthread_mutex_lock(&m->lock);
+    if (event->n_tokens > 0) {
+        if (clock->n_generated == 0)
+            record(&m->tallies, FIRST_TOKEN, now - clock->arrived_at);
+        else
+            record(&m->tallies, BETWEEN_TOKENS, now - clock->last_token_at);
+        clock->n_generated += event->n_tokens;
+        clock->last_token_at = now;
+    }
+    if (event->finish != GLIM_UNFINISHED)
+        record_end(&m->tallies, clock, event, now);
+    pthread_mutex_unlock(&m->lock);
+}
+
+/* ---- Writing ---- */
+
+static void write_heading(buffer *out, const char *name, const char *type, const char *help)
+{
+    buffer_printf(out, "# HELP vllm:%s %s\n# TYPE vllm:%s %s\n", name, help, name, type);
+}
+
+static void write_engine(buffer *out, const char *labels, glim_engine *engine)
+{
+    glim_stats now = glim_read_stats(engine);
+    double cache_usage = now.n_pages > 0 ? 1 - (double)now.n_free_pages / now.n_pages : 0;
+    const struct {
+        const char *name, *type, *help;
+        double value;
+    } rows[] = {
+        {"num_requests_running", "gauge", "Requests in the batch.", now.n_running},
+        {"num_requests_waiting", "gauge", "Requests in the queue.", now.n_waiting},
+        {"kv_cache_usage_perc", "gauge", "The share of pages that requests hold, from 0 to 1.", cache_usage},
+        {"gpu_cache_usage_perc", "gauge", "The older name of kv_cache_usage_perc.", cache_usage},
+        {"prompt_tokens_total", "counter", "Tokens of prompts.", (double)now.n_prompt_tokens},
+        {"generation_tokens_total", "counter", "Tokens generated.", (double)now.n_generated_tokens},
+        {"prefix_cache_queries_total", "counter", "Tokens looked for.", (double)now.n_prefix_queries},
+        {"prefix_cache_hits_total", "counter", "Tokens found.", (double)now.n_prefix_hits},
+        {"num_preemptions_total", "counter", "Times that a request gave up its pages.",
+         (double)now.n_preemptions},
+    };
+    for (size_t i = 0; i < COUNT_OF(rows); i++) {
+        write_heading(out, rows[i].name, rows[i].type, rows[i].help);
+        buffer_printf(out, "vllm:%s{%s} ", rows[i].name, labels);
+        json_write_double(out, rows[i].value);
+        buffer_append_byte(out, '\n');
+    }
+    write_heading(out, "cache_config_info", "gauge", "The cache's settings, as labels.");
+    buffer_printf(out,
+                  "vllm:cache_config_info{block_size=\"%d\",enable_prefix_caching=\"%s\",num_gpu_blocks=\"%"
+                  "d\",%s} 1.0\n",
+                  PAGE_TOKENS, glim_describe(engine)->has_prefix_caching ? "True" : "False", now.n_pages,
+                  labels);
+}
+
+static void write_histogram(buffer *out, const char *labels, histogram_id id, const histogram *h)
+{
+    const char *name = histograms[id].name;
+    const double *bounds = histograms[id].bounds;
+    write_heading(out, name, "histogram", histograms[id].help);
+    uint64_t count = 0;
+    for (size_t i = 0; i == 0 || bounds[i - 1] > 0; i++) {
+        count += h->counts[i];
+        buffer_printf(out, "vllm:%s_bucket{%s,le=\"", name, labels);
+        if (bounds[i] > 0)
+            json_write_double(out, bounds[i]);
+        else
+            buffer_append_text(out, "+Inf");
+        buffer_printf(out, "\"} %" PRIu64 "\n", count);
+    }
+    buffer_printf(out, "vllm:%s_count{%s} %" PRIu64 "\nvllm:%s_sum{%s} ", name, labels, count, name, labels);
+    json_write_double(out, h->sum);
+    buffer_append_byte(out, '\n');
+}
+
+void metrics_write(buffer *out, metrics *m, glim_engine *engine)
+{
+    pthread_mutex_lock(&m->lock);
+    tallies now = m->tallies;
+    pthread_mutex_unlock(&m->lock);
+    const char *labels = m->labels.data;
+    write_engine(out, labels, engine);
+    write_heading(out, "request_success_total", "counter", "Requests that have ended.");
+    for (size_t i = GLIM_FINISH_STOP; i < COUNT_OF(finish_reasons); i++)
+        buffer_printf(out, "vllm:request_success_total{%s,finished_reason=\"%s\"} %" PRIu64 "\n", labels,
+                      finish_reasons[i], now.n_finished[i]);
+    for (int id = 0; id < N_HISTOGRAMS; id++)
+        write_histogram(out, labels, (histogram_id)id, &now.histograms[id]);
+}

@@ -1,0 +1,8 @@
+/* The routes, and the checks that a request passes on its way to one. HTTP thread only. */
+#pragma once
+
+#include "server/exchange.h"
+
+/* Answers the request, or hands it to an exchange. Unless `closed` is null, that is every request's answer.
+ */
+void route_request(exchange_set *set, struct evhttp_request *request, const refusal *closed);

@@ -1,0 +1,33 @@
+#include "server/service.h"
+
+#include "commit.h"
+
+#include <time.h>
+
+const char service_fingerprint[] = "glim-" GLIM_VERSION "-" GLIM_COMMIT "-tp1-pp1-dp1";
+
+bool service_open(service *s, glim_engine *engine, const chat_template *template,
+                  const server_options *options, error *err)
+{
+    *s = (service){.engine = engine, .options = *options, .started = time(NULL), .template = template};
+    if (options->names.count == 0)
+        s->options.names = (word_list){&s->options.model_id, 1};
+    s->metrics = metrics_open(service_name(s));
+    for (size_t i = 0; i < options->api_keys.count; i++)
+        if (!*options->api_keys.words[i])
+            return fail(err, "--api-key must not be empty");
+    const tokenizer *vocabulary = glim_describe(engine)->tokenizer;
+    if (!vocabulary)
+        return true;
+    return chat_template_reply_format(template, vocabulary, &s->format, err);
+}
+
+void service_close(service *s)
+{
+    metrics_close(s->metrics);
+}
+
+span service_name(const service *s)
+{
+    return span_of(s->options.names.words[0]);
+}

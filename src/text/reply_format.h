@@ -1,0 +1,27 @@
+/* The tokens with which a model marks its reasoning and its tool calls. */
+#pragma once
+
+#include "text/tokenizer.h"
+
+typedef enum {
+    TAG_THINK,
+    TAG_THINK_END,
+    TAG_CALL,
+    TAG_CALL_END,
+    TAG_KEY,
+    TAG_KEY_END,
+    TAG_VALUE,
+    TAG_VALUE_END,
+    N_TAGS,
+} reply_tag;
+
+/* Zeroed, everything is text. */
+typedef struct {
+    bool has_thinking, has_calls;
+    int32_t ids[N_TAGS]; /* -1 for a tag that the vocabulary lacks */
+} reply_format;
+
+const char *tag_spelling(reply_tag tag);
+
+/* As much of the format as the vocabulary has tags for. */
+reply_format find_reply_format(const tokenizer *t);
