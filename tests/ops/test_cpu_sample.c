@@ -1,5 +1,6 @@
 /* Sampling and random numbers on the CPU. */
 #include "ops/cpu_rig.h"
+#include "ops/sampling.h"
 
 enum { VOCAB_SIZE = 7, N_DRAWS = 20000 };
 static const double SHARES[VOCAB_SIZE] = {0.05, 0.3, 0.02, 0.2, 0.2, 0.13, 0.1};
@@ -24,7 +25,7 @@ static sample_result *sample(const float *logits, const sample_request *requests
 }
 
 /* Draws along a line of positions and along a line of seeds. `kept` marks the tokens that may appear. */
-static void expect_distribution(float temperature, int32_t top_k, float top_p, const char *kept)
+static void expect_distribution(float temperature, float min_p, int32_t top_k, float top_p, const char *kept)
 {
     sample_request *requests = poisoned(N_DRAWS * sizeof *requests);
     for (int32_t i = 0; i < N_DRAWS; i++) {
@@ -32,6 +33,7 @@ static void expect_distribution(float temperature, int32_t top_k, float top_p, c
         requests[i].seed = i % 2 ? i : 0;
         requests[i].position = i % 2 ? 0 : i;
         requests[i].temperature = temperature;
+        requests[i].min_p = min_p;
         requests[i].top_k = top_k;
         requests[i].top_p = top_p;
     }
@@ -52,18 +54,104 @@ static void expect_distribution(float temperature, int32_t top_k, float top_p, c
 
 TEST(draws_follow_the_tempered_distribution)
 {
-    expect_distribution(1, 0, 1, "xxxxxxx");
-    expect_distribution(0.5F, 0, 1, "xxxxxxx");
-    expect_distribution(2, 100, 1, "xxxxxxx");
+    expect_distribution(1, 0, 0, 1, "xxxxxxx");
+    expect_distribution(0.5F, 0, 0, 1, "xxxxxxx");
+    expect_distribution(2, 0, 100, 1, "xxxxxxx");
 }
 
 TEST(top_k_cuts_before_top_p_and_ties_keep_the_lowest_id)
 {
-    expect_distribution(1, 2, 1, ".x.x...");
-    expect_distribution(1, 0, 0.75F, ".x.xxx.");
-    expect_distribution(1, 4, 0.75F, ".x.xx..");
-    expect_distribution(0.5F, 0, 0.75F, ".x.xx..");
-    expect_distribution(1, 0, 1e-9F, ".x.....");
+    expect_distribution(1, 0, 2, 1, ".x.x...");
+    expect_distribution(1, 0, 0, 0.75F, ".x.xxx.");
+    expect_distribution(1, 0, 4, 0.75F, ".x.xx..");
+    expect_distribution(0.5F, 0, 0, 0.75F, ".x.xx..");
+    expect_distribution(1, 0, 0, 1e-9F, ".x.....");
+}
+
+TEST(min_p_cuts_after_the_temperature_and_before_top_p)
+{
+    expect_distribution(1, 0.4F, 0, 1, ".x.xxx.");
+    expect_distribution(0.5F, 0.4F, 0, 1, ".x.xx..");
+    expect_distribution(1, 0.6F, 0, 0.7F, ".x.x...");
+    expect_distribution(1, 1, 5, 1, ".x.....");
+}
+
+/* Greedy, and from the whole sequence rather than from counts. */
+static int32_t naive_choice(const float *logits, const sample_request *r, uint32_t mask, const float *biases,
+                            const int32_t *tokens, int32_t n_prompt, int32_t n_tokens)
+{
+    int32_t best = -1;
+    double best_logit = -INFINITY;
+    for (int32_t id = 0; id < VOCAB_SIZE; id++) {
+        int32_t n_anywhere = 0, n_in_output = 0;
+        for (int32_t i = 0; i < n_tokens; i++) {
+            n_anywhere += tokens[i] == id;
+            n_in_output += tokens[i] == id && i >= n_prompt;
+        }
+        double logit = (double)logits[id] + biases[id];
+        if (n_anywhere > 0)
+            logit = logit > 0 ? logit / r->repetition_penalty : logit * r->repetition_penalty;
+        logit -= (double)r->frequency_penalty * n_in_output + (n_in_output > 0 ? r->presence_penalty : 0);
+        if (mask >> id & 1 && logit > best_logit) {
+            best = id;
+            best_logit = logit;
+        }
+    }
+    return best;
+}
+
+TEST(masks_biases_and_penalties_follow_their_definition_along_a_sequence)
+{
+    enum { N_PROMPT = 3, N_RESUMED = 5, LENGTH = 16 };
+    for (int trial = 0; trial < 200; trial++) {
+        int32_t tokens[LENGTH], slot_tokens[2];
+        for (int32_t i = 0; i < N_RESUMED; i++)
+            tokens[i] = random_below(VOCAB_SIZE);
+        token_count counts[2][VOCAB_SIZE] = {0};
+        count_tokens(counts[1], VOCAB_SIZE, tokens, N_PROMPT, N_RESUMED);
+
+        sample_request request = {.slot = 1, .token = SAMPLE_TOKEN, .top_p = 1, .mask = 2, .first_bias = 1};
+        request.repetition_penalty = random_between(0.5F, 2);
+        request.frequency_penalty = random_between(-1, 2);
+        request.presence_penalty = random_between(-2, 2);
+        logit_bias listed[1 + VOCAB_SIZE] = {{0, INFINITY}};
+        float biases[VOCAB_SIZE] = {0};
+        for (int32_t id = 0; id < VOCAB_SIZE; id++)
+            if (random_below(2))
+                listed[1 + request.n_biases++] = (logit_bias){id, biases[id] = random_between(-3, 3)};
+
+        for (int32_t n = N_RESUMED; n < LENGTH; n++) {
+            float logits[VOCAB_SIZE];
+            double total = 0;
+            for (int32_t id = 0; id < VOCAB_SIZE; id++)
+                total += exp(logits[id] = random_between(-4, 4));
+            uint32_t masks[] = {0, 1 + random_below((1 << VOCAB_SIZE) - 1)};
+            sample_result result;
+            run_op(OP_SAMPLE, &(sample_args){1, VOCAB_SIZE, logits, &request, &result, slot_tokens, masks,
+                                             listed, counts[0]});
+            tokens[n] = naive_choice(logits, &request, masks[1], biases, tokens, N_PROMPT, n);
+            assert_int_equal(result.token, tokens[n]);
+            expect_within(result.logprob, logits[tokens[n]] - log(total), 1e-5);
+        }
+    }
+}
+
+TEST(infinite_biases_ban_and_force_but_yield_to_the_mask)
+{
+    static const logit_bias biases[] = {{1, -INFINITY}, {2, INFINITY}};
+    static const uint32_t masks[] = {1 << 1 | 1 << 5, 1 << 1, 0};
+    static const int32_t chosen[] = {2, 5, 1};
+    sample_request requests[] = {PLAIN, PLAIN, PLAIN, PLAIN};
+    for (int32_t row = 0; row < 4; row++) {
+        requests[row].mask = row;
+        requests[row].n_biases = COUNT_OF(biases);
+    }
+    sample_result results[4];
+    run_op(OP_SAMPLE, &(sample_args){4, VOCAB_SIZE, logits_of_shares(4), requests, results, .masks = masks,
+                                     .biases = biases});
+    for (int32_t row = 0; row < 3; row++)
+        assert_true(results[row].token == chosen[row] && !results[row].is_broken);
+    assert_true(results[3].is_broken);
 }
 
 TEST(a_vanishing_temperature_takes_the_likeliest_token)
@@ -145,6 +233,9 @@ int main(void)
     const struct CMUnitTest tests[] = {
         RIGGED(draws_follow_the_tempered_distribution),
         RIGGED(top_k_cuts_before_top_p_and_ties_keep_the_lowest_id),
+        RIGGED(min_p_cuts_after_the_temperature_and_before_top_p),
+        RIGGED(masks_biases_and_penalties_follow_their_definition_along_a_sequence),
+        RIGGED(infinite_biases_ban_and_force_but_yield_to_the_mask),
         RIGGED(a_vanishing_temperature_takes_the_likeliest_token),
         RIGGED(log_probabilities_are_of_the_raw_logits),
         RIGGED(a_broken_row_is_flagged_and_spares_its_neighbours),

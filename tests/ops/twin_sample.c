@@ -65,9 +65,52 @@ static void check_sample(twin *t, sample_args args)
                         cpu->top_ids[i], cpu->top_logprobs[i]);
     }
     twin_expect_equal(t, "slot_tokens", args.slot_tokens);
+    if (args.token_counts)
+        twin_expect_equal(t, "token_counts", args.token_counts);
 }
 
-static void check_random_settings(twin *t, int32_t n_rows, int32_t vocab_size)
+/* Gives each row a random few of: a mask, biases, penalties and min_p. */
+static void add_adjustments(twin *t, sample_args *args)
+{
+    enum { MAX_BIASES = 300 };
+    const int32_t one_allowed_in[] = {1, 2, 50, INT32_MAX};
+    const float bias_values[] = {-INFINITY, -100, -3, 0.5F, 4, 9}, min_ps[] = {1e-30F, 0.02F, 0.4F, 1};
+    int64_t n_rows = args->n_rows, vocab_size = args->vocab_size, n_words = CEIL_DIV(vocab_size, 32);
+    uint32_t *masks = (uint32_t *)twin_blank_ints(t, n_rows * n_words);
+    logit_bias *biases = (logit_bias *)twin_blank_ints(t, n_rows * MAX_BIASES * 2);
+    token_count *counts = (token_count *)twin_blank_ints(t, CEIL_DIV(n_rows * vocab_size, 2));
+    for (int64_t i = 0; i < n_rows * vocab_size; i++)
+        counts[i] = (twin_below(t, 3) ? 0 : twin_below(t, 4)) | (twin_below(t, 5) ? 0 : IN_PROMPT);
+
+    for (int32_t row = 0; row < n_rows; row++) {
+        sample_request *request = (sample_request *)&args->requests[row];
+        if (twin_below(t, 2)) {
+            request->mask = (int32_t)n_rows - row;
+            int32_t sparsity = one_allowed_in[twin_below(t, COUNT_OF(one_allowed_in))];
+            int32_t surely_allowed = twin_below(t, args->vocab_size);
+            for (int32_t id = 0; id < vocab_size; id++)
+                if (id != surely_allowed && twin_below(t, sparsity) != 0)
+                    masks[(request->mask - 1) * n_words + id / 32] &= ~(1U << id % 32);
+        }
+        request->first_bias = row * MAX_BIASES;
+        for (int32_t id = twin_below(t, 2) ? 0 : args->vocab_size;
+             id < vocab_size && request->n_biases < MAX_BIASES;
+             id += 1 + twin_below(t, 1 + args->vocab_size / 100))
+            biases[request->first_bias + request->n_biases++] =
+                (logit_bias){id, bias_values[twin_below(t, COUNT_OF(bias_values))]};
+        request->min_p = twin_below(t, 3) ? 0 : min_ps[twin_below(t, COUNT_OF(min_ps))];
+        if (request->slot != NO_SLOT && twin_below(t, 2)) {
+            request->repetition_penalty = twin_below(t, 2) ? twin_uniform(t, 0.5F, 2) : 0;
+            request->frequency_penalty = twin_below(t, 2) ? twin_uniform(t, -2, 2) : 0;
+            request->presence_penalty = twin_below(t, 2) ? twin_uniform(t, -2, 2) : 0;
+        }
+    }
+    args->masks = masks;
+    args->biases = biases;
+    args->token_counts = counts;
+}
+
+static void check_random_settings(twin *t, int32_t n_rows, int32_t vocab_size, bool are_adjusted)
 {
     const float temperatures[] = {0, 1e-30F, 0.6F, 1, 50}, top_ps[] = {1, 1, 1e-9F, 0.31F, 0.951F};
     const int32_t top_ks[] = {0, 0, 1, 7, 900, INT32_MAX}, n_tops[] = {NO_LOGPROBS, 0, 1, MAX_TOP_LOGPROBS};
@@ -81,23 +124,36 @@ static void check_random_settings(twin *t, int32_t n_rows, int32_t vocab_size)
             request->top_k = top_ks[twin_below(t, COUNT_OF(top_ks))];
             request->n_top = n_tops[twin_below(t, COUNT_OF(n_tops))];
         }
+        if (are_adjusted)
+            add_adjustments(t, &args);
         check_sample(t, args);
     }
 }
 
 TWIN_CASE(sample_fewer_tokens_than_alternatives, TWIN_SMALL)
 {
-    check_random_settings(t, 8, 11);
+    check_random_settings(t, 8, 11, false);
+    check_random_settings(t, 16, 11, true);
 }
 
 TWIN_CASE(sample_any_settings, TWIN_SMALL)
 {
-    check_random_settings(t, 12, 9001);
+    check_random_settings(t, 12, 9001, false);
 }
 
 TWIN_CASE(sample_any_settings_real_vocabulary, TWIN_LARGE)
 {
-    check_random_settings(t, 16, REAL_VOCAB);
+    check_random_settings(t, 16, REAL_VOCAB, false);
+}
+
+TWIN_CASE(sample_adjusted, TWIN_SMALL)
+{
+    check_random_settings(t, 16, 12001, true);
+}
+
+TWIN_CASE(sample_adjusted_real_vocabulary, TWIN_LARGE)
+{
+    check_random_settings(t, 32, REAL_VOCAB, true);
 }
 
 /* ---- A draw seldom shows a cut that is off by one, so these put the cut beside the likely winner. ---- */
@@ -205,6 +261,16 @@ TWIN_CASE(sample_reports_broken_rows, TWIN_SMALL)
     twin_expect(t, args.results[3].is_broken && !args.results[4].is_broken, "the wrong rows are broken");
 }
 
+TWIN_CASE(sample_reports_an_empty_mask, TWIN_SMALL)
+{
+    sample_request request = {
+        .token = SAMPLE_TOKEN, .n_top = NO_LOGPROBS, .top_p = 0.9F, .temperature = 1, .mask = 1};
+    sample_args args = new_args(t, 1, 64, BELL, request);
+    args.masks = memset(twin_blank_ints(t, 2), 0, 2 * sizeof *args.masks);
+    check_sample(t, args);
+    twin_expect(t, args.results[0].is_broken, "a token was chosen");
+}
+
 /* ---- Speed ---- */
 
 static const sample_request NUCLEUS = {
@@ -228,4 +294,11 @@ TWIN_CASE(sample_greedy_128, TWIN_TIMED)
 TWIN_CASE(sample_top_p_128, TWIN_TIMED)
 {
     check_sample(t, new_args(t, 128, REAL_VOCAB, BELL, NUCLEUS));
+}
+
+TWIN_CASE(sample_top_p_adjusted_128, TWIN_TIMED)
+{
+    sample_args args = new_args(t, 128, REAL_VOCAB, BELL, NUCLEUS);
+    add_adjustments(t, &args);
+    check_sample(t, args);
 }

@@ -6,155 +6,17 @@
  *   count    makes a histogram of counts and masses over even steps down from the greatest logit;
  *   sift     scores the tokens of bins that are surely kept, and lists those of bins where a cut falls;
  *   decide   with one block, finds each cut within its bin by radix selection, and scores the rest.
- * If the list overflows, as it does when most logits are equal, `decide` reads the whole row instead. */
-#include "ops/gpu/portable/tally.cuh"
+ * If the list overflows, as it does when most logits are equal, `decide` reads the whole row instead.
+ *
+ * Log-probabilities are of the raw logits, so a row with a mask, biases, penalties or min_p has a second
+ * view, from which its token is chosen. Each launch goes over both, and adjusts logits as it loads them. */
+#include "ops/gpu/portable/sample_row.cuh"
 #include "ops/gpu/scratch.cuh"
-#include "ops/random.h"
 
 namespace
 {
 
-constexpr int THREADS = TALLY_THREADS, PER_THREAD = 16, CHUNK_TOKENS = THREADS * PER_THREAD;
-constexpr int MAX_VOCAB = 1 << 22, MAX_ROWS = 65535, MAX_LISTED = 8192;
-constexpr float UNIT_MASS = 0x1p40F; /* of the best token; MAX_VOCAB of them fit 64 bits */
-constexpr float MAX_BINNED_RANGE = 32.0F;
-
-/* ---- Ranks: a value and an id in one integer, greater for a greater value and then for a lower id ---- */
-
-using rank = unsigned long long;
-
-DEVICE rank rank_of(float value, int id)
-{
-    return (rank)ordered_key(value) << 32 | (uint32_t)~id;
-}
-
-DEVICE int id_of(rank r)
-{
-    return (int)~(uint32_t)r;
-}
-
-DEVICE float value_of(rank r)
-{
-    uint32_t key = (uint32_t)(r >> 32);
-    return __uint_as_float(key >> 31 ? key ^ 0x80000000U : ~key);
-}
-
-DEVICE rank warp_best(rank own)
-{
-    uint32_t high = warp_max((uint32_t)(own >> 32));
-    return (rank)high << 32 | warp_max(own >> 32 == high ? (uint32_t)own : 0);
-}
-
-DEVICE rank block_best(rank own)
-{
-    __shared__ rank of_warps[THREADS / LANES];
-    int lane = (int)threadIdx.x % LANES;
-    own = warp_best(own);
-    __syncthreads();
-    if (lane == 0)
-        of_warps[threadIdx.x / LANES] = own;
-    __syncthreads();
-    return warp_best(lane < THREADS / LANES ? of_warps[lane] : 0);
-}
-
-/* ---- What passes from launch to launch ---- */
-
-struct survey {
-    rank best;
-    float least;
-    float exp_sum; /* of logit - best; NaN if a logit is not finite */
-};
-
-struct row_scratch {
-    histogram bins;
-    rank best_score;
-    uint32_t n_listed;
-    rank listed[MAX_LISTED];
-};
-
-struct sample_job {
-    sample_args args;
-    int32_t n_chunks;
-    survey *surveys; /* [n_rows, n_chunks] */
-    row_scratch *rows;
-};
-
-/* A block's row: what is asked of it, which is part of the batch's description, and what the surveys
- * found. */
-struct sample_row {
-    const float *logits;
-    row_scratch *scratch;
-    sample_request request;
-    int vocab_size, n_top;
-    bool is_random, has_top_k, has_top_p;
-
-    rank best;
-    float greatest, exp_sum, bins_per_logit;
-
-    DEVICE explicit sample_row(const sample_job &job)
-        : logits(job.args.logits + (int64_t)blockIdx.y * job.args.vocab_size), scratch(&job.rows[blockIdx.y]),
-          request(job.args.requests[blockIdx.y]), vocab_size(job.args.vocab_size),
-          n_top(min(request.n_top, vocab_size)),
-          is_random(request.token == SAMPLE_TOKEN && request.temperature > 0.0F),
-          has_top_k(is_random && request.top_k > 0 && request.top_k < vocab_size),
-          has_top_p(is_random && request.top_p < 1.0F)
-    {
-    }
-
-    /* Every warp does this for itself. Returns whether all logits are finite. */
-    DEVICE bool read_surveys(const sample_job &job)
-    {
-        const survey *surveys = job.surveys + (int64_t)blockIdx.y * job.n_chunks;
-        int lane = (int)threadIdx.x % LANES;
-        float least = INFINITY;
-        best = 0;
-        for (int i = lane; i < job.n_chunks; i += LANES) {
-            best = max(best, surveys[i].best);
-            least = fminf(least, surveys[i].least);
-        }
-        best = warp_best(best);
-        greatest = value_of(best);
-        exp_sum = 0.0F;
-        for (int i = lane; i < job.n_chunks; i += LANES)
-            exp_sum += surveys[i].exp_sum * expf(value_of(surveys[i].best) - greatest);
-        exp_sum = lanes_sum(exp_sum);
-        float range = greatest + lanes_max(-least);
-        bins_per_logit = N_BINS / fminf(fmaxf(range, 0x1p-40F), MAX_BINNED_RANGE);
-        return !isnan(exp_sum);
-    }
-
-    DEVICE bool has_cuts() const
-    {
-        return has_top_k || has_top_p || n_top > 0;
-    }
-
-    /* Never less for a lesser logit. */
-    DEVICE int bin_of(float logit) const
-    {
-        return (int)fminf((greatest - logit) * bins_per_logit, N_BINS - 1);
-    }
-
-    DEVICE tally tally_of(float logit) const
-    {
-        return {has_top_p ? (uint64_t)(UNIT_MASS * expf((logit - greatest) / request.temperature)) : 0, 1};
-    }
-
-    DEVICE tally_goal nucleus_of(uint64_t mass) const
-    {
-        return {true, max((uint64_t)ceil((double)request.top_p * (double)mass), (uint64_t)1)};
-    }
-
-    DEVICE rank score(float logit, int id) const
-    {
-        float noise = gumbel_noise(noise_key(request.seed, request.position), id);
-        return rank_of((logit - greatest) / request.temperature + noise, id);
-    }
-
-    DEVICE float logprob(float logit) const
-    {
-        return logit - greatest - logf(exp_sum);
-    }
-};
+constexpr int PER_THREAD = 16, CHUNK_TOKENS = THREADS * PER_THREAD, MAX_ROWS = 65535;
 
 /* The bins where a row's cuts can fall. The nucleus has a range, because its mass is a share of what
  * top-k keeps, which is known so far only to within a bin. */
@@ -170,7 +32,7 @@ struct cut_bins {
         if (row.n_top > 0)
             alternatives = totals.find({false, (uint64_t)row.n_top});
         if (row.has_top_k)
-            top_k = totals.find({false, (uint64_t)row.request.top_k});
+            top_k = totals.find(row.top_k_of(totals));
         if (row.has_top_p) {
             first_nucleus = totals.find(row.nucleus_of(totals.before(top_k).mass));
             last_nucleus = totals.find(row.nucleus_of(totals.get(min(top_k, N_BINS - 1)).mass));
@@ -193,14 +55,23 @@ struct cut_bins {
 /* A thread's part of its block's chunk, with all loads in flight at once. */
 struct chunk_logits {
     float values[PER_THREAD];
-    int first_id, vocab_size;
+    int first_id;
+    const sample_row &row;
 
-    DEVICE chunk_logits(const float *logits, int n_logits)
-        : first_id((int)(blockIdx.x * CHUNK_TOKENS + threadIdx.x)), vocab_size(n_logits)
+    DEVICE explicit chunk_logits(const sample_row &of_row)
+        : first_id((int)(blockIdx.x * CHUNK_TOKENS + threadIdx.x)), row(of_row)
     {
 #pragma unroll
         for (int i = 0; i < PER_THREAD; i++)
-            values[i] = logits[min(first_id + i * THREADS, vocab_size - 1)];
+            values[i] = row.logits[id_within_row(i)];
+#pragma unroll
+        for (int i = 0; i < PER_THREAD; i++)
+            values[i] = row.adjust(values[i], id_within_row(i));
+    }
+
+    DEVICE int id_within_row(int i) const
+    {
+        return min(first_id + i * THREADS, row.vocab_size - 1);
     }
 
     template <typename Visit>
@@ -208,24 +79,20 @@ struct chunk_logits {
     {
 #pragma unroll
         for (int i = 0; i < PER_THREAD; i++)
-            if (first_id + i * THREADS < vocab_size)
+            if (first_id + i * THREADS < row.vocab_size && row.keeps(values[i]))
                 visit(values[i], first_id + i * THREADS);
     }
 };
 
-__global__ void __launch_bounds__(THREADS) survey_chunks(sample_job job)
+DEVICE void survey_chunk(const sample_job &, sample_row &row)
 {
     __shared__ float partials[THREADS / LANES];
-    release_next();
-    sample_row row(job);
-    await_inputs();
-    chunk_logits chunk(row.logits, row.vocab_size);
-
+    chunk_logits chunk(row);
     rank best = 0;
     float least = INFINITY, exp_sum = 0.0F;
     chunk.for_each([&](float logit, int id) {
         best = max(best, rank_of(logit, id));
-        least = fminf(least, logit);
+        least = logit == DROPPED_LOGIT ? least : fminf(least, logit);
     });
     best = block_best(best);
     least = -value_of(block_best(rank_of(-least, 0)));
@@ -233,7 +100,7 @@ __global__ void __launch_bounds__(THREADS) survey_chunks(sample_job job)
         [&](float logit, int) { exp_sum += isfinite(logit) ? __expf(logit - value_of(best)) : NAN; });
     exp_sum = block_sum(exp_sum, partials);
     if (threadIdx.x == 0)
-        job.surveys[(int64_t)blockIdx.y * job.n_chunks + blockIdx.x] = {best, least, exp_sum};
+        row.surveys[blockIdx.x] = {best, least, exp_sum};
 
     if (blockIdx.x == 0) {
         row.scratch->bins.clear();
@@ -242,15 +109,12 @@ __global__ void __launch_bounds__(THREADS) survey_chunks(sample_job job)
     }
 }
 
-__global__ void __launch_bounds__(THREADS) count_chunks(sample_job job)
+DEVICE void count_chunk(const sample_job &job, sample_row &row)
 {
     __shared__ histogram bins;
-    release_next();
-    sample_row row(job);
-    await_inputs();
     if (!row.has_cuts())
         return;
-    chunk_logits chunk(row.logits, row.vocab_size);
+    chunk_logits chunk(row);
     if (!row.read_surveys(job))
         return;
 
@@ -263,16 +127,13 @@ __global__ void __launch_bounds__(THREADS) count_chunks(sample_job job)
             row.scratch->bins.add(bin, bins.get(bin));
 }
 
-__global__ void __launch_bounds__(THREADS) sift_chunks(sample_job job)
+DEVICE void sift_chunk(const sample_job &job, sample_row &row)
 {
     __shared__ histogram totals;
     __shared__ uint32_t n_listed, first_listed;
-    release_next();
-    sample_row row(job);
-    await_inputs();
     if (!row.is_random && !row.has_cuts())
         return;
-    chunk_logits chunk(row.logits, row.vocab_size);
+    chunk_logits chunk(row);
     if (!row.read_surveys(job))
         return;
     if (threadIdx.x == 0)
@@ -305,6 +166,21 @@ __global__ void __launch_bounds__(THREADS) sift_chunks(sample_job job)
     });
 }
 
+/* The bound keeps the registers that adjusting would like from costing plain rows their occupancy. */
+template <void (*STAGE)(const sample_job &, sample_row &), int BLOCKS_PER_SM>
+__global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) over_chunks(sample_job job)
+{
+    release_next();
+    await_inputs();
+    sample_row raw(job, RAW_VIEW);
+    STAGE(job, raw);
+    if (raw.is_last)
+        return;
+    __syncthreads();
+    sample_row adjusted(job, ADJUSTED_VIEW);
+    STAGE(job, adjusted);
+}
+
 /* ---- The decision, by one block ---- */
 
 /* Visits the rank of every listed token, and perhaps of others. */
@@ -315,8 +191,11 @@ DEVICE void for_each_listed(const sample_row &row, Visit visit)
     bool has_overflowed = n_listed > MAX_LISTED;
     int n_visited = has_overflowed ? row.vocab_size : n_listed;
 #pragma unroll 4
-    for (int i = (int)threadIdx.x; i < n_visited; i += THREADS)
-        visit(has_overflowed ? rank_of(row.logits[i], i) : row.scratch->listed[i]);
+    for (int i = (int)threadIdx.x; i < n_visited; i += THREADS) {
+        rank r = has_overflowed ? rank_of(row.adjust(row.logits[i], i), i) : row.scratch->listed[i];
+        if (row.keeps(value_of(r)))
+            visit(r);
+    }
 }
 
 struct cut {
@@ -368,7 +247,7 @@ DEVICE int draw_token(const sample_row &row, const histogram &totals)
 
     cut kept = {0, totals.get(N_BINS - 1)};
     if (row.has_top_k)
-        kept = find_cut(row, totals, {false, (uint64_t)row.request.top_k});
+        kept = find_cut(row, totals, row.top_k_of(totals));
     if (row.has_top_p)
         kept = find_cut(row, totals, row.nucleus_of(kept.kept.mass));
     for_each_listed(row, [&](rank r) {
@@ -400,28 +279,38 @@ DEVICE void write_alternatives(const sample_row &row, const histogram &totals, s
     }
 }
 
-__global__ void __launch_bounds__(THREADS) decide_rows(sample_job job)
+/* Writes the view's alternatives, if it has any, and returns its choice. */
+DEVICE int decide_view(const sample_row &row, sample_result *result)
 {
     __shared__ histogram totals;
-    sample_row row(job);
+    if (row.has_cuts())
+        totals.accumulate(row.scratch->bins);
+    int token = row.is_random ? draw_token(row, totals) : id_of(row.best);
+    if (row.n_top > 0)
+        write_alternatives(row, totals, result);
+    return token;
+}
+
+__global__ void __launch_bounds__(THREADS) decide_rows(sample_job job)
+{
     await_inputs();
     sample_result *result = &job.args.results[blockIdx.y];
-    bool is_finite = row.read_surveys(job);
-    int token = row.request.token == SAMPLE_TOKEN ? id_of(row.best) : row.request.token;
-    if (is_finite && row.has_cuts())
-        totals.accumulate(row.scratch->bins);
-    if (is_finite && row.is_random)
-        token = draw_token(row, totals);
-    if (is_finite && row.n_top > 0)
-        write_alternatives(row, totals, result);
+    sample_row raw(job, RAW_VIEW);
+    bool is_sound = raw.read_surveys(job);
+    int token = is_sound ? decide_view(raw, result) : id_of(raw.best);
+    if (is_sound && !raw.is_last) {
+        __syncthreads();
+        sample_row adjusted(job, ADJUSTED_VIEW);
+        is_sound = adjusted.read_surveys(job);
+        token = is_sound ? decide_view(adjusted, result) : token;
+    }
 
     if (threadIdx.x == 0) {
-        result->token = token;
-        result->is_broken = !is_finite;
-        if (is_finite && row.n_top != NO_LOGPROBS)
-            result->logprob = row.logprob(row.logits[token]);
-        if (row.request.slot != NO_SLOT)
-            job.args.slot_tokens[row.request.slot] = token;
+        result->token = token = raw.request.token == SAMPLE_TOKEN ? token : raw.request.token;
+        result->is_broken = !is_sound;
+        if (is_sound && raw.n_top != NO_LOGPROBS)
+            result->logprob = raw.logprob(raw.logits[token]);
+        record_token(&job.args, &raw.request, token);
     }
 }
 
@@ -431,8 +320,8 @@ sample_job plan(const void *untyped, scratch_carver &scratch)
 {
     sample_job job = {*static_cast<const sample_args *>(untyped)};
     job.n_chunks = CEIL_DIV(job.args.vocab_size, CHUNK_TOKENS);
-    job.surveys = scratch.take<survey>((size_t)job.args.n_rows * job.n_chunks);
-    job.rows = scratch.take<row_scratch>(job.args.n_rows);
+    job.surveys = scratch.take<survey>((size_t)N_VIEWS * job.args.n_rows * job.n_chunks);
+    job.rows = scratch.take<row_scratch>((size_t)N_VIEWS * job.args.n_rows);
     return job;
 }
 
@@ -456,9 +345,9 @@ void run(const void *args, const op_context *context)
     scratch_carver scratch = {context->scratch};
     sample_job job = plan(args, scratch);
     launch_shape chunks = {dim3(job.n_chunks, job.args.n_rows), THREADS};
-    launch(survey_chunks, chunks, job, context);
-    launch(count_chunks, chunks, job, context);
-    launch(sift_chunks, chunks, job, context);
+    launch(over_chunks<survey_chunk, 5>, chunks, job, context);
+    launch(over_chunks<count_chunk, 5>, chunks, job, context);
+    launch(over_chunks<sift_chunk, 4>, chunks, job, context);
     launch(decide_rows, {dim3(1, job.args.n_rows), THREADS}, job, context);
 }
 
