@@ -5,6 +5,7 @@ option(GLIM_CUDA "Build the CUDA back end, if nvcc is found" ON)
 option(GLIM_TESTS "Build the tests" OFF)
 option(GLIM_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 option(GLIM_WERROR "Treat warnings as errors" OFF)
+set(GLIM_XGRAMMAR_ARCHIVE "" CACHE FILEPATH "XGrammar's source package, to build without fetching it")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -26,6 +27,8 @@ if(GLIM_SANITIZE)
   set(GLIM_CUDA OFF)
   add_compile_options(-g -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_link_options(-fsanitize=address,undefined)
+else() # the sanitizers intercept exceptions, which takes the shared libraries
+  add_link_options("$<$<STREQUAL:$<TARGET_PROPERTY:TYPE>,EXECUTABLE>:-static-libstdc++;-static-libgcc;LINKER:--gc-sections>")
 endif()
 
 if(GLIM_CUDA)
@@ -52,6 +55,21 @@ find_path(CURL_HEADERS curl/curl.h REQUIRED) # the library itself is opened on f
 execute_process(COMMAND ${CMAKE_C_COMPILER} -print-file-name=libgomp.a OUTPUT_VARIABLE GOMP
                 OUTPUT_STRIP_TRAILING_WHITESPACE)
 
+# XGrammar and the shim that hides it. Nothing else waits for it to be fetched and compiled.
+set(xgrammar ${CMAKE_BINARY_DIR}/xgrammar)
+add_custom_command(
+  OUTPUT ${xgrammar}/libxgrammar.a
+  COMMAND ${CMAKE_COMMAND} -DOUTPUT=${xgrammar} -DCXX=${CMAKE_CXX_COMPILER} -DARCHIVE=${GLIM_XGRAMMAR_ARCHIVE}
+          -P ${CMAKE_SOURCE_DIR}/cmake/xgrammar.cmake
+  DEPENDS cmake/xgrammar.cmake
+  COMMENT "Getting XGrammar")
+add_custom_target(xgrammar DEPENDS ${xgrammar}/libxgrammar.a)
+add_library(glim_xgrammar STATIC src/text/grammar/xgrammar.cc)
+add_dependencies(glim_xgrammar xgrammar)
+target_compile_options(glim_xgrammar PRIVATE -Wall -Wextra -Wshadow)
+target_include_directories(glim_xgrammar SYSTEM PRIVATE ${xgrammar}/include)
+target_link_libraries(glim_xgrammar PRIVATE ${xgrammar}/libxgrammar.a)
+
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS src/*.c)
 list(FILTER host_sources EXCLUDE REGEX "/src/cli/main\\.c$|/src/ops/gpu/")
 add_library(glim_host OBJECT ${host_sources})
@@ -59,6 +77,7 @@ target_include_directories(glim_host SYSTEM PRIVATE ${CURL_HEADERS})
 target_compile_options(glim_host PRIVATE -fopenmp)
 target_link_libraries(glim_host PUBLIC ${EVENT_EXTRA} ${EVENT_CORE} ${JSON_C} ${PCRE2}
                                        ${UTF8PROC} ${YAML} ${CRYPTO} ${GOMP} m dl pthread)
+target_link_libraries(glim_host INTERFACE glim_xgrammar)
 
 # The commit is looked up now, for tools that read the sources without building, and again at each build.
 set(commit_header ${CMAKE_BINARY_DIR}/generated/commit.h)

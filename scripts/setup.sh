@@ -27,11 +27,11 @@ need_packages() {
 
 need_build_tools() {
     need_packages build-essential cmake ninja-build libevent-dev libjson-c-dev libpcre2-dev libutf8proc-dev \
-        libcurl4-openssl-dev libssl-dev libyaml-dev "$@"
+        libcurl4-openssl-dev libssl-dev libyaml-dev ca-certificates python3-pip "$@"
 }
 
 need_test_tools() {
-    need_build_tools libcmocka-dev ca-certificates python3-venv "$@"
+    need_build_tools libcmocka-dev python3-venv "$@"
     if ! cmp -s tests/requirements.txt .venv/requirements.txt; then
         heading "Installing the Python tools into .venv"
         python3 -m venv .venv
