@@ -19,6 +19,9 @@ batch batch_at(void *block, batch_counts counts)
     b.seqs = next_array(block, &b.n_bytes, counts.n_seqs, sizeof *b.seqs);
     b.rows = next_array(block, &b.n_bytes, counts.n_rows, sizeof *b.rows);
     b.tokens = next_array(block, &b.n_bytes, counts.n_rows, sizeof *b.tokens);
+    b.paused_seqs = next_array(block, &b.n_bytes, counts.n_pauses > 0 ? counts.n_seqs : 0, sizeof *b.seqs);
+    b.resumed_seqs = next_array(block, &b.n_bytes, counts.n_pauses, sizeof *b.seqs);
+    b.pause_copies = next_array(block, &b.n_bytes, counts.n_pauses, sizeof *b.pause_copies);
     b.pages = next_array(block, &b.n_bytes, counts.n_pages, sizeof *b.pages);
     return b;
 }
@@ -41,6 +44,18 @@ batch_view batch_view_of(const batch *b)
     };
 }
 
+recurrence_pause batch_pause_of(const batch *b, const batch *on_host)
+{
+    return (recurrence_pause){
+        .n_seqs = b->counts.n_pauses,
+        .first_row = b->counts.first_resumed_row,
+        .n_rows = b->counts.n_resumed_rows,
+        .before = b->paused_seqs,
+        .after = b->resumed_seqs,
+        .copies = on_host->pause_copies,
+    };
+}
+
 static batch_counts count_step(const step *planned, int32_t n_padding)
 {
     batch_counts counts = {
@@ -50,10 +65,18 @@ static batch_counts count_step(const step *planned, int32_t n_padding)
         .max_length = 1,
         .n_outputs = planned->n_outputs + n_padding,
     };
+    int32_t end_row = 0;
     for (int32_t i = 0; i < planned->n_items; i++) {
-        int32_t length = planned->items[i].position + planned->items[i].n_rows;
+        const step_item *item = &planned->items[i];
+        int32_t length = item->position + item->n_rows;
         counts.max_length = MAX(counts.max_length, length);
         counts.n_pages += pages_for(length);
+        end_row += item->n_rows;
+        if (item->inner_snapshot == NO_SLOT)
+            continue;
+        if (counts.n_pauses++ == 0)
+            counts.first_resumed_row = end_row - (length - item->inner_position);
+        counts.n_resumed_rows = end_row - counts.first_resumed_row;
     }
     return counts;
 }
@@ -94,6 +117,20 @@ static void write_item(const batch *b, batch_counts *done, const step_item *item
     done->n_seqs++;
 }
 
+static void write_pauses(const batch *b, const step *planned)
+{
+    memcpy(b->paused_seqs, b->seqs, (size_t)b->counts.n_seqs * sizeof *b->seqs);
+    for (int32_t i = 0, n_pauses = 0; i < planned->n_items; i++) {
+        const step_item *item = &planned->items[i];
+        if (item->inner_snapshot == NO_SLOT)
+            continue;
+        int32_t n_before = b->paused_seqs[i].n_rows = item->inner_position - item->position;
+        b->resumed_seqs[n_pauses] = (batch_seq){b->seqs[i].first_row + n_before - b->counts.first_resumed_row,
+                                                item->n_rows - n_before, item->inner_position, item->slot};
+        b->pause_copies[n_pauses++] = (state_copy){.to = item->inner_snapshot, .from = item->slot};
+    }
+}
+
 static void write_padding(const batch *b, int32_t row)
 {
     b->seqs[row] = (batch_seq){.first_row = row, .n_rows = 1, .slot = NO_SLOT};
@@ -114,5 +151,7 @@ batch batch_write(void *block, const step *planned, int32_t n_padding)
         write_item(&b, &done, &planned->items[i]);
     for (int32_t row = done.n_rows; row < b.counts.n_rows; row++)
         write_padding(&b, row);
+    if (b.counts.n_pauses > 0)
+        write_pauses(&b, planned);
     return b;
 }

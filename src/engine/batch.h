@@ -2,12 +2,14 @@
  * One copy takes it to the device, and it is all that running the step needs. */
 #pragma once
 
-#include "engine/scheduler.h"
+#include "engine/step.h"
+#include "model/forward.h"
 
 typedef struct {
     int32_t n_rows, n_seqs, n_generating, max_length; /* as in batch_view */
     int32_t n_outputs;                                /* rows whose logits are wanted */
     int32_t n_pages;
+    int32_t n_pauses, first_resumed_row, n_resumed_rows; /* as in recurrence_pause */
 } batch_counts;
 
 /* Where a block's arrays are. Only n_bytes depends on n_pages, so a graph can keep the pointers. */
@@ -18,6 +20,9 @@ typedef struct {
     batch_seq *seqs;          /* [n_seqs] */
     batch_row *rows;          /* [n_rows] */
     int32_t *tokens;          /* [n_rows] */
+    batch_seq *paused_seqs;   /* [n_seqs] if there is any pause */
+    batch_seq *resumed_seqs;  /* [n_pauses] */
+    state_copy *pause_copies; /* [n_pauses] */
     int32_t *pages;           /* [n_pages] */
     size_t n_bytes;
 } batch;
@@ -26,6 +31,8 @@ size_t batch_bytes(batch_counts counts);
 /* Reads nothing, so the block may be device memory. */
 batch batch_at(void *block, batch_counts counts);
 batch_view batch_view_of(const batch *b);
+/* From the block in device memory, and the same in host memory. */
+recurrence_pause batch_pause_of(const batch *b, const batch *on_host);
 
 /* Writes a step that has just been planned, with its outputs in the order of its items. If every sequence
  * in it is generating, n_padding rows may follow, each a sequence with an output to be ignored. */

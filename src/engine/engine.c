@@ -3,6 +3,7 @@
 
 #include "base/log.h"
 #include "engine/request.h"
+#include "engine/scheduler.h"
 #include "engine/validation.h"
 #include "ops/random.h"
 
@@ -50,14 +51,16 @@ static void publish_stats(glim_engine *e)
     e->stats = (glim_stats){
         .n_running = s->running.length,
         .n_waiting = s->waiting.length + e->mail.n_requests,
-        .n_pages = s->pages.size,
-        .n_free_pages = s->pages.n_free,
+        .n_pages = s->cache.pages.device.size,
+        .n_free_pages = s->cache.pages.device.n_free,
         .n_slots = s->slots.size,
         .n_free_slots = s->slots.n_free,
         .n_steps = s->n_steps,
         .n_preemptions = s->n_preemptions,
         .n_prompt_tokens = e->n_prompt_tokens,
         .n_generated_tokens = e->n_generated_tokens,
+        .n_prefix_queries = s->n_prefix_queries,
+        .n_prefix_hits = s->n_prefix_hits,
     };
     pthread_mutex_unlock(&e->lock);
 }
@@ -174,6 +177,7 @@ static void finish_step(glim_engine *e, const step *done)
             fail_engine(e, &err);
         return;
     }
+    scheduler_complete(&e->scheduler, done);
     for (const step_item *item = done->items; item < done->items + done->n_items; item++) {
         if (item->seq)
             apply_results(e, item, results);
@@ -214,10 +218,13 @@ static void engine_free(glim_engine *e)
 
 static bool start_thread(glim_engine *e, error *err)
 {
-    const loaded_model *model = &e->model;
-    scheduler_init(&e->scheduler, (scheduler_limits){.max_rows = model->facts.max_num_batched_tokens,
-                                                     .n_slots = model->plan.n_slots,
-                                                     .n_pages = model->plan.n_pages});
+    const memory_plan *plan = &e->model.plan;
+    scheduler_init(&e->scheduler, e->model.facts.max_num_batched_tokens,
+                   (cache_sizes){.n_pages = plan->n_pages,
+                                 .n_slots = plan->n_slots,
+                                 .n_snapshots = plan->n_snapshots,
+                                 .n_host_pages = plan->n_host_pages,
+                                 .n_host_snapshots = plan->n_host_snapshots});
     publish_stats(e);
     int code = pthread_create(&e->thread, NULL, run_steps, e);
     return code == 0 || fail(err, "cannot start the engine's thread: %s", strerror(code));

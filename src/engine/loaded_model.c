@@ -17,8 +17,10 @@ static bool check_options(const glim_options *options, error *err)
     if (options->config_json && !(options->load_format == GLIM_LOAD_DUMMY && options->skip_tokenizer))
         return fail(err, "a config alone needs dummy weights and no tokenizer");
     if (options->max_model_len < 0 || options->max_num_seqs < 0 || options->max_num_batched_tokens < 0 ||
-        options->num_pages < 0)
-        return fail(err, "no limit on tokens, sequences or pages may be negative");
+        options->num_pages < 0 || options->host_cache_bytes < 0)
+        return fail(err, "no limit on tokens, sequences, pages or bytes may be negative");
+    if (options->host_cache_bytes > 0 && options->disable_prefix_caching)
+        return fail(err, "a cache in host memory needs prefix caching");
     if (options->max_num_seqs > MAX_STEP_ROWS || options->max_num_batched_tokens > MAX_STEP_ROWS)
         return fail(err, "max_num_seqs and max_num_batched_tokens may be at most %d", MAX_STEP_ROWS);
     if (!(options->gpu_memory_utilization >= 0 && options->gpu_memory_utilization <= 1))
@@ -74,7 +76,7 @@ static const char *dtype_name(dtype type)
 static bool make_plan(loaded_model *model, const glim_options *options, runner_limits limits, error *err)
 {
     device *dev = dispatcher_device(model->ops);
-    const state_layout *layout = runner_state_layout(model->runner);
+    const state_layout *layout = runner_state(model->runner)->layout;
     memory_needs needs = {
         .weight_bytes = (int64_t)model->weights->device_bytes,
         .working_bytes = (int64_t)runner_working_bytes(model->runner),
@@ -84,6 +86,8 @@ static bool make_plan(loaded_model *model, const glim_options *options, runner_l
         .n_slots = limits.max_seqs,
         .max_length = options->max_model_len,
         .n_pages = options->num_pages,
+        .wants_prefix_caching = !options->disable_prefix_caching,
+        .host_tier_bytes = options->host_cache_bytes,
     };
     memory_supply supply = {
         .device = *device_describe(dev),
@@ -132,6 +136,7 @@ bool model_load(loaded_model *model, device *dev, const glim_options *options, e
         .max_model_len = model->plan.max_length,
         .max_num_seqs = model->plan.n_slots,
         .max_num_batched_tokens = limits.max_rows,
+        .has_prefix_caching = model->plan.has_prefix_caching,
         .sampling = {config->generation.temperature, config->generation.top_p, config->generation.top_k},
         .tokenizer = model->tokenizer,
     };

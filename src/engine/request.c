@@ -32,6 +32,8 @@ request *request_create(const glim_request *asked, const glim_model *model,
 
     request *r = xcalloc(1, sizeof *r);
     sequence_init(&r->seq, asked->prompt, n_prompt, max_tokens);
+    if (model->has_prefix_caching)
+        sequence_enable_caching(&r->seq, (span){asked->cache_salt.data, asked->cache_salt.length});
     r->seq.sampling = (sample_request){
         .seed = asked->seed,
         .n_top = at_most_vocabulary(asked->logprobs, model),
@@ -137,6 +139,7 @@ void request_send_event(request *r)
         .error = r->error,
         .stop_string = r->text.stop_found,
         .stop_token_id = r->stop_token_id,
+        .n_cached_tokens = r->seq.n_cached,
         .times = r->times,
     };
     r->callback(r->user, &event);

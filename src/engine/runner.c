@@ -33,11 +33,12 @@ struct runner {
     int32_t vocab_size, max_logit_rows;
 
     /* On the device. Its stream orders the steps, so they can all use the same batch and results. */
-    state_memory state;
+    state_memory state; /* whose slots are followed by the snapshots */
     void *block;
     sample_result *results;
     int32_t *slot_tokens;
 
+    state_memory host_tier;
     flight flights[N_FLIGHTS];
     uint64_t n_launched, n_collected;
 
@@ -48,9 +49,14 @@ struct runner {
 
 /* ---- A step's operations ---- */
 
+static void queue_paused_forward(runner *r, const batch *b, recurrence_pause pause)
+{
+    network_forward(r->net, &(forward_input){batch_view_of(b), b->tokens, r->slot_tokens, r->state, pause});
+}
+
 static void queue_forward(runner *r, const batch *b)
 {
-    network_forward(r->net, &(forward_input){batch_view_of(b), b->tokens, r->slot_tokens, r->state});
+    queue_paused_forward(r, b, (recurrence_pause){0});
 }
 
 static void queue_choice_tile(runner *r, int32_t n_rows, const int32_t *rows, const sample_request *requests,
@@ -126,18 +132,20 @@ runner *runner_create(const model_config *config, const model_weights *weights, 
 
 /* ---- Memory ---- */
 
-const state_layout *runner_state_layout(const runner *r)
+const state_memory *runner_state(const runner *r)
 {
-    return r->layout;
+    return &r->state;
 }
 
-static size_t block_bytes(const runner *r, int64_t n_pages)
+/* Every sequence may list the same pages, so their number is no bound. */
+static size_t block_bytes(const runner *r)
 {
     int64_t most_listed = (int64_t)r->limits.max_seqs * pages_for(r->limits.max_length);
     return batch_bytes((batch_counts){.n_rows = r->limits.max_rows,
                                       .n_seqs = r->limits.max_seqs,
                                       .n_outputs = r->limits.max_rows,
-                                      .n_pages = (int32_t)MIN(n_pages, most_listed)});
+                                      .n_pages = (int32_t)MIN(most_listed, INT32_MAX),
+                                      .n_pauses = r->limits.max_seqs});
 }
 
 static size_t results_bytes(const runner *r)
@@ -152,7 +160,7 @@ static size_t slot_tokens_bytes(const runner *r)
 
 size_t runner_working_bytes(const runner *r)
 {
-    return network_workspace_bytes(r->net) + dispatcher_planned_bytes(r->ops) + block_bytes(r, INT32_MAX) +
+    return network_workspace_bytes(r->net) + dispatcher_planned_bytes(r->ops) + block_bytes(r) +
            results_bytes(r) + slot_tokens_bytes(r);
 }
 
@@ -160,21 +168,31 @@ static bool allocate_state(runner *r, const memory_plan *plan, error *err)
 {
     state_memory *state = &r->state;
     state->n_pages = plan->n_pages;
-    state->n_slots = plan->n_slots;
+    state->n_slots = plan->n_slots + plan->n_snapshots;
     state->pages = device_alloc(r->dev, (size_t)(plan->n_pages * r->layout->page_bytes), err);
     if (!state->pages)
         return error_prefix(err, "the cache");
-    state->slots = device_alloc(r->dev, (size_t)(plan->n_slots * r->layout->slot_bytes), err);
+    state->slots = device_alloc(r->dev, (size_t)(state->n_slots * r->layout->slot_bytes), err);
     if (!state->slots)
         return error_prefix(err, "the sequences' slots");
     r->slot_tokens = device_alloc(r->dev, slot_tokens_bytes(r), err);
     return r->slot_tokens != NULL;
 }
 
+static bool allocate_host_tier(runner *r, const memory_plan *plan, error *err)
+{
+    state_memory *tier = &r->host_tier;
+    *tier = (state_memory){r->layout, .n_pages = plan->n_host_pages, .n_slots = plan->n_host_snapshots};
+    tier->pages = device_alloc_host(r->dev, (size_t)(tier->n_pages * r->layout->page_bytes), err);
+    if (tier->pages)
+        tier->slots = device_alloc_host(r->dev, (size_t)(tier->n_slots * r->layout->slot_bytes), err);
+    return tier->slots || error_prefix(err, "the cache in host memory");
+}
+
 static bool allocate_flight(runner *r, flight *f, error *err)
 {
     f->done = device_event_create(r->dev);
-    f->block = device_alloc_host(r->dev, block_bytes(r, r->state.n_pages), err);
+    f->block = device_alloc_host(r->dev, block_bytes(r), err);
     f->results = f->block ? device_alloc_host(r->dev, results_bytes(r), err) : NULL;
     return f->results != NULL;
 }
@@ -184,12 +202,13 @@ bool runner_allocate(runner *r, const memory_plan *plan, error *err)
     INVARIANT(plan->n_slots <= r->limits.max_seqs && plan->max_length <= r->limits.max_length);
     r->limits.max_seqs = plan->n_slots;
     r->limits.max_length = plan->max_length;
-    if (!dispatcher_allocate(r->ops, err) || !network_allocate(r->net, err) || !allocate_state(r, plan, err))
+    if (!dispatcher_allocate(r->ops, err) || !network_allocate(r->net, err) ||
+        !allocate_state(r, plan, err) || !allocate_host_tier(r, plan, err))
         return false;
     for (flight *f = r->flights; f < r->flights + N_FLIGHTS; f++)
         if (!allocate_flight(r, f, err))
             return false;
-    r->block = device_alloc(r->dev, block_bytes(r, plan->n_pages), err);
+    r->block = device_alloc(r->dev, block_bytes(r), err);
     r->results = r->block ? device_alloc(r->dev, results_bytes(r), err) : NULL;
     return r->results != NULL;
 }
@@ -209,6 +228,8 @@ void runner_free(runner *r)
         device_free_host(r->dev, f->results);
         device_event_free(r->dev, f->done);
     }
+    device_free_host(r->dev, r->host_tier.pages);
+    device_free_host(r->dev, r->host_tier.slots);
     device_free(r->dev, r->state.pages);
     device_free(r->dev, r->state.slots);
     device_free(r->dev, r->slot_tokens);
@@ -294,19 +315,31 @@ static const captured_step *graphs_for(const runner *r, const step *planned)
 
 /* ---- Steps ---- */
 
+static void queue_end_snapshots(runner *r, const step *planned)
+{
+    for (const step_item *item = planned->items; item < planned->items + planned->n_items; item++)
+        if (item->end_snapshot != NO_SLOT)
+            state_copy_run(r->dev, &r->state, NULL,
+                           (state_copy){.to = item->end_snapshot, .from = item->slot});
+}
+
 void runner_launch(runner *r, const step *planned)
 {
     INVARIANT(r->n_launched - r->n_collected < N_FLIGHTS);
     flight *f = &r->flights[r->n_launched++ % N_FLIGHTS];
     const captured_step *graphs = graphs_for(r, planned);
+    for (int32_t i = 0; i < planned->n_copies; i++)
+        state_copy_run(r->dev, &r->state, &r->host_tier, planned->copies[i]);
     batch b = upload_step(r, f->block, planned, graphs ? graphs->n_rows - planned->n_rows : 0);
     if (graphs) {
         device_graph_launch(r->dev, graphs->forward);
         device_graph_launch(r->dev, graphs->choose);
     } else {
-        queue_forward(r, &b);
+        batch on_host = batch_at(f->block, b.counts);
+        queue_paused_forward(r, &b, batch_pause_of(&b, &on_host));
         queue_choices(r, &b);
     }
+    queue_end_snapshots(r, planned);
     device_download(r->dev, f->results, r->results, (size_t)planned->n_outputs * sizeof *r->results);
     device_event_record(r->dev, f->done);
 }

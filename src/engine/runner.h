@@ -2,7 +2,7 @@
  * All of it is allocated before the first step. One thread at a time uses a runner. */
 #pragma once
 
-#include "engine/scheduler.h"
+#include "engine/step.h"
 #include "model/forward.h"
 #include "model/plan.h"
 
@@ -19,8 +19,9 @@ runner *runner_create(const model_config *config, const model_weights *weights, 
 /* Accepts null. */
 void runner_free(runner *r);
 
-const state_layout *runner_state_layout(const runner *r);
-/* What runner_allocate() takes on the device, besides pages and slots. */
+/* It has only its layout until runner_allocate(). */
+const state_memory *runner_state(const runner *r);
+/* What runner_allocate() takes on the device, besides pages, slots and snapshots. */
 size_t runner_working_bytes(const runner *r);
 /* The plan must be within the limits. */
 bool runner_allocate(runner *r, const memory_plan *plan, error *err);

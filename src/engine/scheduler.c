@@ -31,40 +31,28 @@ static sequence *queue_find(const sequence_queue *queue, uint64_t id)
     return seq;
 }
 
-void scheduler_init(scheduler *s, scheduler_limits limits)
+void scheduler_init(scheduler *s, int32_t max_rows, cache_sizes sizes)
 {
-    INVARIANT(limits.n_slots > 0 && limits.max_rows >= limits.n_slots);
-    *s = (scheduler){.max_rows = limits.max_rows};
-    pool_init(&s->pages, limits.n_pages);
-    pool_init(&s->slots, limits.n_slots);
+    INVARIANT(sizes.n_slots > 0 && max_rows >= sizes.n_slots);
+    *s = (scheduler){.max_rows = max_rows};
+    cache_init(&s->cache, sizes);
+    pool_init(&s->slots, sizes.n_slots);
     for (size_t i = 0; i < COUNT_OF(s->steps); i++)
-        s->steps[i].items = xcalloc((size_t)limits.n_slots, sizeof(step_item));
+        s->steps[i].items = xcalloc((size_t)sizes.n_slots, sizeof(step_item));
 }
 
 void scheduler_destroy(scheduler *s)
 {
-    pool_destroy(&s->pages);
+    cache_destroy(&s->cache);
     pool_destroy(&s->slots);
     for (size_t i = 0; i < COUNT_OF(s->steps); i++)
         free(s->steps[i].items);
 }
 
-/* Takes all the pages that n_rows still lack, or none. */
-static bool reserve_pages(scheduler *s, sequence *seq, int32_t n_rows)
-{
-    int32_t n_pages = pages_for(n_rows);
-    if (n_pages - seq->n_pages > s->pages.n_free)
-        return false;
-    while (seq->n_pages < n_pages)
-        seq->pages[seq->n_pages++] = pool_take(&s->pages);
-    return true;
-}
-
 static void stop_running(scheduler *s, sequence *seq)
 {
-    while (seq->n_pages > 0)
-        pool_give_back(&s->pages, seq->pages[--seq->n_pages]);
-    pool_give_back(&s->slots, seq->slot);
+    holdings_end(&s->cache, seq);
+    pool_release(&s->slots, seq->slot);
     seq->slot = NO_SLOT;
     seq->n_computed = 0;
     queue_remove(&s->running, seq);
@@ -72,7 +60,7 @@ static void stop_running(scheduler *s, sequence *seq)
 
 void scheduler_add(scheduler *s, sequence *seq)
 {
-    INVARIANT(sequence_max_rows(seq) > 0 && pages_for(sequence_max_rows(seq)) <= s->pages.size);
+    INVARIANT(sequence_max_rows(seq) > 0 && pages_for(sequence_max_rows(seq)) <= s->cache.pages.device.size);
     queue_insert(&s->waiting, seq, NULL);
 }
 
@@ -108,20 +96,17 @@ static bool is_generating(const sequence *seq)
            seq->n_computed < sequence_max_rows(seq);
 }
 
-/* Rows whose tokens the host has. */
-static int32_t known_rows(const sequence *seq)
+static void add_rows(scheduler *s, step *next, sequence *seq, int32_t n_rows)
 {
-    return MIN(seq->n_known, sequence_max_rows(seq));
-}
+    step_item *item = &next->items[next->n_items++];
+    *item = (step_item){.seq = seq, .slot = seq->slot, .position = seq->n_computed, .n_rows = n_rows};
+    holdings_plan_snapshots(&s->cache, item);
 
-static void add_rows(step *next, sequence *seq, int32_t n_rows)
-{
-    int32_t end = seq->n_computed + n_rows;
+    int32_t end = item->position + item->n_rows;
     int32_t first_wanted = seq->prompt_n_top == NO_LOGPROBS ? seq->n_prompt - 1 : 0;
-    int32_t n_outputs = MAX(end - MAX(first_wanted, seq->n_reached), 0);
-    next->items[next->n_items++] = (step_item){seq, seq->n_computed, n_rows, n_outputs};
-    next->n_rows += n_rows;
-    next->n_outputs += n_outputs;
+    item->n_outputs = MAX(end - MAX(first_wanted, seq->n_reached), 0);
+    next->n_rows += item->n_rows;
+    next->n_outputs += item->n_outputs;
     seq->n_computed = end;
     seq->n_reached = MAX(seq->n_reached, end);
 }
@@ -129,8 +114,8 @@ static void add_rows(step *next, sequence *seq, int32_t n_rows)
 static void preempt_newest(scheduler *s)
 {
     sequence *seq = s->running.last;
-    log_warning("the cache is full: request %" PRIu64 " is preempted, and will compute %d tokens again",
-                seq->id, seq->n_computed);
+    log_warning("the cache is full: request %" PRIu64 " is preempted after %d tokens", seq->id,
+                seq->n_computed);
     stop_running(s, seq);
     queue_insert(&s->waiting, seq, s->waiting.first);
     s->n_preemptions++;
@@ -142,30 +127,42 @@ static void plan_generating(scheduler *s, step *next)
     for (sequence *seq = s->running.first; seq; seq = seq->next) {
         if (!is_generating(seq))
             continue;
-        while (!reserve_pages(s, seq, seq->n_computed + 1)) {
+        while (!holdings_grow(&s->cache, seq, seq->n_computed + 1)) {
             preempt_newest(s);
             if (seq->slot == NO_SLOT)
                 return;
         }
-        add_rows(next, seq, 1);
+        add_rows(s, next, seq, 1);
         next->n_generating++;
     }
 }
 
-static void plan_piece(const scheduler *s, step *next, sequence *seq)
+static void plan_piece(scheduler *s, step *next, sequence *seq)
 {
-    int32_t n_rows = MIN(known_rows(seq) - seq->n_computed, s->max_rows - next->n_rows);
+    int32_t n_rows = MIN(sequence_known_rows(seq) - seq->n_computed, s->max_rows - next->n_rows);
     if (n_rows > 0)
-        add_rows(next, seq, n_rows);
+        add_rows(s, next, seq, n_rows);
+}
+
+static void count_first_look_up(scheduler *s, sequence *seq)
+{
+    if (seq->n_reached > 0 || !seq->keys || seq->prompt_n_top != NO_LOGPROBS)
+        return;
+    seq->n_cached = seq->n_computed;
+    s->n_prefix_queries += (uint64_t)seq->n_prompt;
+    s->n_prefix_hits += (uint64_t)seq->n_cached;
 }
 
 static void plan_admissions(scheduler *s, step *next)
 {
     while (s->waiting.first && s->slots.n_free > 0 && next->n_rows < s->max_rows) {
         sequence *seq = s->waiting.first;
-        if (!reserve_pages(s, seq, known_rows(seq)))
+        cache_match match;
+        if (!holdings_can_begin(&s->cache, seq, &match))
             return;
         seq->slot = pool_take(&s->slots);
+        holdings_begin(&s->cache, seq, match);
+        count_first_look_up(s, seq);
         queue_remove(&s->waiting, seq);
         queue_insert(&s->running, seq, NULL);
         plan_piece(s, next, seq);
@@ -187,6 +184,15 @@ const step *scheduler_plan(scheduler *s)
 
     if (next->n_items == 0)
         return NULL;
+    next->copies = s->cache.copies;
+    next->n_copies = s->cache.n_copies;
+    s->cache.n_copies = 0;
     s->n_steps++;
     return next;
+}
+
+void scheduler_complete(scheduler *s, const step *done)
+{
+    for (int32_t i = 0; i < done->n_items; i++)
+        holdings_publish(&s->cache, &done->items[i]);
 }

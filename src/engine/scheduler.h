@@ -3,7 +3,7 @@
  * Sequences are served in order of arrival. Every running sequence that is generating gets a row, and
  * pieces of prompts fill the rest of the step. A sequence is admitted with pages for all the tokens it has,
  * so only generating can run out of them; the newest sequence then gives up its state, and later computes
- * it again.
+ * again whatever the prefix cache has not kept.
  *
  * A step is planned while the one before it is still running, so a sequence may be preempted or removed
  * with a result on its way. That result is sound, because the device finishes a step before the next one
@@ -11,26 +11,7 @@
  * Engine thread only. */
 #pragma once
 
-#include "engine/sequence.h"
-#include "state/pool.h"
-
-/* One sequence's rows in a step. The last n_outputs of them yield a result each. */
-typedef struct {
-    sequence *seq; /* null once removed */
-    int32_t position, n_rows;
-    int32_t n_outputs;
-} step_item;
-
-typedef struct {
-    step_item *items; /* those that are generating first, with one row each */
-    int32_t n_items, n_generating;
-    int32_t n_rows, n_outputs;
-} step;
-
-typedef struct {
-    int32_t max_rows; /* of a step; at least n_slots, so that no generating sequence has to wait */
-    int32_t n_slots, n_pages;
-} scheduler_limits;
+#include "engine/holdings.h"
 
 typedef struct {
     sequence *first, *last;
@@ -39,13 +20,16 @@ typedef struct {
 
 typedef struct {
     int32_t max_rows;
-    pool pages, slots;
+    prefix_cache cache;
+    pool slots;
     sequence_queue running, waiting; /* oldest first; all that run are older than all that wait */
     step steps[2];                   /* the latest two, in turn */
     uint64_t n_steps, n_preemptions;
+    uint64_t n_prefix_queries, n_prefix_hits; /* in tokens */
 } scheduler;
 
-void scheduler_init(scheduler *s, scheduler_limits limits);
+/* A step must have a row for each slot, so that no generating sequence has to wait. */
+void scheduler_init(scheduler *s, int32_t max_rows, cache_sizes sizes);
 /* Accepts a zeroed scheduler. The sequences remain the caller's. */
 void scheduler_destroy(scheduler *s);
 
@@ -61,3 +45,5 @@ sequence *scheduler_oldest(const scheduler *s);
 /* The next step, or null if no row can be computed until a result comes or a sequence is added.
  * The tokens of every step but the latest must have been appended to their sequences by now. */
 const step *scheduler_plan(scheduler *s);
+/* Publishes what the step has computed. Call it once the device has, before taking the step's results. */
+void scheduler_complete(scheduler *s, const step *done);

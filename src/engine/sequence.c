@@ -1,5 +1,7 @@
 #include "engine/sequence.h"
 
+#include "base/error.h"
+
 #include <stdlib.h>
 
 void sequence_init(sequence *seq, const int32_t *prompt, int32_t n_prompt, int32_t max_tokens)
@@ -11,6 +13,7 @@ void sequence_init(sequence *seq, const int32_t *prompt, int32_t n_prompt, int32
         .prompt_n_top = NO_LOGPROBS,
         .n_known = n_prompt,
         .slot = NO_SLOT,
+        .turn_snapshot = NO_SLOT,
     };
     seq->tokens = xcalloc((size_t)seq->max_length, sizeof *seq->tokens);
     seq->pages = xcalloc((size_t)pages_for(sequence_max_rows(seq)), sizeof *seq->pages);
@@ -21,4 +24,22 @@ void sequence_destroy(sequence *seq)
 {
     free(seq->tokens);
     free(seq->pages);
+    free(seq->keys);
+}
+
+void sequence_enable_caching(sequence *seq, span salt)
+{
+    seq->keys = xcalloc((size_t)pages_for(seq->max_length), sizeof *seq->keys);
+    seq->salt_key = prefix_key_of_salt(salt);
+    sequence_keys(seq, seq->n_prompt / PAGE_TOKENS);
+}
+
+const prefix_key *sequence_keys(sequence *seq, int32_t n_pages)
+{
+    INVARIANT(n_pages <= seq->n_known / PAGE_TOKENS);
+    for (; seq->n_keys < n_pages; seq->n_keys++) {
+        const prefix_key *before = seq->n_keys > 0 ? &seq->keys[seq->n_keys - 1] : &seq->salt_key;
+        seq->keys[seq->n_keys] = prefix_key_extend(before, seq->tokens + (size_t)seq->n_keys * PAGE_TOKENS);
+    }
+    return seq->keys;
 }

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "ops/ops.h"
+#include "state/prefix_key.h"
 
 typedef struct sequence {
     uint64_t id;
@@ -16,11 +17,18 @@ typedef struct sequence {
     int32_t *tokens; /* [max_length] */
     int32_t n_known; /* tokens that the host has; the device may have chosen more */
 
+    prefix_key *keys; /* of the prefixes that end with each page; null if the sequence is not cached */
+    prefix_key salt_key;
+    int32_t n_keys;
+
     /* The scheduler's own. */
-    int32_t n_computed; /* rows planned since the sequence was last admitted */
+    int32_t n_cached;   /* rows that its first admission found in the cache */
+    int32_t n_computed; /* rows resumed or planned since it was last admitted */
     int32_t n_reached;  /* rows ever planned: those below it yield nothing when computed again */
     int32_t slot;       /* NO_SLOT while waiting */
-    int32_t *pages, n_pages;
+    int32_t *pages, n_pages, n_published;
+    int32_t fork_boundary, prompt_boundary; /* positions at which snapshots are wanted */
+    int32_t turn_snapshot;                  /* the latest after those, or NO_SLOT */
     struct sequence *previous, *next;
 } sequence;
 
@@ -28,9 +36,20 @@ typedef struct sequence {
 void sequence_init(sequence *seq, const int32_t *prompt, int32_t n_prompt, int32_t max_tokens);
 void sequence_destroy(sequence *seq);
 
+/* Lets it share prefixes with sequences of the same salt. Hashes the prompt, on the caller's thread. */
+void sequence_enable_caching(sequence *seq, span salt);
+/* Its keys, of which at least the first n_pages have been made. Their tokens must be known. */
+const prefix_key *sequence_keys(sequence *seq, int32_t n_pages);
+
 static inline int32_t sequence_max_rows(const sequence *seq)
 {
     return seq->max_length - 1;
+}
+
+/* Rows whose tokens the host has. */
+static inline int32_t sequence_known_rows(const sequence *seq)
+{
+    return MIN(seq->n_known, sequence_max_rows(seq));
 }
 
 static inline int32_t pages_for(int32_t n_rows)

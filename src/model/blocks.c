@@ -71,6 +71,28 @@ static void project_kda_inputs(const forward_pass *pass, const kda_weights *w)
     op_linear(pass->ops, &from_low_rank);
 }
 
+static void run_paused_recurrence(const forward_pass *pass, int32_t layer, kda_args args)
+{
+    const recurrence_pause *pause = &pass->pause;
+    args.batch.seqs = pause->before;
+    op_kda(pass->ops, &args);
+    for (int32_t i = 0; i < pause->n_seqs; i++)
+        state_copy_layer(dispatcher_device(pass->ops), &pass->state, pause->copies[i], layer);
+
+    int64_t n_skipped_heads = (int64_t)pause->first_row * args.n_heads;
+    int64_t skipped_bytes = n_skipped_heads * args.head_dim * dtype_bytes(dispatcher_activations(pass->ops));
+    args.batch = (batch_view){.n_rows = pause->n_rows,
+                              .n_seqs = pause->n_seqs,
+                              .max_length = pass->batch.max_length,
+                              .seqs = pause->after};
+    args.qkv = (const uint8_t *)args.qkv + 3 * skipped_bytes;
+    args.forget = (const uint8_t *)args.forget + skipped_bytes;
+    args.gate = (const uint8_t *)args.gate + skipped_bytes;
+    args.beta += n_skipped_heads;
+    args.out = (uint8_t *)args.out + skipped_bytes;
+    op_kda(pass->ops, &args);
+}
+
 void run_kda(const forward_pass *pass, int32_t layer, const kda_weights *w)
 {
     const kda_config *c = &pass->config->kda;
@@ -95,7 +117,10 @@ void run_kda(const forward_pass *pass, int32_t layer, const kda_weights *w)
         .gate_bound = c->gate_bound,
         .norm_eps = pass->config->norm_eps,
     };
-    op_kda(pass->ops, &recurrence);
+    if (pass->pause.n_seqs > 0)
+        run_paused_recurrence(pass, layer, recurrence);
+    else
+        op_kda(pass->ops, &recurrence);
     project(pass, dense(w->out, b->heads_out, pass->buffers->output));
 }
 

@@ -12,6 +12,7 @@ typedef struct {
     dispatcher *ops;
     batch_view batch;
     state_memory state;
+    recurrence_pause pause;
 } forward_pass;
 
 void run_kda(const forward_pass *pass, int32_t layer, const kda_weights *w);

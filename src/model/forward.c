@@ -76,6 +76,7 @@ void network_forward(network *net, const forward_input *input)
         .ops = net->ops,
         .batch = input->batch,
         .state = input->state,
+        .pause = input->pause,
     };
     embed_args embedding = {
         .batch = input->batch,

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "model/weights.h"
-#include "state/layout.h"
+#include "state/copy.h"
 
 /* What a sequence of this model keeps. Release it with free(). */
 state_layout *model_state_layout(const model_config *config, dtype activations);
@@ -21,11 +21,22 @@ void network_free(network *net);
 size_t network_workspace_bytes(const network *net);
 bool network_allocate(network *net, error *err);
 
+/* Copies slots as they are partway through their prompts' rows, at the end of a page. Only the recurrence
+ * stops there, so the weights are still read once. Other layers keep nothing in a slot at such a place. */
+typedef struct {
+    int32_t n_seqs;            /* that pause; with 0, the rest is unused */
+    int32_t first_row, n_rows; /* a span of the batch, from the first row that follows a pause to the last */
+    const batch_seq *before;   /* the batch's sequences, up to any pause */
+    const batch_seq *after;    /* [n_seqs]: what remains, with rows counted from first_row */
+    const state_copy *copies;  /* [n_seqs], in host memory */
+} recurrence_pause;
+
 typedef struct {
     batch_view batch;           /* at most max_rows rows */
     const int32_t *tokens;      /* as in embed_args */
     const int32_t *slot_tokens; /* likewise */
     state_memory state;         /* laid out by model_state_layout() */
+    recurrence_pause pause;
 } forward_input;
 
 /* Runs the batch through every layer, which advances its sequences' state. */

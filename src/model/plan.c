@@ -13,6 +13,10 @@ static const int64_t HOST_CACHE_BYTES = (int64_t)1 << 30;
 static const double HOST_UTILIZATION = 0.9;
 /* Slots are of no use without pages, so pages keep one part in so many of the room for both. */
 enum { PAGES_KEEP_ONE_IN = 4 };
+/* Of what the slots and one context leave. */
+enum { SNAPSHOTS_TAKE_ONE_IN = 3 };
+/* The prefix cache has a use for the contexts of this many sequences, however few may run at once. */
+enum { FEWEST_CACHED_CONTEXTS = 16, SNAPSHOTS_PER_CONTEXT = 4 };
 
 typedef struct {
     char text[32];
@@ -67,6 +71,34 @@ static bool refuse(const memory_needs *needs, const memory_supply *supply, int64
                 in_units(usable).text, limit, advice);
 }
 
+static int64_t count_snapshots(const memory_needs *needs, device_kind kind, int64_t room, int64_t n_contexts)
+{
+    if (!needs->wants_prefix_caching || needs->slot_bytes == 0)
+        return 0;
+    int64_t share = room / SNAPSHOTS_TAKE_ONE_IN;
+    if (kind == DEVICE_CPU)
+        share = MIN(share, HOST_CACHE_BYTES);
+    return MIN(share / needs->slot_bytes, SNAPSHOTS_PER_CONTEXT * n_contexts);
+}
+
+/* Where there are snapshots, they get up to half. */
+static bool plan_host_tier(memory_plan *plan, const memory_needs *needs, error *err)
+{
+    int64_t n_bytes = needs->host_tier_bytes, fewest_bytes = 2 * MAX(needs->slot_bytes, needs->page_bytes);
+    if (n_bytes == 0 || !plan->has_prefix_caching)
+        return true;
+    if (n_bytes < fewest_bytes)
+        return fail(err,
+                    "a cache in host memory needs at least %" PRId64 " bytes for this model, not %" PRId64,
+                    fewest_bytes, n_bytes);
+    if (needs->slot_bytes > 0)
+        plan->n_host_snapshots = (int32_t)how_many_fit(n_bytes / 2, needs->slot_bytes);
+    if (needs->page_bytes > 0)
+        plan->n_host_pages =
+            (int32_t)how_many_fit(n_bytes - plan->n_host_snapshots * needs->slot_bytes, needs->page_bytes);
+    return true;
+}
+
 bool plan_memory(memory_plan *plan, const memory_needs *needs, const memory_supply *supply, error *err)
 {
     if (needs->n_pages > 0 && pages_of(needs->max_length) > needs->n_pages)
@@ -80,24 +112,45 @@ bool plan_memory(memory_plan *plan, const memory_needs *needs, const memory_supp
         return refuse(needs, supply, fewest_pages, err);
 
     int32_t max_length = needs->max_length > 0 ? needs->max_length : needs->max_positions;
-    int64_t most_pages = needs->n_pages > 0 ? needs->n_pages : needs->n_slots * pages_of(max_length);
+    int64_t n_contexts = MAX(needs->n_slots, needs->wants_prefix_caching ? FEWEST_CACHED_CONTEXTS : 1);
+    int64_t most_pages = needs->n_pages > 0 ? needs->n_pages : n_contexts * pages_of(max_length);
     if (supply->device.kind == DEVICE_CPU)
         most_pages = MIN(most_pages, MAX(how_many_fit(HOST_CACHE_BYTES, needs->page_bytes), fewest_pages));
 
     int64_t kept_pages = MIN(how_many_fit(room / PAGES_KEEP_ONE_IN, needs->page_bytes), most_pages);
     int64_t room_for_slots = room - MAX(kept_pages, fewest_pages) * needs->page_bytes;
     int64_t n_slots = MIN(MAX(how_many_fit(room_for_slots, needs->slot_bytes), 1), needs->n_slots);
-    int64_t n_pages = MIN(how_many_fit(room - n_slots * needs->slot_bytes, needs->page_bytes), most_pages);
+    room -= n_slots * needs->slot_bytes;
+    int64_t n_snapshots =
+        count_snapshots(needs, supply->device.kind, room - fewest_pages * needs->page_bytes, n_contexts);
+    int64_t n_pages =
+        MIN(how_many_fit(room - n_snapshots * needs->slot_bytes, needs->page_bytes), most_pages);
 
     *plan = (memory_plan){
         .n_slots = (int32_t)n_slots,
         .n_pages = (int32_t)n_pages,
         .max_length = (int32_t)MIN(max_length, n_pages * PAGE_TOKENS),
-        .total_bytes = needs->weight_bytes + needs->working_bytes + n_slots * needs->slot_bytes +
-                       n_pages * needs->page_bytes,
+        .has_prefix_caching = needs->wants_prefix_caching && (needs->slot_bytes == 0 || n_snapshots > 0),
+        .n_snapshots = (int32_t)n_snapshots,
+        .total_bytes = needs->weight_bytes + needs->working_bytes +
+                       (n_slots + n_snapshots) * needs->slot_bytes + n_pages * needs->page_bytes,
         .usable_bytes = usable,
     };
-    return true;
+    return plan_host_tier(plan, needs, err);
+}
+
+static void log_prefix_cache(const memory_plan *plan, const memory_needs *needs)
+{
+    if (plan->n_snapshots > 0)
+        log_info("  snapshots       %9s  for %d prefixes",
+                 in_units(plan->n_snapshots * needs->slot_bytes).text, plan->n_snapshots);
+    if (plan->has_prefix_caching && needs->host_tier_bytes > 0)
+        log_info("  on the host     %9s  for %" PRId64 " tokens and %d snapshots",
+                 in_units(needs->host_tier_bytes).text, (int64_t)plan->n_host_pages * PAGE_TOKENS,
+                 plan->n_host_snapshots);
+    if (needs->wants_prefix_caching && !plan->has_prefix_caching)
+        log_warning("prefix caching is off, since there is no room for a snapshot of %s",
+                    in_units(needs->slot_bytes).text);
 }
 
 void plan_log(const memory_plan *plan, const memory_needs *needs, const char *cache_type)
@@ -111,6 +164,7 @@ void plan_log(const memory_plan *plan, const memory_needs *needs, const char *ca
     log_info("  cache           %9s  for %" PRId64 " tokens in %d pages; cache type %s",
              in_units(plan->n_pages * needs->page_bytes).text, (int64_t)plan->n_pages * PAGE_TOKENS,
              plan->n_pages, cache_type);
+    log_prefix_cache(plan, needs);
     if (plan->n_slots < needs->n_slots)
         log_warning("max_num_seqs is lowered from %d to %d, since each sequence holds %s of state",
                     needs->n_slots, plan->n_slots, in_units(needs->slot_bytes).text);

@@ -1,5 +1,5 @@
-/* The memory plan: how a device's memory is divided between weights, working memory, slots and pages.
- * It is arithmetic alone, done before any weight is read. */
+/* The memory plan: how a device's memory is divided between weights, working memory, slots, snapshots and
+ * pages. It is arithmetic alone, done before any weight is read. */
 #pragma once
 
 #include "ops/device.h"
@@ -12,6 +12,8 @@ typedef struct {
     int32_t n_slots;       /* at most */
     int32_t max_length;    /* 0 for as long as fits */
     int32_t n_pages;       /* 0 for as many as fit and can be used */
+    bool wants_prefix_caching;
+    int64_t host_tier_bytes;
 } memory_needs;
 
 typedef struct {
@@ -22,7 +24,9 @@ typedef struct {
 
 typedef struct {
     int32_t n_slots, n_pages;
-    int32_t max_length; /* one sequence of this length fits */
+    int32_t max_length;      /* one sequence of this length fits */
+    bool has_prefix_caching; /* not if it needs snapshots, and none fits */
+    int32_t n_snapshots, n_host_pages, n_host_snapshots;
     int64_t total_bytes, usable_bytes;
 } memory_plan;
 

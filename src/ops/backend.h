@@ -19,6 +19,7 @@ typedef struct {
     void (*free_host)(device *d, void *memory);
     void (*upload)(device *d, void *to, const void *from_host, size_t n_bytes);
     void (*download)(device *d, void *to_host, const void *from, size_t n_bytes);
+    void (*copy)(device *d, void *to, const void *from, size_t n_bytes);
     void (*set_bytes)(device *d, void *to, uint8_t value, size_t n_bytes);
     bool (*wait)(device *d, error *err);
     device_event *(*event_create)(device *d);

@@ -82,6 +82,12 @@ void device_download(device *d, void *to_host, const void *from, size_t n_bytes)
         d->backend->download(d, to_host, from, n_bytes);
 }
 
+void device_copy(device *d, void *to, const void *from, size_t n_bytes)
+{
+    if (n_bytes > 0)
+        d->backend->copy(d, to, from, n_bytes);
+}
+
 void device_set_bytes(device *d, void *to, uint8_t value, size_t n_bytes)
 {
     if (n_bytes > 0)

@@ -42,6 +42,7 @@ void device_free_host(device *d, void *memory);
  * other host memory is finished with when the call returns. */
 void device_upload(device *d, void *to, const void *from_host, size_t n_bytes);
 void device_download(device *d, void *to_host, const void *from, size_t n_bytes);
+void device_copy(device *d, void *to, const void *from, size_t n_bytes);
 void device_set_bytes(device *d, void *to, uint8_t value, size_t n_bytes);
 
 /* Waits for all queued work. The first failure of any call or kernel is kept, and reported by every

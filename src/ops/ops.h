@@ -219,7 +219,9 @@ typedef struct {
 /* Kimi delta attention, from projections to the gated, normalised output. With c = n_heads * head_dim:
  *   q, k, v = silu(causal convolution of qkv); q, k /= sqrt(|.|^2 + 1e-6) in each head; q /= sqrt(head_dim)
  *   g = gate_bound * sigmoid(exp(a_log) * (forget + dt_bias)); b = sigmoid(beta)
- *   S = diag(exp g) S;  S += k (b (v - S^T k))^T;  out = rms(S^T q) * norm * sigmoid(gate) */
+ *   S = diag(exp g) S;  S += k (b (v - S^T k))^T;  out = rms(S^T q) * norm * sigmoid(gate)
+ * Prompts are read from batch.seqs alone. Rows that follow one may belong to none, and are left as they are.
+ */
 typedef struct {
     batch_view batch;
     const void *qkv;      /* [n_rows, 3 c] */

@@ -276,6 +276,7 @@ static const device_backend backend = {
     .free_host = release,
     .upload = copy,
     .download = copy,
+    .copy = copy,
     .set_bytes = set_bytes,
     .wait = wait_for_all,
     .event_create = event_create,

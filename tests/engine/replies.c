@@ -106,6 +106,7 @@ static void record_event(void *user, const glim_event *event)
     buffer_append(&r->text, event->text.data, event->text.length);
     buffer_append_text(&r->error, event->error ? event->error : "");
     r->finish = event->finish;
+    r->n_cached = event->n_cached_tokens;
     if (r->after_event)
         r->after_event(r);
     if (event->finish)

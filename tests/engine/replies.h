@@ -27,6 +27,7 @@ typedef struct reply {
     size_t n_prompt_scores;
     buffer text, error;
     glim_finish finish;
+    int32_t n_cached;
     token_list prompt;
 } reply;
 

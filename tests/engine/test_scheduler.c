@@ -2,6 +2,7 @@
  * in pages and a running hash in the slot, and its next token depends on all of both. */
 #include "base/log.h"
 #include "engine/batch.h"
+#include "engine/scheduler.h"
 #include "ops/random.h"
 
 #include <setjmp.h>
@@ -10,23 +11,37 @@
 
 #include <cmocka.h>
 
-enum { MAX_PAGES = 16, MAX_SLOTS = 8, MAX_ROWS = 200, MAX_SEQUENCES = 24, VOCABULARY = 1000 };
+enum {
+    MAX_PAGES = 16,
+    MAX_SLOTS = 8,
+    MAX_SNAPSHOTS = 8,
+    MAX_ROWS = 200,
+    MAX_SEQUENCES = 24,
+    VOCABULARY = 1000
+};
 
 typedef struct {
     sequence seq;
-    int32_t next_position; /* of the next result */
+    int32_t tokens[MAX_PAGES * PAGE_TOKENS]; /* these outlast the sequence */
+    int32_t next_position;                   /* of the next result */
     bool is_live;
 } job;
 
 typedef struct {
+    int32_t pages[MAX_PAGES][PAGE_TOKENS];
+    uint64_t slots[MAX_SLOTS + MAX_SNAPSHOTS];
+} memory;
+
+typedef struct {
     scheduler scheduler;
+    bool is_cached, is_recurrent;
     job jobs[MAX_SEQUENCES];
     int32_t n_jobs, n_completed;
     const step *in_flight;
     int32_t results[2][MAX_ROWS + MAX_SLOTS];
 
-    int32_t pages[MAX_PAGES][PAGE_TOKENS];
-    uint64_t slots[MAX_SLOTS];
+    memory device, host;
+    int32_t n_copies[COPY_FROM_HOST + 1][2], n_pauses;
     int32_t slot_tokens[MAX_SLOTS];
 } world;
 
@@ -52,13 +67,38 @@ static uint64_t run_row(world *w, const batch *b, int32_t index)
 
     const int32_t *pages = b->pages + row.first_page;
     int32_t token = b->tokens[index] == TOKEN_FROM_SLOT ? w->slot_tokens[row.slot] : b->tokens[index];
-    w->pages[pages[row.position / PAGE_TOKENS]][row.position % PAGE_TOKENS] = token;
-    w->slots[row.slot] = random_bits(row.position == 0 ? 0 : w->slots[row.slot], (uint64_t)token);
+    int32_t page = pages[row.position / PAGE_TOKENS];
+    const pool_item *written = &w->scheduler.cache.pages.device.items[page];
+    assert_true(written->n_holders == 1 && !written->has_key);
+    w->device.pages[page][row.position % PAGE_TOKENS] = token;
+    uint64_t *slot = &w->device.slots[row.slot];
+    *slot = random_bits(row.position == 0 ? 0 : *slot, (uint64_t)token);
     uint64_t hash = 0;
     for (int32_t p = 0; p <= row.position; p++)
-        hash = random_bits(hash, (uint64_t)w->pages[pages[p / PAGE_TOKENS]][p % PAGE_TOKENS]);
-    assert_int_equal(hash, w->slots[row.slot]);
+        hash = random_bits(hash, (uint64_t)w->device.pages[pages[p / PAGE_TOKENS]][p % PAGE_TOKENS]);
+    assert_true(hash == *slot || !w->is_recurrent);
     return hash;
+}
+
+static void run_copy(world *w, state_copy copy)
+{
+    memory *to = copy.route == COPY_TO_HOST ? &w->host : &w->device;
+    const memory *from = copy.route == COPY_FROM_HOST ? &w->host : &w->device;
+    if (copy.is_page)
+        memcpy(to->pages[copy.to], from->pages[copy.from], sizeof to->pages[0]);
+    else
+        to->slots[copy.to] = from->slots[copy.from];
+    w->n_copies[copy.route][copy.is_page]++;
+}
+
+static void run_seqs(world *w, const batch *b, const batch_seq *seqs, int32_t n_seqs, int32_t first_row,
+                     uint64_t *hashes)
+{
+    for (const batch_seq *seq = seqs; seq < seqs + n_seqs; seq++) {
+        assert_int_equal(seq->position, b->rows[first_row + seq->first_row].position);
+        for (int32_t i = first_row + seq->first_row; i < first_row + seq->first_row + seq->n_rows; i++)
+            hashes[i] = run_row(w, b, i);
+    }
 }
 
 /* From a copy of the block alone, as a device or another process would. */
@@ -70,9 +110,18 @@ static void run_step(world *w, const step *planned, int32_t *results)
     void *block = memcpy(xmalloc(n_bytes), written, n_bytes);
     batch b = batch_at(block, *(batch_counts *)block);
 
-    uint64_t hashes[MAX_ROWS + MAX_SLOTS];
-    for (int32_t i = 0; i < b.counts.n_rows; i++)
-        hashes[i] = run_row(w, &b, i);
+    for (int32_t i = 0; i < planned->n_copies; i++)
+        run_copy(w, planned->copies[i]);
+    uint64_t hashes[MAX_ROWS + MAX_SLOTS] = {0};
+    recurrence_pause pause = batch_pause_of(&b, &b);
+    run_seqs(w, &b, pause.n_seqs > 0 ? pause.before : b.seqs, b.counts.n_seqs, 0, hashes);
+    for (int32_t i = 0; i < pause.n_seqs; i++, w->n_pauses++)
+        run_copy(w, pause.copies[i]);
+    run_seqs(w, &b, pause.after, pause.n_seqs, pause.first_row, hashes);
+    for (const step_item *item = planned->items; item < planned->items + planned->n_items; item++)
+        if (item->end_snapshot != NO_SLOT)
+            run_copy(w, (state_copy){.to = item->end_snapshot, .from = item->slot});
+
     for (int32_t i = 0; i < b.counts.n_outputs; i++) {
         results[i] = (int32_t)(hashes[b.output_rows[i]] % VOCABULARY);
         if (b.requests[i].slot != NO_SLOT)
@@ -90,6 +139,7 @@ static void remove_job(world *w, job *j)
 
 static void apply_step(world *w, const step *done, const int32_t *results)
 {
+    scheduler_complete(&w->scheduler, done);
     for (const step_item *item = done->items; item < done->items + done->n_items; item++) {
         job *j = (job *)item->seq;
         for (int32_t i = 0; j && i < item->n_outputs; i++) {
@@ -98,7 +148,7 @@ static void apply_step(world *w, const step *done, const int32_t *results)
             assert_int_equal(position, j->next_position++);
             assert_int_equal(results[i], hash_tokens(j->seq.tokens, position) % VOCABULARY);
             if (position >= j->seq.n_prompt)
-                j->seq.tokens[j->seq.n_known++] = results[i];
+                j->tokens[position] = j->seq.tokens[j->seq.n_known++] = results[i];
         }
         if (j && j->next_position == j->seq.max_length) {
             remove_job(w, j);
@@ -108,31 +158,51 @@ static void apply_step(world *w, const step *done, const int32_t *results)
     }
 }
 
-/* Each page and slot is free or has exactly one owner, and those that run are the oldest. */
+/* How many holders each item should have. Slots are followed by snapshots, and preceded by NO_SLOT. */
+typedef struct {
+    int32_t pages[MAX_PAGES], slots[1 + MAX_SLOTS + MAX_SNAPSHOTS];
+} holders;
+
+static void audit_pool(const pool *p, const int32_t *n_holders)
+{
+    int32_t n_free = 0;
+    for (int32_t id = 0; id < p->size; id++) {
+        assert_int_equal(p->items[id].n_holders, n_holders[id]);
+        assert_true(!p->items[id].has_key || pool_find(p, &p->items[id].key) == id);
+        n_free += n_holders[id] == 0;
+    }
+    assert_int_equal(p->n_free, n_free);
+}
+
+/* Everything is held by exactly those that use it, and the sequences that run are the oldest. */
 static void audit(const world *w)
 {
+    static const holders nobody;
     const scheduler *s = &w->scheduler;
-    bool has_owner[MAX_PAGES] = {0}, slot_has_owner[MAX_SLOTS] = {0};
-    int32_t n_pages = 0, n_running = 0, n_waiting = 0;
+    holders expected = {0};
+    int32_t *slots = expected.slots + 1, n_running = 0, n_waiting = 0;
     for (const job *j = w->jobs; j < w->jobs + w->n_jobs; j++) {
         if (!j->is_live)
             continue;
-        if (j->seq.slot == NO_SLOT) {
-            assert_int_equal(j->seq.n_pages, 0);
-            n_waiting++;
-            continue;
-        }
-        assert_int_equal(n_waiting, 0);
-        assert_true(s->slots.is_taken[j->seq.slot] && !slot_has_owner[j->seq.slot]);
-        slot_has_owner[j->seq.slot] = true;
-        n_running++;
-        for (int32_t i = 0; i < j->seq.n_pages; i++, n_pages++) {
-            assert_true(s->pages.is_taken[j->seq.pages[i]] && !has_owner[j->seq.pages[i]]);
-            has_owner[j->seq.pages[i]] = true;
-        }
+        bool is_waiting = j->seq.slot == NO_SLOT;
+        assert_true(is_waiting ? j->seq.n_pages == 0 : n_waiting == 0 && slots[j->seq.slot] == 0);
+        (*(is_waiting ? &n_waiting : &n_running))++;
+        slots[j->seq.slot]++;
+        slots[j->seq.turn_snapshot]++;
+        for (int32_t i = 0; i < j->seq.n_pages; i++)
+            expected.pages[j->seq.pages[i]]++;
     }
-    assert_int_equal(n_pages + s->pages.n_free, s->pages.size);
-    assert_int_equal(n_running + s->slots.n_free, s->slots.size);
+    for (int32_t i = 0; w->in_flight && i < w->in_flight->n_items; i++) {
+        slots[w->in_flight->items[i].inner_snapshot]++;
+        slots[w->in_flight->items[i].end_snapshot]++;
+    }
+    audit_pool(&s->slots, slots);
+    audit_pool(&s->cache.pages.device, expected.pages);
+    audit_pool(&s->cache.snapshots.device, slots + s->slots.size);
+    audit_pool(&s->cache.pages.host, nobody.pages);
+    audit_pool(&s->cache.snapshots.host, nobody.slots);
+    assert_in_range(s->cache.n_provisional, 0,
+                    s->cache.snapshots.device.size - s->cache.snapshots.device.n_free);
     assert_int_equal(n_running, s->running.length);
     assert_int_equal(n_waiting, s->waiting.length);
 }
@@ -154,13 +224,17 @@ static const step *turn(world *w)
     return next;
 }
 
-static job *add_job(world *w, int32_t n_prompt, int32_t max_tokens, bool is_scored)
+/* The prompt starts with n_shared of the tokens of `earlier`. */
+static job *add_sequel(world *w, const job *earlier, int32_t n_shared, int32_t n_prompt, int32_t max_tokens,
+                       bool is_scored)
 {
-    int32_t prompt[MAX_PAGES * PAGE_TOKENS];
-    for (int32_t i = 0; i < n_prompt; i++)
-        prompt[i] = (int32_t)(random_bits((uint64_t)w->n_jobs, (uint64_t)i) % VOCABULARY);
     job *j = &w->jobs[w->n_jobs++];
-    sequence_init(&j->seq, prompt, n_prompt, max_tokens);
+    for (int32_t i = 0; i < n_prompt; i++)
+        j->tokens[i] = i < n_shared ? earlier->tokens[i]
+                                    : (int32_t)(random_bits((uint64_t)w->n_jobs, (uint64_t)i) % VOCABULARY);
+    sequence_init(&j->seq, j->tokens, n_prompt, max_tokens);
+    if (w->is_cached)
+        sequence_enable_caching(&j->seq, span_of(""));
     j->seq.id = (uint64_t)w->n_jobs;
     j->seq.prompt_n_top = is_scored ? 0 : NO_LOGPROBS;
     j->next_position = is_scored ? 1 : n_prompt;
@@ -169,19 +243,33 @@ static job *add_job(world *w, int32_t n_prompt, int32_t max_tokens, bool is_scor
     return j;
 }
 
-static world *world_create(scheduler_limits limits)
+static job *add_job(world *w, int32_t n_prompt, int32_t max_tokens, bool is_scored)
+{
+    return add_sequel(w, NULL, 0, n_prompt, max_tokens, is_scored);
+}
+
+/* With snapshots the model is recurrent, and cached. */
+static world *world_create(int32_t max_rows, cache_sizes sizes)
 {
     world *w = xcalloc(1, sizeof *w);
-    scheduler_init(&w->scheduler, limits);
+    scheduler_init(&w->scheduler, max_rows, sizes);
+    w->is_cached = sizes.n_snapshots > 0;
+    w->is_recurrent = true;
     return w;
 }
 
-/* Runs what is left to its end. */
+/* Returns how many steps it took. */
+static uint64_t run_all(world *w)
+{
+    uint64_t n_steps = w->scheduler.n_steps;
+    while (scheduler_oldest(&w->scheduler) || w->in_flight)
+        turn(w);
+    return w->scheduler.n_steps - n_steps;
+}
+
 static void world_finish(world *w)
 {
-    while (scheduler_oldest(&w->scheduler))
-        turn(w);
-    audit(w);
+    run_all(w);
     scheduler_destroy(&w->scheduler);
     free(w);
 }
@@ -197,7 +285,7 @@ static void assert_item(const step *s, int32_t index, const job *j, int32_t posi
 static void test_generating_comes_first_and_prompts_fill_the_step(void **state)
 {
     (void)state;
-    world *w = world_create((scheduler_limits){.max_rows = 37, .n_slots = 4, .n_pages = 8});
+    world *w = world_create(37, (cache_sizes){.n_slots = 4, .n_pages = 8});
     job *a = add_job(w, 10, 5, false), *b = add_job(w, 70, 5, false), *c = add_job(w, 50, 5, false);
     const step *s = turn(w);
     assert_item(s, 0, a, 0, 10);
@@ -216,7 +304,7 @@ static void test_generating_comes_first_and_prompts_fill_the_step(void **state)
 static void test_no_row_is_planned_past_max_tokens(void **state)
 {
     (void)state;
-    world *w = world_create((scheduler_limits){.max_rows = 100, .n_slots = 1, .n_pages = 1});
+    world *w = world_create(100, (cache_sizes){.n_slots = 1, .n_pages = 1});
     job *j = add_job(w, 63, 2, false);
     assert_item(turn(w), 0, j, 0, 63);
     assert_item(turn(w), 0, j, 63, 1);
@@ -228,7 +316,7 @@ static void test_no_row_is_planned_past_max_tokens(void **state)
 static void test_the_newest_is_preempted_and_keeps_its_late_token(void **state)
 {
     (void)state;
-    world *w = world_create((scheduler_limits){.max_rows = 200, .n_slots = 2, .n_pages = 2});
+    world *w = world_create(200, (cache_sizes){.n_slots = 2, .n_pages = 2});
     job *older = add_job(w, 64, 2, false), *newer = add_job(w, 20, 10, false);
     turn(w);
     assert_int_equal(newer->seq.n_known, 20);
@@ -245,6 +333,79 @@ static void test_the_newest_is_preempted_and_keeps_its_late_token(void **state)
     world_finish(w);
 }
 
+static const cache_sizes ROOMY = {.n_slots = 2, .n_pages = MAX_PAGES, .n_snapshots = MAX_SNAPSHOTS};
+
+static int32_t cached_of_sequel(world *w, const job *earlier, int32_t n_shared, int32_t n_prompt)
+{
+    const job *j = add_sequel(w, earlier, n_shared, n_prompt, 1, false);
+    run_all(w);
+    return j->seq.n_cached;
+}
+
+static void test_a_snapshot_costs_a_prompt_no_step(void **state)
+{
+    (void)state;
+    world *w = world_create(192, ROOMY);
+    const job *j = add_job(w, 192, 1, false);
+    assert_int_equal(run_all(w), 1);
+    assert_int_equal(cached_of_sequel(w, j, 191, 200), 128);
+    assert_int_equal(cached_of_sequel(w, j, 192, 200), 192);
+    world_finish(w);
+}
+
+static void test_an_output_leaves_only_its_last_snapshot(void **state)
+{
+    (void)state;
+    world *w = world_create(200, ROOMY);
+    const job *j = add_job(w, 70, 187, false);
+    run_all(w);
+    assert_int_equal(cached_of_sequel(w, j, 257, 260), 256);
+    assert_int_equal(cached_of_sequel(w, j, 200, 260), 64);
+    assert_int_equal(cached_of_sequel(w, j, 200, 260), 192);
+    world_finish(w);
+}
+
+/* The fault: an entry is published when its step is planned, before the device has written it. */
+static void test_nothing_is_found_before_its_step_has_finished(void **state)
+{
+    (void)state;
+    world *w = world_create(200, ROOMY);
+    const job *first = add_job(w, 130, 1, false);
+    turn(w);
+    assert_int_equal(cached_of_sequel(w, first, 130, 130), 0);
+    assert_int_equal(cached_of_sequel(w, first, 130, 130), 128);
+    world_finish(w);
+}
+
+static void test_the_least_recently_used_prefix_is_evicted_from_its_end(void **state)
+{
+    (void)state;
+    world *w = world_create(200, (cache_sizes){.n_slots = 1, .n_pages = 5});
+    w->is_cached = true;
+    w->is_recurrent = false;
+    const job *reused = add_job(w, 129, 1, false), *unused = add_job(w, 129, 1, false);
+    run_all(w);
+    assert_int_equal(cached_of_sequel(w, reused, 129, 129), 128);
+    add_job(w, 100, 1, false);
+    run_all(w);
+    assert_int_equal(cached_of_sequel(w, reused, 129, 129), 128);
+    assert_int_equal(cached_of_sequel(w, unused, 129, 129), 64);
+    world_finish(w);
+}
+
+static void test_a_preempted_sequence_resumes_from_the_cache(void **state)
+{
+    (void)state;
+    world *w = world_create(200, (cache_sizes){.n_slots = 2, .n_pages = 4, .n_snapshots = 4});
+    add_job(w, 10, 56, false);
+    const job *newer = add_job(w, 120, 70, true);
+    while (w->scheduler.n_preemptions == 0 || newer->seq.slot == NO_SLOT)
+        turn(w);
+    assert_int_equal(w->in_flight->items[0].position, 128);
+    assert_int_equal(newer->seq.n_cached, 0);
+    world_finish(w);
+}
+
 static int32_t pick(uint64_t *key, int32_t low, int32_t high)
 {
     *key = random_bits(*key, 0);
@@ -253,22 +414,37 @@ static int32_t pick(uint64_t *key, int32_t low, int32_t high)
 
 static void add_random_job(world *w, uint64_t *key)
 {
-    int32_t max_length = MIN(w->scheduler.pages.size, 3) * PAGE_TOKENS;
+    int32_t max_length = MIN(w->scheduler.cache.pages.device.size, 4) * PAGE_TOKENS;
     int32_t length = pick(key, 2, max_length), n_prompt = pick(key, 1, length);
-    add_job(w, n_prompt, length - n_prompt, n_prompt == length || pick(key, 0, 3) == 0);
+    if (pick(key, 0, 3) == 0)
+        n_prompt = MIN(ROUND_UP(n_prompt, PAGE_TOKENS), length);
+    const job *earlier = &w->jobs[pick(key, 0, w->n_jobs)];
+    add_sequel(w, earlier, pick(key, 0, 2 * n_prompt), n_prompt, length - n_prompt,
+               n_prompt == length || pick(key, 0, 3) == 0);
+}
+
+/* Uncached, cached with pages alone, or cached and recurrent. */
+static world *random_world(uint64_t seed, uint64_t *key)
+{
+    cache_sizes sizes = {0};
+    sizes.n_slots = pick(key, 1, MAX_SLOTS);
+    sizes.n_pages = pick(key, 1, MAX_PAGES);
+    sizes.n_host_pages = pick(key, 0, MAX_PAGES);
+    sizes.n_snapshots = seed % 5 > 1 ? pick(key, 1, MAX_SNAPSHOTS) : 0;
+    sizes.n_host_snapshots = pick(key, 0, MAX_SNAPSHOTS);
+    world *w = world_create(pick(key, sizes.n_slots, seed % 3 ? MAX_ROWS : 12), sizes);
+    w->is_cached = seed % 5 > 0;
+    w->is_recurrent = seed % 5 != 1;
+    return w;
 }
 
 static void test_any_arrivals_and_removals_give_right_tokens_and_leak_nothing(void **state)
 {
     (void)state;
-    uint64_t n_preemptions = 0;
-    for (uint64_t seed = 0; seed < 150; seed++) {
+    int64_t n_preemptions = 0, n_pauses = 0, n_restored = 0, n_fetched_pages = 0, n_fetched_slots = 0;
+    for (uint64_t seed = 0; seed < 200; seed++) {
         uint64_t key = seed;
-        scheduler_limits limits;
-        limits.n_slots = pick(&key, 1, MAX_SLOTS);
-        limits.n_pages = pick(&key, 1, MAX_PAGES);
-        limits.max_rows = pick(&key, limits.n_slots, seed % 2 ? MAX_ROWS : 12);
-        world *w = world_create(limits);
+        world *w = random_world(seed, &key);
         while (w->n_jobs < MAX_SEQUENCES || scheduler_oldest(&w->scheduler)) {
             if (w->n_jobs < MAX_SEQUENCES && pick(&key, 0, 9) == 0)
                 add_random_job(w, &key);
@@ -277,10 +453,15 @@ static void test_any_arrivals_and_removals_give_right_tokens_and_leak_nothing(vo
                 remove_job(w, (job *)victim);
             turn(w);
         }
-        n_preemptions += w->scheduler.n_preemptions;
+        n_preemptions += (int64_t)w->scheduler.n_preemptions;
+        n_pauses += w->n_pauses;
+        n_restored += w->is_recurrent ? (int64_t)w->scheduler.n_prefix_hits / PAGE_TOKENS : 0;
+        n_fetched_pages += w->n_copies[COPY_FROM_HOST][true];
+        n_fetched_slots += w->n_copies[COPY_FROM_HOST][false];
         world_finish(w);
     }
-    assert_true(n_preemptions > 100);
+    assert_true(n_preemptions > 100 && n_pauses > 100 && n_restored > 100);
+    assert_true(n_fetched_pages > 20 && n_fetched_slots > 20);
 }
 
 int main(void)
@@ -290,6 +471,11 @@ int main(void)
         cmocka_unit_test(test_generating_comes_first_and_prompts_fill_the_step),
         cmocka_unit_test(test_no_row_is_planned_past_max_tokens),
         cmocka_unit_test(test_the_newest_is_preempted_and_keeps_its_late_token),
+        cmocka_unit_test(test_a_snapshot_costs_a_prompt_no_step),
+        cmocka_unit_test(test_an_output_leaves_only_its_last_snapshot),
+        cmocka_unit_test(test_nothing_is_found_before_its_step_has_finished),
+        cmocka_unit_test(test_the_least_recently_used_prefix_is_evicted_from_its_end),
+        cmocka_unit_test(test_a_preempted_sequence_resumes_from_the_cache),
         cmocka_unit_test(test_any_arrivals_and_removals_give_right_tokens_and_leak_nothing),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -101,6 +101,27 @@ static void test_a_cpu_takes_a_modest_cache_unless_the_context_needs_more(void *
     assert_refused(needs, host, "not enough memory");
 }
 
+static void test_snapshots_take_a_third_of_what_slots_leave_and_the_host_tier_is_halved(void **state)
+{
+    (void)state;
+    memory_needs needs = flash_needs(50 * GB);
+    needs.wants_prefix_caching = true;
+    needs.host_tier_bytes = 30 * GB;
+    memory_plan plan = plan_of(needs, card(150 * GB));
+    assert_int_equal(plan.n_slots, 256);
+    assert_int_equal(plan.n_snapshots, 96);
+    assert_int_equal(plan.n_host_snapshots, 101);
+    assert_in_range(plan.n_host_pages * needs.page_bytes, 15 * GB, 30 * GB - 101 * needs.slot_bytes);
+
+    needs.host_tier_bytes = GB / 10;
+    assert_refused(needs, card(150 * GB), "needs at least 295273472 bytes");
+
+    needs = flash_needs(60 * GB);
+    needs.wants_prefix_caching = true;
+    needs.max_length = 611200;
+    assert_false(plan_of(needs, card(80 * GB)).has_prefix_caching);
+}
+
 /* Zero a quarter of the time, and otherwise of any magnitude up to 2^bits. */
 static int64_t any_size(uint64_t *key, int bits)
 {
@@ -115,7 +136,7 @@ static void test_every_plan_fits_and_holds_one_whole_context(void **state)
     int n_plans = 0;
     for (uint64_t seed = 0; seed < 20000; seed++) {
         uint64_t key = seed;
-        memory_needs needs = {.max_positions = 1 << 20};
+        memory_needs needs = {.max_positions = 1 << 20, .wants_prefix_caching = seed % 5 > 0};
         needs.weight_bytes = any_size(&key, 38);
         needs.page_bytes = any_size(&key, 26);
         needs.slot_bytes = any_size(&key, 32);
@@ -130,7 +151,8 @@ static void test_every_plan_fits_and_holds_one_whole_context(void **state)
         if (!plan_memory(&plan, &needs, &supply, &err))
             continue;
         n_plans++;
-        assert_true(needs.weight_bytes + plan.n_slots * needs.slot_bytes + plan.n_pages * needs.page_bytes <=
+        assert_true(needs.weight_bytes + ((int64_t)plan.n_slots + plan.n_snapshots) * needs.slot_bytes +
+                        plan.n_pages * needs.page_bytes <=
                     supply.free_bytes);
         assert_in_range(plan.n_slots, 1, needs.n_slots);
         assert_in_range(plan.max_length, 1, (int64_t)plan.n_pages * PAGE_TOKENS);
@@ -147,6 +169,7 @@ int main(void)
         cmocka_unit_test(test_slots_that_do_not_fit_are_lowered_and_leave_room_for_pages),
         cmocka_unit_test(test_a_refusal_says_what_is_needed_and_what_there_is),
         cmocka_unit_test(test_a_cpu_takes_a_modest_cache_unless_the_context_needs_more),
+        cmocka_unit_test(test_snapshots_take_a_third_of_what_slots_leave_and_the_host_tier_is_halved),
         cmocka_unit_test(test_every_plan_fits_and_holds_one_whole_context),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

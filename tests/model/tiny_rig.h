@@ -175,7 +175,7 @@ static inline void run_step(tiny_model *m, const piece *pieces, int32_t n_pieces
             homes[row] = s->logits + (int64_t)s->n_done++ * m->config.vocab_size;
         }
     }
-    network_forward(m->net, &(forward_input){batch, tokens, slot_tokens, m->state});
+    network_forward(m->net, &(forward_input){batch, tokens, slot_tokens, .state = m->state});
     collect_logits(m, homes, batch.n_rows);
 }
 

@@ -141,6 +141,7 @@ static const device_backend cpu_backend = {
     .free_host = cpu_free,
     .upload = cpu_copy,
     .download = cpu_copy,
+    .copy = cpu_copy,
     .set_bytes = cpu_set_bytes,
     .wait = cpu_wait,
     .event_create = cpu_event_create,

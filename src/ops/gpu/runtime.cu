@@ -120,6 +120,11 @@ void download(device *d, void *to_host, const void *from, size_t n_bytes)
     check(d, cudaMemcpyAsync(to_host, from, n_bytes, cudaMemcpyDeviceToHost, stream_of(d)), "download");
 }
 
+void copy(device *d, void *to, const void *from, size_t n_bytes)
+{
+    check(d, cudaMemcpyAsync(to, from, n_bytes, cudaMemcpyDeviceToDevice, stream_of(d)), "copy");
+}
+
 void set_bytes(device *d, void *to, uint8_t value, size_t n_bytes)
 {
     check(d, cudaMemsetAsync(to, value, n_bytes, stream_of(d)), "set memory");
@@ -244,6 +249,7 @@ const device_backend cuda_backend = {
     .free_host = release_host,
     .upload = upload,
     .download = download,
+    .copy = copy,
     .set_bytes = set_bytes,
     .wait = wait,
     .event_create = event_create,

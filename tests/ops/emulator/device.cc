@@ -132,6 +132,7 @@ const device_backend emulated_backend = {
     .free_host = release,
     .upload = copy,
     .download = copy,
+    .copy = copy,
     .set_bytes = set_bytes,
     .wait = wait,
     .event_create = [](device *) { return new device_event(); },

@@ -1,0 +1,24 @@
+/* What the scheduler has decided that the device does next. */
+#pragma once
+
+#include "engine/sequence.h"
+#include "state/copy.h"
+
+/* One sequence's rows in a step. The last n_outputs of them yield a result each. */
+typedef struct {
+    sequence *seq; /* null once removed */
+    int32_t slot;
+    int32_t position, n_rows;
+    int32_t n_outputs;
+    /* Slots, or NO_SLOT, that get a copy of the sequence's: as it is before the row at inner_position,
+     * which is not the first, and as it is after the last row. */
+    int32_t inner_snapshot, inner_position, end_snapshot;
+} step_item;
+
+typedef struct {
+    step_item *items; /* those that are generating first, with one row each */
+    int32_t n_items, n_generating;
+    int32_t n_rows, n_outputs;
+    const state_copy *copies; /* to run first, in order; valid until the next step is planned */
+    int32_t n_copies;
+} step;

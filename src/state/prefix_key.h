@@ -1,0 +1,15 @@
+/* The name of a prefix of whole pages: a SHA-256 chain over a salt and the tokens. Users share the cache,
+ * so nobody must be able to make two prefixes with one name. */
+#pragma once
+
+#include "base/buffer.h"
+#include "base/common.h"
+
+typedef struct {
+    uint8_t bytes[32];
+} prefix_key;
+
+/* Of no tokens. */
+prefix_key prefix_key_of_salt(span salt);
+/* Of `before`, and then PAGE_TOKENS more tokens. */
+prefix_key prefix_key_extend(const prefix_key *before, const int32_t *tokens);
