@@ -237,6 +237,10 @@ static void follow_event(script *s, stream *which, const glim_event *event)
         s->has_failed = true;
         fail(&s->failure, "%s", event->error ? event->error : "a stream ended before the timed steps did");
         end_script(s);
+    } else if (event->n_cached_tokens > 0) {
+        s->has_failed = true;
+        fail(&s->failure, "a prompt was found in the prefix cache, so its time would mean nothing");
+        end_script(s);
     } else if (w->kind == WORKLOAD_PREFILL) {
         cue_prefill(s, s->n_cues++);
     } else if (which == &s->streams[w->n_streams - 1]) { /* the last to start, and the last in each step */

@@ -76,6 +76,17 @@ TWIN_CASE(kda_takes_ragged_prompts_beside_generated_rows, TWIN_SMALL)
                 2);
 }
 
+/* As when prompts pause for a snapshot. */
+TWIN_CASE(kda_skips_rows_that_belong_to_no_prompt, TWIN_SMALL)
+{
+    batch_view batch = TWIN_BATCH(t, {5, 1, TWIN_GENERATING}, {0, 90}, {61, 40}, {0, 7}, {27, 101});
+    batch_seq *seqs = (batch_seq *)batch.seqs;
+    seqs[1].n_rows = 64;
+    seqs[2].n_rows = 3;
+    seqs[4].n_rows = 37;
+    check_batch(t, batch, 2);
+}
+
 TWIN_CASE(kda_prompt_outlasts_the_pipeline, TWIN_SMALL)
 {
     check_batch(t, TWIN_BATCH(t, {37, 230}), 1);
