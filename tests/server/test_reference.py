@@ -114,6 +114,8 @@ def test_with_37_tokens_a_step(glim, model, dtype, check):
 
 def test_under_forced_preemption(glim, model, dtype, check):
     # Each count enters on one page and grows to four, so twelve of them cannot all finish in the cache.
-    ballast = [text_cases(model)["count"]] * 12
+    # Their salts keep them from sharing pages.
+    count = text_cases(model)["count"]
+    ballast = [count | {"request": count["request"] | {"cache_salt": str(i)}} for i in range(12)]
     with glim.serve(TINY / model, "--dtype", dtype, *CONTEXT, "--num-gpu-blocks-override", PAGES) as server:
         assert check(server, "preempted", at_once=True, ballast=ballast)["preemptions"] > 0
