@@ -201,18 +201,18 @@ static void test_a_retry_matches_whichever_step_was_cancelled(void **state)
     }
 }
 
-static void poison_device_state(glim_engine *engine, device *dev)
+static void poison_device_state(glim_engine *engine)
 {
     const state_memory *memory = runner_state(engine_model(engine)->runner);
-    device_set_bytes(dev, memory->pages, 0xFF, (size_t)(memory->n_pages * memory->layout->page_bytes));
-    device_set_bytes(dev, memory->slots, 0xFF, (size_t)(memory->n_slots * memory->layout->slot_bytes));
+    device_set_bytes(gpu, memory->pages, 0xFF, (size_t)(memory->n_pages * memory->layout->page_bytes));
+    device_set_bytes(gpu, memory->slots, 0xFF, (size_t)(memory->n_slots * memory->layout->slot_bytes));
 }
 
 /* Asks for a prompt, pushes all of it off the device, and asks again. */
-static void assert_restores_exactly(device *dev, const char *model, glim_cache_dtype cache_dtype)
+static void assert_restores_exactly(const char *model, glim_cache_dtype cache_dtype)
 {
     enum { N_PAGES = 4, N_PROMPT = 200 };
-    glim_engine *engine = open_tiny(dev, (glim_options){.model = model,
+    glim_engine *engine = open_tiny(gpu, (glim_options){.model = model,
                                                         .cache_dtype = cache_dtype,
                                                         .num_pages = N_PAGES,
                                                         .max_num_seqs = 1,
@@ -224,7 +224,7 @@ static void assert_restores_exactly(device *dev, const char *model, glim_cache_d
     ask(engine, 1, N_PAGES * PAGE_TOKENS - 1);
     for (int32_t i = 0; i < engine_model(engine)->plan.n_snapshots; i++)
         ask(engine, 2 + (uint64_t)i, PAGE_TOKENS + 1);
-    poison_device_state(engine, dev);
+    poison_device_state(engine);
     run_together(&from_host, 1);
 
     assert_int_equal(from_device.n_cached, 192);
@@ -241,8 +241,10 @@ static void assert_restores_exactly(device *dev, const char *model, glim_cache_d
 static void test_a_prefix_comes_back_from_the_host_bit_for_bit(void **state)
 {
     (void)state;
-    for (size_t m = 0; m < COUNT_OF(MODELS); m++)
-        assert_restores_exactly(gpu, MODELS[m], GLIM_CACHE_AUTO);
+    for (size_t m = 0; m < COUNT_OF(MODELS); m++) {
+        assert_restores_exactly(MODELS[m], GLIM_CACHE_AUTO);
+        assert_restores_exactly(MODELS[m], GLIM_CACHE_FP8);
+    }
 }
 
 static void test_salts_and_prompt_scores_keep_a_request_from_the_cache(void **state)
