@@ -83,7 +83,8 @@ static void check_linear(twin *t, const char *kernel_name, int32_t n_rows, const
 #define LOGITS(n_out, n_in) {BF16, n_out, n_in, 0, true}
 #define HEADS(n_heads, n_out, n_in) {BF16, (n_heads) * (n_out), n_in, n_heads, false}
 // clang-format on
-#define AWKWARD DENSE(FP8, 200, 400), DENSE(FP8, 133, 400), LOGITS(5, 400), DENSE(BF16, 72, 2064), HEADS(3, 40, 48)
+#define AWKWARD                                                                                              \
+    DENSE(FP8, 200, 400), DENSE(FP8, 133, 400), LOGITS(5, 400), DENSE(BF16, 72, 2064), HEADS(3, 40, 48)
 #define KDA_INPUT                                                                                            \
     DENSE(BF16, 8192, 4096), DENSE(BF16, 8192, 4096), DENSE(BF16, 8192, 4096), DENSE(BF16, 128, 4096),       \
         DENSE(BF16, 128, 4096), LOGITS(64, 4096)
@@ -125,7 +126,8 @@ TWIN_CASE(linear_stream_widens_every_fp8_code, TWIN_SMALL)
         ((uint8_t *)weight.data)[i] = isnan(fp8_to_float((uint8_t)i)) || i == 0x80 ? 0 : (uint8_t)i;
         x[i] = bf16_from_float(i / SIDE == i % SIDE ? 1.0F : 0.0F);
     }
-    linear_args args = {SIDE, 1, {{weight, x, twin_blank(t, FORMAT_F32, SIDE * SIDE), SIDE, SIDE, 0, 0, true}}};
+    linear_args args = {
+        SIDE, 1, {{weight, x, twin_blank(t, FORMAT_F32, SIDE * SIDE), SIDE, SIDE, 0, 0, true}}};
     twin_run(t, OP_LINEAR, STREAM, &args, sizeof args);
     twin_expect_equal(t, "out", args.parts[0].out);
 }
@@ -220,6 +222,7 @@ EXPERTS_CASE(stream_dsa, TWIN_LARGE, STREAM, 20, FP8, 6144, 2048, 16, 8)
 EXPERTS_CASE(wgmma_fp8_clamps, TWIN_LARGE, WGMMA, 100, FP8, 272, 144, 5, 3)
 EXPERTS_CASE(wgmma_bf16_clamps, TWIN_LARGE, WGMMA, 700, BF16, 272, 144, 300, 8)
 EXPERTS_CASE(wgmma_wide_and_ragged, TWIN_LARGE, WGMMA, 1000, FP8, 528, 400, 50, 7)
+EXPERTS_CASE(wgmma_in_pairs, TWIN_LARGE, WGMMA, 1024, FP8, 528, 400, 28, 7)
 EXPERTS_CASE(wgmma_flash, TWIN_LARGE, WGMMA, 300, FP8, 4096, 2048, 16, 8)
 EXPERTS_CASE(stream_flash_128, TWIN_TIMED, STREAM, 128, FP8, 4096, 2048, 288, 8)
 EXPERTS_CASE(stream_flash_360, TWIN_TIMED, STREAM, 360, FP8, 4096, 2048, 288, 8)

@@ -93,7 +93,7 @@ expert_groups carve_expert_groups(scratch_carver &scratch, const experts_args &a
     return {tile_places,
             max_tiles,
             scratch.take<int32_t>(1),
-            scratch.take<expert_tile>(max_tiles),
+            scratch.take<expert_tile>(n_pairs),
             scratch.take<int32_t>(n_pairs),
             scratch.take<int32_t>(n_pairs),
             scratch.take<bf16>(n_pairs * args.down.arena.n_out)};

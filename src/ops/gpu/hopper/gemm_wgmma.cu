@@ -4,7 +4,10 @@
  * by tensor copies, across tile boundaries; two warpgroups each multiply 64 rows. A tile's weights are
  * two halves: neighbouring rows of one matrix, or the same rows of gate and up, which puts both inputs of
  * the activation in one thread. FP8 sums are scaled and added in F32 after every 128 inputs, while the
- * other warpgroup has the tensor cores. */
+ * other warpgroup has the tensor cores.
+ *
+ * With enough rows, two blocks form a cluster that takes 256: each fetches one half of the weights for
+ * both, which saves a third of the traffic from L2. */
 #include "ops/gpu/hopper/gemm_wgmma.cuh"
 
 #include "ops/gpu/hopper/wgmma.cuh"
@@ -24,6 +27,7 @@ struct gemm_params {
     } maps[MAX_PROJECTIONS];
     gemm product;
     int end_columns[MAX_PROJECTIONS]; /* in tiles */
+    int team;                         /* blocks in a cluster: 1 or 2 */
 };
 
 template <int HALF>
@@ -47,6 +51,12 @@ __host__ __device__ int group_columns(const gemm_part &part)
     return part.weight.arena.n_out / part.n_groups;
 }
 
+int team_rows(const gemm &product)
+{
+    return product.n_experts ? product.groups.tile_places : gemm_team_rows(product.n_rows);
+}
+
+/* One block's part of a team's tile. It may have no rows. */
 struct tile {
     int part, group, column; /* the column counts within the group */
     int expert, first_row, n_rows;
@@ -60,8 +70,8 @@ struct tile_walk {
 
     DEVICE explicit tile_walk(const gemm_params &params)
         : p(params), n_row_tiles(p.product.n_experts ? *p.product.groups.n_tiles
-                                                     : CEIL_DIV(p.product.n_rows, GEMM_TILE_ROWS)),
-          n_column_tiles(p.end_columns[p.product.n_parts - 1]), index(blockIdx.x)
+                                                     : CEIL_DIV(p.product.n_rows, p.team * GEMM_TILE_ROWS)),
+          n_column_tiles(p.end_columns[p.product.n_parts - 1]), index(blockIdx.x / p.team)
     {
     }
 
@@ -69,10 +79,11 @@ struct tile_walk {
     {
         if (index >= n_row_tiles * n_column_tiles)
             return false;
-        int band = index / (BAND_TILES * n_column_tiles), in_band = index % (BAND_TILES * n_column_tiles);
-        int height = min(BAND_TILES, n_row_tiles - band * BAND_TILES);
-        int row_tile = band * BAND_TILES + in_band % height, column_tile = in_band / height;
-        index += gridDim.x;
+        int full_height = BAND_TILES / p.team;
+        int band = index / (full_height * n_column_tiles), in_band = index % (full_height * n_column_tiles);
+        int height = min(full_height, n_row_tiles - band * full_height);
+        int row_tile = band * full_height + in_band % height, column_tile = in_band / height;
+        index += gridDim.x / p.team;
 
         for (t.part = 0; column_tile >= p.end_columns[t.part];)
             t.part++;
@@ -83,10 +94,11 @@ struct tile_walk {
         t.column = column_tile % group_tiles * width;
         t.n_steps = CEIL_DIV((int)matrix_row_bytes(part.weight.arena), SWIZZLE_BYTES);
 
-        expert_tile rows = {0, row_tile * GEMM_TILE_ROWS, p.product.n_rows - row_tile * GEMM_TILE_ROWS};
+        int first_row = row_tile * p.team * GEMM_TILE_ROWS, skipped = blockIdx.x % p.team * GEMM_TILE_ROWS;
+        expert_tile rows = {0, first_row, p.product.n_rows - first_row};
         if (p.product.n_experts)
             rows = p.product.groups.tiles[row_tile];
-        t.expert = rows.expert, t.first_row = rows.first_place, t.n_rows = rows.n_places;
+        t.expert = rows.expert, t.first_row = rows.first_place + skipped, t.n_rows = rows.n_places - skipped;
         return true;
     }
 };
@@ -111,6 +123,8 @@ DEVICE void load_tiles(const gemm_params &p, gemm_shared<HALF> &shared)
         const auto &maps = p.maps[t.part];
         const gemm_part &part = p.product.parts[t.part];
         int plane = weight_plane(part.weight, t), second_plane = is_gated ? weight_plane(part.up, t) : plane;
+        const CUtensorMap &second_map = is_gated ? maps.up : maps.weight;
+        int second_row = is_gated ? t.column : t.column + HALF;
         for (int step = 0; step < t.n_steps; step++, count++) {
             auto &stage = shared.stages[count % N_STAGES];
             async_barrier &filled = shared.filled[count % N_STAGES];
@@ -118,11 +132,19 @@ DEVICE void load_tiles(const gemm_params &p, gemm_shared<HALF> &shared)
             shared.emptied[count % N_STAGES].await_round(count / N_STAGES - 1);
             filled.arrive_expecting(sizeof stage);
             copy_box(stage.x, maps.x, byte, t.group, t.first_row, filled);
-            copy_box(stage.weights[0], maps.weight, byte, t.column, plane, filled);
-            copy_box(stage.weights[1], is_gated ? maps.up : maps.weight, byte,
-                     is_gated ? t.column : t.column + HALF, second_plane, filled);
+            if (p.team == 1) {
+                copy_box(stage.weights[0], maps.weight, byte, t.column, plane, filled);
+                copy_box(stage.weights[1], second_map, byte, second_row, second_plane, filled);
+            } else if (blockIdx.x % 2 == 0) {
+                copy_box_to_pair(stage.weights[0], maps.weight, byte, t.column, plane, filled);
+            } else {
+                copy_box_to_pair(stage.weights[1], second_map, byte, second_row, second_plane, filled);
+            }
         }
     }
+    /* A block must outlive its partner's last arrivals. */
+    for (int end = count + N_STAGES; p.team > 1 && count < end; count++)
+        shared.emptied[count % N_STAGES].await_round(count / N_STAGES - 1);
 }
 
 /* A multiplying warpgroup's view of the ring. */
@@ -130,7 +152,7 @@ template <int HALF>
 struct ring_reader {
     static constexpr int N_STAGES = gemm_shared<HALF>::N_STAGES;
     gemm_shared<HALF> &shared;
-    int first_row;
+    int first_row, team;
     unsigned count = 0;
 
     DEVICE const typename gemm_shared<HALF>::stage &take()
@@ -141,8 +163,8 @@ struct ring_reader {
 
     DEVICE void give_back(int n_takes_ago)
     {
-        if (threadIdx.x % LANES == 0)
-            shared.emptied[(count - n_takes_ago) % N_STAGES].arrive();
+        if (int lane = threadIdx.x % LANES; lane < team)
+            shared.emptied[(count - n_takes_ago) % N_STAGES].arrive_in_block(lane);
     }
 };
 
@@ -288,7 +310,7 @@ DEVICE void store_tile(store_buffer &buffer, float (&sums)[HALF], const gemm &pr
 template <bool IS_FP8, int HALF>
 DEVICE void multiply_tiles(const gemm_params &p, gemm_shared<HALF> &shared, int warpgroup)
 {
-    ring_reader<HALF> ring = {shared, 64 * warpgroup};
+    ring_reader<HALF> ring = {shared, 64 * warpgroup, p.team};
     tile_walk<HALF> walk(p);
     for (tile t; walk.next(t);) {
         if (ring.first_row >= t.n_rows) {
@@ -314,10 +336,13 @@ __global__ void __launch_bounds__(THREADS, 1) tiled_product(const __grid_constan
     auto &shared = aligned_shared<gemm_shared<HALF>>();
     if (threadIdx.x < gemm_shared<HALF>::N_STAGES) {
         shared.filled[threadIdx.x].init(1);
-        shared.emptied[threadIdx.x].init(MULTIPLYING_WARPS);
+        shared.emptied[threadIdx.x].init(p.team * MULTIPLYING_WARPS);
         fence_async_reads();
     }
-    __syncthreads();
+    if (p.team > 1)
+        cluster_barrier();
+    else
+        __syncthreads();
     await_inputs();
     release_next();
     /* The shuffle tells the compiler that a warp agrees, so that descriptors stay in uniform registers. */
@@ -378,14 +403,15 @@ int count_column_tiles(const gemm &product, int n_parts, int half)
 
 int count_tiles(const gemm &product, int half)
 {
-    int n_row_tiles = product.n_experts ? product.groups.max_tiles : CEIL_DIV(product.n_rows, GEMM_TILE_ROWS);
-    return n_row_tiles * count_column_tiles(product, product.n_parts, half);
+    int n_rows = team_rows(product);
+    int n_row_tiles = product.n_experts ? product.groups.max_tiles : CEIL_DIV(product.n_rows, n_rows);
+    return n_rows / GEMM_TILE_ROWS * n_row_tiles * count_column_tiles(product, product.n_parts, half);
 }
 
 template <int HALF>
 void launch_product(const gemm &product, const op_context *context)
 {
-    gemm_params p = {.product = product};
+    gemm_params p = {.product = product, .team = team_rows(product) / GEMM_TILE_ROWS};
     for (int i = 0; i < product.n_parts; i++) {
         const gemm_part &part = product.parts[i];
         p.maps[i].x = map_input(product, part);
@@ -394,8 +420,8 @@ void launch_product(const gemm &product, const op_context *context)
             p.maps[i].up = map_weight(product, part, part.up.arena, HALF);
         p.end_columns[i] = count_column_tiles(product, i + 1, HALF);
     }
-    launch_shape shape = {dim3(MIN(count_tiles(product, HALF), context->device->n_cores)), THREADS,
-                          sizeof(gemm_shared<HALF>) + SWIZZLE_ALIGNMENT};
+    int n_blocks = MIN(count_tiles(product, HALF), context->device->n_cores / p.team * p.team);
+    launch_shape shape = {dim3(n_blocks), THREADS, sizeof(gemm_shared<HALF>) + SWIZZLE_ALIGNMENT, p.team};
     bool is_fp8 = product.parts[0].weight.arena.format == FORMAT_FP8_BLOCK;
     launch(is_fp8 ? tiled_product<true, HALF> : tiled_product<false, HALF>, shape, p, context);
 }

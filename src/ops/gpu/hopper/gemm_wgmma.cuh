@@ -5,6 +5,15 @@
 
 constexpr int GEMM_TILE_ROWS = 128;
 
+/* The rows that one block, or a pair that shares its weights, should take of a matrix that meets about
+ * n_rows. A pair pays unless its second block would often have none. */
+inline int gemm_team_rows(int n_rows)
+{
+    const int PAIRS_FROM_ROWS = 160;
+    bool fills_pairs = CEIL_DIV(n_rows, GEMM_TILE_ROWS) % 2 == 0 || n_rows > 8 * GEMM_TILE_ROWS;
+    return n_rows >= PAIRS_FROM_ROWS && fills_pairs ? 2 * GEMM_TILE_ROWS : GEMM_TILE_ROWS;
+}
+
 /* Rows in the format of the weights that they will meet. */
 struct gemm_input {
     void *data;

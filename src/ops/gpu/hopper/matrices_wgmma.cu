@@ -128,7 +128,7 @@ struct experts_buffers {
 
 experts_buffers carve_experts(scratch_carver &scratch, const experts_args &args)
 {
-    return {carve_expert_groups(scratch, args, GEMM_TILE_ROWS),
+    return {carve_expert_groups(scratch, args, gemm_team_rows(args.n_rows * args.top_k / args.n_experts)),
             carve_mlp(scratch, args.gate.arena, args.down.arena, (size_t)args.n_rows * args.top_k)};
 }
 

@@ -39,6 +39,15 @@ struct async_barrier {
         asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
     }
 
+    /* At the same barrier in a block of the cluster. */
+    DEVICE void arrive_in_block(int rank)
+    {
+        asm volatile("{\n.reg .b32 theirs;\nmapa.shared::cluster.u32 theirs, %0, %1;\n"
+                     "mbarrier.arrive.shared::cluster.b64 _, [theirs];\n}" ::"r"(shared_address(this)),
+                     "r"(rank)
+                     : "memory");
+    }
+
     DEVICE void arrive_expecting(int n_bytes)
     {
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
@@ -94,6 +103,17 @@ DEVICE void copy_box(void *to_shared, const CUtensorMap &map, int x, int y, int 
                  "[%0], [%1, {%2, %3, %4}], [%5];" ::"r"(shared_address(to_shared)),
                  "l"(&map), "r"(x), "r"(y), "r"(z), "r"(shared_address(&landed))
                  : "memory");
+}
+
+/* The same, to that place in both blocks of a cluster, telling the barrier of each. */
+DEVICE void copy_box_to_pair(void *to_shared, const CUtensorMap &map, int x, int y, int z,
+                             async_barrier &landed)
+{
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+        "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(to_shared)),
+        "l"(&map), "r"(x), "r"(y), "r"(z), "r"(shared_address(&landed)), "h"((uint16_t)3)
+        : "memory");
 }
 
 /* Describes a swizzled operand. `panel_bytes`, the distance between blocks of 64 columns, matters only
