@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(STREAM_THREADS, STREAM_BLOCKS_PER_SM)
 
     tile_sums sums = {};
     weights.multiply(sums, x, n_rows);
-    if (!gather_sums(sums, split.k_warps, n_rows))
+    if (!gather_sums(sums, split, split.k_warps))
         return;
     int64_t start = first_row * part.out_stride + column;
     if (part.out_is_f32)
@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(STREAM_THREADS, STREAM_BLOCKS_PER_SM)
 
     tile_sums sums = {};
     weights.multiply(sums, x, mlp.n_rows);
-    if (gather_sums(sums, p.split.k_warps, mlp.n_rows))
+    if (gather_sums(sums, p.split, p.split.k_warps))
         store_gated_tile(p.inner + column, width, sums, mlp.n_rows, width - column, mlp.limit);
 }
 
@@ -77,12 +77,12 @@ void run_linear(const void *untyped, const op_context *context)
         projection &part = p.parts[i] = args.parts[i];
         part.n_groups = MAX(part.n_groups, 1);
         int n_tiles = part.n_groups * CEIL_DIV(part.weight.n_out / part.n_groups, TILE_OUTPUTS);
-        p.splits[i] = split_stream(n_tiles, matrix_row_bytes(part.weight), context);
+        p.splits[i] = split_stream(n_tiles, matrix_row_bytes(part.weight), args.n_rows, context);
         p.end_blocks[i] = n_blocks += CEIL_DIV(n_tiles, p.splits[i].tiles_per_block());
     }
     launch(stream_linear,
-           {dim3(n_blocks, CEIL_DIV(args.n_rows, STREAM_ROWS)), STREAM_THREADS, STREAM_SHARED_BYTES}, p,
-           context);
+           {dim3(n_blocks, CEIL_DIV(args.n_rows, STREAM_ROWS)), STREAM_THREADS, p.splits[0].shared_bytes()},
+           p, context);
 }
 
 /* Each further 16 rows read the weights again. For a matrix as small as a router, that still beats the
@@ -105,9 +105,9 @@ void run_mlp(const void *untyped, const op_context *context)
     const auto &args = *static_cast<const mlp_args *>(untyped);
     int n_tiles = CEIL_DIV(args.gate.n_out, GATED_TILE_OUTPUTS);
     gated_params p = {args, static_cast<bf16 *>(context->scratch),
-                      split_stream(n_tiles, matrix_row_bytes(args.gate), context)};
+                      split_stream(n_tiles, matrix_row_bytes(args.gate), args.n_rows, context)};
     launch(stream_gated,
-           {dim3(CEIL_DIV(n_tiles, p.split.tiles_per_block())), STREAM_THREADS, STREAM_SHARED_BYTES}, p,
+           {dim3(CEIL_DIV(n_tiles, p.split.tiles_per_block())), STREAM_THREADS, p.split.shared_bytes()}, p,
            context);
     linear_args down = {args.n_rows, 1, {{args.down, p.inner, args.out, args.down.n_in, args.down.n_out}}};
     run_linear(&down, context);

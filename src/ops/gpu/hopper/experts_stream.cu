@@ -9,6 +9,9 @@
 namespace
 {
 
+/* Half of what a block could take, which leaves shared memory for two blocks. */
+constexpr int TILE_PLACES = 8;
+
 struct experts_params {
     experts_args args;
     bf16 *inner; /* [pair or place, gate.n_out] */
@@ -32,7 +35,7 @@ __global__ void __launch_bounds__(STREAM_THREADS, STREAM_BLOCKS_PER_SM)
     /* Only now: x is as old as the routing, but the shared expert may still be reading the scratch. */
     await_inputs();
     release_next();
-    if (gather_sums(sums, p.split.k_warps, 1))
+    if (gather_sums(sums, p.split, p.split.k_warps))
         store_gated_tile(p.inner + pair * width + column, 0, sums, 1, (int)width - column, args.limit);
 }
 
@@ -66,7 +69,7 @@ __global__ void __launch_bounds__(STREAM_THREADS, STREAM_BLOCKS_PER_SM)
         total[0][0] += bf16_to_float(out[lane_group()]);
         total[0][2] += bf16_to_float(out[lane_group() + 8]);
     }
-    if (gather_sums(total, STREAM_WARPS, 1))
+    if (gather_sums(total, p.split, STREAM_WARPS))
         store_tile(out, 0, total, 1, TILE_OUTPUTS);
 }
 
@@ -81,18 +84,14 @@ __global__ void __launch_bounds__(STREAM_THREADS, STREAM_BLOCKS_PER_SM)
         return;
     int64_t width = args.gate.arena.n_out, n_in = args.gate.arena.n_in;
     int column = p.split.tile(blockIdx.x) * GATED_TILE_OUTPUTS;
-    const bf16 *x[2];
-#pragma unroll
-    for (int n = 0; n < 2; n++) {
-        int i = 8 * n + lane_group();
-        x[n] =
-            i < tile.n_places ? (const bf16 *)args.x + p.groups.rows[tile.first_place + i] * n_in : nullptr;
-    }
+    const bf16 *x[2] = {};
+    if (lane_group() < tile.n_places)
+        x[0] = (const bf16 *)args.x + p.groups.rows[tile.first_place + lane_group()] * n_in;
     tile_sums sums = {};
     stream_gated_tile(expert_matrix(args.gate, tile.expert), expert_matrix(args.up, tile.expert), column,
                       p.split)
-        .multiply(sums, x, tile.n_places);
-    if (gather_sums(sums, p.split.k_warps, tile.n_places))
+        .multiply(sums, x, TILE_PLACES);
+    if (gather_sums(sums, p.split, p.split.k_warps))
         store_gated_tile(p.inner + tile.first_place * width + column, width, sums, tile.n_places,
                          (int)width - column, args.limit);
 }
@@ -114,8 +113,8 @@ __global__ void __launch_bounds__(STREAM_THREADS, STREAM_BLOCKS_PER_SM)
     release_next();
 
     tile_sums sums = {};
-    weights.multiply(sums, x, tile.n_places);
-    if (gather_sums(sums, p.split.k_warps, tile.n_places))
+    weights.multiply(sums, x, TILE_PLACES);
+    if (gather_sums(sums, p.split, p.split.k_warps))
         store_tile(p.groups.results + (int64_t)tile.first_place * down.n_out + column, down.n_out, sums,
                    tile.n_places, down.n_out - column);
 }
@@ -125,18 +124,19 @@ void launch_tiles(void (*function)(experts_params), experts_params &p, const mat
                   int n_copies, const op_context *context)
 {
     int n_tiles = CEIL_DIV(weight.n_out, tile_outputs);
-    p.split = split_stream((int64_t)n_tiles * n_copies, matrix_row_bytes(weight), context);
-    launch(
-        function,
-        {dim3(CEIL_DIV(n_tiles, p.split.tiles_per_block()), n_copies), STREAM_THREADS, STREAM_SHARED_BYTES},
-        p, context);
+    p.split = split_stream((int64_t)n_tiles * n_copies, matrix_row_bytes(weight),
+                           MIN(p.args.n_rows, TILE_PLACES), context);
+    launch(function,
+           {dim3(CEIL_DIV(n_tiles, p.split.tiles_per_block()), n_copies), STREAM_THREADS,
+            p.split.shared_bytes()},
+           p, context);
 }
 
 experts_params carve(scratch_carver &scratch, const void *untyped)
 {
     const auto &args = *static_cast<const experts_args *>(untyped);
     return {args, scratch.take<bf16>((size_t)args.n_rows * args.top_k * args.gate.arena.n_out),
-            carve_expert_groups(scratch, args, STREAM_ROWS)};
+            carve_expert_groups(scratch, args, TILE_PLACES)};
 }
 
 size_t scratch_bytes(const void *args, const op_context *)
@@ -152,10 +152,10 @@ void run_direct(const void *untyped, const op_context *context)
     experts_params p = carve(scratch, untyped);
     const experts_args &args = p.args;
     launch_tiles(direct_gated, p, args.gate.arena, GATED_TILE_OUTPUTS, args.n_rows * args.top_k, context);
-    p.split = split_rows(1, context);
+    p.split = split_rows(1, 1, context);
     launch(direct_down,
-           {dim3(args.down.arena.n_out / TILE_OUTPUTS, args.n_rows), STREAM_THREADS, STREAM_SHARED_BYTES}, p,
-           context);
+           {dim3(args.down.arena.n_out / TILE_OUTPUTS, args.n_rows), STREAM_THREADS, p.split.shared_bytes()},
+           p, context);
 }
 
 void run_grouped(const void *untyped, const op_context *context)
@@ -177,9 +177,9 @@ const char *direct_unfit(const void *untyped, const op_context *context)
 /* Beyond this average, experts with more than one tile of rows become common. */
 const char *grouped_unfit(const void *untyped, const op_context *context)
 {
-    const int MOST_ROWS_AN_EXPERT = 10;
+    const int MOST_ROWS_AN_EXPERT = 5;
     const auto &args = *static_cast<const experts_args *>(untyped);
-    if (args.n_rows > STREAM_ROWS && args.n_rows * args.top_k > MOST_ROWS_AN_EXPERT * args.n_experts)
+    if (args.n_rows > TILE_PLACES && args.n_rows * args.top_k > MOST_ROWS_AN_EXPERT * args.n_experts)
         return "too many rows";
     return unfit_experts(args, context);
 }

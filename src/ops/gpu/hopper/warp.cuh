@@ -48,6 +48,17 @@ DEVICE void copy_async(void *to_shared, const void *from, bool is_present = true
                  : "memory");
 }
 
+/* The same for data that no other block wants, which L2 should drop before anything else. */
+DEVICE void copy_async_once(void *to_shared, const void *from, bool is_present = true)
+{
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(
+                     shared_address(to_shared)),
+                 "l"(from), "r"(is_present ? 16 : 0), "l"(policy)
+                 : "memory");
+}
+
 DEVICE void commit_copies()
 {
     asm volatile("cp.async.commit_group;" ::: "memory");
