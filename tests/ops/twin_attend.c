@@ -6,6 +6,7 @@ enum { RANK = 512, NOPE = 192 };
 
 typedef struct {
     int32_t n_heads, rope_width, top_k;
+    bool is_fp8;
 } attend_shape;
 
 /* One position from each of `count` equal stretches: rising, distinct and spread over the context. */
@@ -42,13 +43,16 @@ static void check_attend(twin *t, batch_view batch, attend_shape shape)
     if (shape.rope_width)
         args.q_rope = (bf16 *)twin_random(t, FORMAT_BF16, n_queries * args.q_rope_stride, -6, 6) + NOPE;
     args.out = twin_blank(t, FORMAT_BF16, n_queries * RANK);
-    args.cache = twin_pages(t, &batch, TWIN_AFTER_BATCH, width, 1);
-    twin_set_work(t, 2.0 * (double)n_listed * width, 2.0 * (double)n_listed * shape.n_heads * (width + RANK));
+    args.cache = shape.is_fp8 ? twin_fp8_latents(t, &batch, TWIN_AFTER_BATCH, RANK, shape.rope_width)
+                              : twin_pages(t, &batch, TWIN_AFTER_BATCH, width, 1);
+    twin_set_work(t, (double)n_listed * args.cache.row_bytes,
+                  2.0 * (double)n_listed * shape.n_heads * (width + RANK));
     twin_run(t, OP_ATTEND, "hopper/wgmma", &args, sizeof args);
     twin_expect_close(t, "out", args.out, 5e-3);
 }
 
 static const attend_shape FLASH = {64, 0, 2051}, DSA = {64, 64, 2048};
+static const attend_shape FLASH_FP8 = {64, 0, 2051, true}, DSA_FP8 = {64, 64, 2048, true};
 
 static batch_view ragged_batch(twin *t)
 {
@@ -66,9 +70,20 @@ TWIN_CASE(attend_dsa_in_splits, TWIN_LARGE)
     check_attend(t, ragged_batch(t), DSA);
 }
 
+TWIN_CASE(attend_flash_from_fp8, TWIN_LARGE)
+{
+    check_attend(t, ragged_batch(t), FLASH_FP8);
+}
+
+TWIN_CASE(attend_dsa_128_rows_from_fp8, TWIN_LARGE)
+{
+    check_attend(t, twin_batch_of(t, 128, (twin_seq){2500, 1, TWIN_GENERATING, 0}), DSA_FP8);
+}
+
 TWIN_CASE(attend_few_heads, TWIN_LARGE)
 {
-    check_attend(t, TWIN_BATCH(t, {0, 1, TWIN_PADDING, 0}, {0, 700, TWIN_PROMPT, 0}), (attend_shape){3, 64, 131});
+    check_attend(t, TWIN_BATCH(t, {0, 1, TWIN_PADDING, 0}, {0, 700, TWIN_PROMPT, 0}),
+                 (attend_shape){3, 64, 131});
 }
 
 TWIN_CASE(attend_more_heads_than_a_block, TWIN_LARGE)
@@ -100,6 +115,11 @@ TWIN_CASE(attend_dsa_128_rows, TWIN_LARGE)
 TWIN_CASE(attend_flash_prefill, TWIN_TIMED)
 {
     check_attend(t, TWIN_BATCH(t, {0, 8192, TWIN_PROMPT, 0}), FLASH);
+}
+
+TWIN_CASE(attend_dsa_prefill_from_fp8, TWIN_TIMED)
+{
+    check_attend(t, TWIN_BATCH(t, {0, 8192, TWIN_PROMPT, 0}), DSA_FP8);
 }
 
 TWIN_CASE(attend_dsa_prefill, TWIN_TIMED)

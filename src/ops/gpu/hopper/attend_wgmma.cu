@@ -57,28 +57,105 @@ DEVICE key_range find_range(const attend_params &p)
     return {first, max(min(each, n_listed - first), 0)};
 }
 
-/* Eight threads copy each 128 bytes, and a thread serves four rows. */
+/* Eight threads copy each 128 bytes, and a thread serves four rows of a tile. */
+struct tile_rows {
+    const uint8_t *start[4];
+    int n_present; /* of the tile; later ones become zeros */
+
+    static DEVICE int place(int i)
+    {
+        return threadIdx.x % WARPGROUP / 8 + 16 * i;
+    }
+
+    DEVICE void copy(uint8_t *to_panel, int to_piece, int i, int from_byte) const
+    {
+        copy_async(to_panel + swizzled_offset(place(i), to_piece),
+                   start[i] + from_byte + threadIdx.x % 8 * 16, place(i) < n_present);
+    }
+};
+
+template <int N_PANELS>
+DEVICE void fill_from_bf16(panel (&keys)[N_PANELS], const tile_rows &rows, async_barrier &filled)
+{
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+#pragma unroll
+        for (int j = 0; j < N_PANELS; j++)
+            rows.copy(keys[j], threadIdx.x % 8, i, j * SWIZZLE_BYTES);
+    filled.arrive_after_copies();
+}
+
+/* Exact, since scales are powers of two. */
+DEVICE uint4 widen_and_scale(uint32_t first, uint32_t second, uint32_t scale)
+{
+    auto pair = [&](uint32_t codes, int bytes) {
+        return multiply_bf16x2(widen_fp8x2(__byte_perm(codes, 0, bytes)), scale);
+    };
+    return make_uint4(pair(first, 0x4140), pair(first, 0x4342), pair(second, 0x4140), pair(second, 0x4342));
+}
+
+/* Sixteen codes land in one of the two pieces that they will fill, and the same thread widens them
+ * there. Threads that work on odd panels start with the odd piece, which keeps banks apart. */
+template <int N_PANELS>
+DEVICE void fill_from_fp8(panel (&keys)[N_PANELS], const tile_rows &rows, async_barrier &filled)
+{
+    constexpr int N_SCALES = RANK / FP8_BLOCK;
+    int odd = threadIdx.x % 8 / 4, landing = threadIdx.x % 4 * 2 + odd;
+    uint2 scales[4]; /* in BF16 */
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+#pragma unroll
+        for (int j = 0; j < N_SCALES; j++)
+            rows.copy(keys[2 * j + odd], landing, i, j * FP8_BLOCK);
+        if constexpr (N_PANELS > LATENT_PANELS)
+            rows.copy(keys[LATENT_PANELS], threadIdx.x % 8, i, fp8_latent_rope_at(RANK));
+    }
+    commit_copies();
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        float4 of_row = *reinterpret_cast<const float4 *>(rows.start[i] + fp8_latent_scales_at(RANK));
+        scales[i] = make_uint2(pack_bf16(of_row.x, of_row.y), pack_bf16(of_row.z, of_row.w));
+    }
+    await_copies<0>();
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        auto piece = [&](int j, int index) -> uint4 & {
+            return *reinterpret_cast<uint4 *>(keys[2 * j + odd] +
+                                              swizzled_offset(tile_rows::place(i), index));
+        };
+        uint4 codes[N_SCALES];
+#pragma unroll
+        for (int j = 0; j < N_SCALES; j++)
+            codes[j] = piece(j, landing);
+#pragma unroll
+        for (int j = 0; j < N_SCALES; j++) {
+            uint32_t scale = __byte_perm(j < 2 ? scales[i].x : scales[i].y, 0, j % 2 ? 0x3232 : 0x1010);
+            const uint4 &c = codes[j];
+            piece(j, landing) = widen_and_scale(odd ? c.z : c.x, odd ? c.w : c.y, scale);
+            piece(j, landing ^ 1) = widen_and_scale(odd ? c.x : c.z, odd ? c.y : c.w, scale);
+        }
+    }
+    fence_async_reads();
+    filled.arrive();
+}
+
 template <int N_PANELS>
 DEVICE void gather(const attend_args &args, attend_shared<N_PANELS> &shared, key_range range)
 {
-    int piece = threadIdx.x % 8, first = threadIdx.x % WARPGROUP / 8;
     const int32_t *pages = args.batch.pages + args.batch.rows[blockIdx.x].first_page;
     const int32_t *positions = args.positions + (int64_t)blockIdx.x * args.max_selected + range.first;
     for (int tile = 0; tile < range.n_tiles(); tile++) {
-        const uint8_t *rows[4];
+        tile_rows rows = {.n_present = range.count - tile * KEYS};
 #pragma unroll
         for (int i = 0; i < 4; i++) {
-            int position = positions[min(tile * KEYS + first + 16 * i, range.count - 1)];
-            rows[i] = static_cast<const uint8_t *>(paged_row(args.cache, pages, position)) + 16 * piece;
+            int position = positions[tile * KEYS + min(tile_rows::place(i), rows.n_present - 1)];
+            rows.start[i] = static_cast<const uint8_t *>(paged_row(args.cache, pages, position));
         }
         shared.emptied[tile % 2].await_round(tile / 2 - 1);
-#pragma unroll
-        for (int i = 0; i < 4; i++)
-#pragma unroll
-            for (int j = 0; j < N_PANELS; j++)
-                copy_async(shared.keys[tile % 2][j] + swizzled_offset(first + 16 * i, piece),
-                           rows[i] + j * SWIZZLE_BYTES, tile * KEYS + first + 16 * i < range.count);
-        shared.filled[tile % 2].arrive_after_copies();
+        if (args.cache.is_fp8)
+            fill_from_fp8(shared.keys[tile % 2], rows, shared.filled[tile % 2]);
+        else
+            fill_from_bf16(shared.keys[tile % 2], rows, shared.filled[tile % 2]);
     }
     commit_copies();
     await_copies<0>();

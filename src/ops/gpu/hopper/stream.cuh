@@ -89,13 +89,6 @@ inline stream_split split_stream(int64_t n_tiles, int64_t row_bytes, int n_rows,
     return split_rows(k_warps, n_rows, context);
 }
 
-/* Two E4M3 codes, each in the low byte of a half, to BF16. The addition carries the sign to the top bit;
- * the exponent then lacks 120, which the product restores, subnormals included. */
-DEVICE uint32_t widen_fp8x2(uint32_t codes)
-{
-    return multiply_bf16x2((codes * 16 + 0x78007800U) & 0x87F087F0U, 0x7B807B80U);
-}
-
 DEVICE void add_four_fp8(float (&sums)[4], uint32_t low, uint32_t high, uint32_t b0, uint32_t b1)
 {
     mma_bf16(sums,

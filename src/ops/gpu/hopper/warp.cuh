@@ -139,6 +139,13 @@ DEVICE void await_mailbox(uint64_t *mailbox)
 
 #endif
 
+/* Two E4M3 codes, each in the low byte of a half, to BF16. The addition carries the sign to the top bit;
+ * the exponent then lacks 120, which the product restores, subnormals included. */
+DEVICE uint32_t widen_fp8x2(uint32_t codes)
+{
+    return multiply_bf16x2((codes * 16 + 0x78007800U) & 0x87F087F0U, 0x7B807B80U);
+}
+
 inline const char *unless_hopper(const op_context *context)
 {
     return context->device->arch == 90 ? nullptr : "it needs a Hopper GPU";
