@@ -85,8 +85,50 @@ bool constraint_read_structured_outputs(job *j, fields f)
 
 /* ---- Compiling ---- */
 
+static grammar *compile_schema(grammar_compiler *compiler, const json_object *schema, error *err)
+{
+    if (!json_object_is_type(schema, json_type_string))
+        return grammar_of_schema(compiler, schema, err);
+    json_object *parsed = json_parse_object(json_span(schema), err);
+    grammar *g = parsed ? grammar_of_schema(compiler, parsed, err) : NULL;
+    json_object_put(parsed);
+    return g;
+}
+
+static grammar *compile_calls(grammar_compiler *compiler, const constraint *c, error *err)
+{
+    size_t n_listed = json_object_array_length(c->value), n_tools = 0;
+    grammar_tool *tools = xcalloc(n_listed, sizeof *tools);
+    for (size_t i = 0; i < n_listed; i++) {
+        const json_object *function = json_field(json_object_array_get_idx(c->value, i), "function");
+        span name = json_span(json_field(function, "name"));
+        if (!c->tool_name.data || span_equal(name, c->tool_name))
+            tools[n_tools++] = (grammar_tool){name, json_field(function, "parameters")};
+    }
+    grammar *g = grammar_of_tool_calls(compiler, tools, n_tools, c->is_parallel, err);
+    free(tools);
+    return g;
+}
+
+static grammar *compile(grammar_compiler *compiler, const constraint *c, error *err)
+{
+    switch (c->kind) {
+    case CONSTRAINT_SCHEMA:
+        return compile_schema(compiler, c->value, err);
+    case CONSTRAINT_REGEX:
+        return grammar_of_regex(compiler, json_span(c->value), err);
+    case CONSTRAINT_CHOICES:
+        return grammar_of_choices(compiler, c->value, err);
+    case CONSTRAINT_CALLS:
+        return compile_calls(compiler, c, err);
+    default:
+        return grammar_of_any_object(compiler, err);
+    }
+}
+
 bool constraint_compile(job *j, refusal *why)
 {
     why->param = j->constraint.field;
-    return fail(&why->cause, "%s is not supported", why->param);
+    j->request.grammar = compile(j->service->grammars, &j->constraint, &why->cause);
+    return j->request.grammar || error_prefix(&why->cause, "%s", why->param);
 }

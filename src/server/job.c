@@ -96,6 +96,7 @@ void job_free(job *j)
     free(j->prompts);
     free(j->stop);
     free(j->logit_bias);
+    grammar_release(j->request.grammar);
     json_object_put(j->parsing.tools);
     json_object_put(j->namespaces);
     buffer_free(&j->settings);

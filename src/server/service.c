@@ -19,11 +19,13 @@ bool service_open(service *s, glim_engine *engine, const chat_template *template
     const tokenizer *vocabulary = glim_describe(engine)->tokenizer;
     if (!vocabulary)
         return true;
+    s->grammars = grammar_compiler_create(vocabulary);
     return chat_template_reply_format(template, vocabulary, &s->format, err);
 }
 
 void service_close(service *s)
 {
+    grammar_compiler_free(s->grammars);
     metrics_close(s->metrics);
 }
 
