@@ -21,20 +21,38 @@ DEVICE int sum_before(int value, int *warp_totals)
     return through - value;
 }
 
+/* Loads ids in batches, since the compiler will not move a load above what `visit` stores. */
+template <typename Visit>
+DEVICE void for_each_pair(const experts_args &args, Visit visit)
+{
+    constexpr int BATCH = 16;
+    int n_pairs = args.n_rows * args.top_k, stride = blockDim.x;
+    for (int first = threadIdx.x; first < n_pairs; first += BATCH * stride) {
+        int ids[BATCH];
+#pragma unroll
+        for (int i = 0; i < BATCH; i++)
+            ids[i] = args.ids[min(first + i * stride, n_pairs - 1)];
+#pragma unroll
+        for (int i = 0; i < BATCH; i++)
+            if (first + i * stride < n_pairs)
+                visit(first + i * stride, ids[i]);
+    }
+}
+
 __global__ void __launch_bounds__(MAX_GROUPED_EXPERTS) group_pairs(const __grid_constant__ group_params p)
 {
     __shared__ int cursors[MAX_GROUPED_EXPERTS], warp_totals[2][MAX_GROUPED_EXPERTS / LANES];
     const expert_groups &groups = p.groups;
-    int n_pairs = p.args.n_rows * p.args.top_k, expert = threadIdx.x;
+    int expert = threadIdx.x;
     release_next();
     cursors[expert] = 0;
     __syncthreads();
     await_inputs();
 
-#pragma unroll 8
-    for (int pair = threadIdx.x; pair < n_pairs; pair += blockDim.x)
-        if (int id = p.args.ids[pair]; id != NO_EXPERT)
+    for_each_pair(p.args, [&](int, int id) {
+        if (id != NO_EXPERT)
             atomicAdd(&cursors[id], 1);
+    });
     __syncthreads();
 
     int count = cursors[expert], n_tiles = CEIL_DIV(count, groups.tile_places);
@@ -48,13 +66,11 @@ __global__ void __launch_bounds__(MAX_GROUPED_EXPERTS) group_pairs(const __grid_
     cursors[expert] = first_place;
     __syncthreads();
 
-#pragma unroll 8
-    for (int pair = threadIdx.x; pair < n_pairs; pair += blockDim.x) {
-        int id = p.args.ids[pair], place = id == NO_EXPERT ? NO_PLACE : atomicAdd(&cursors[id], 1);
-        groups.places[pair] = place;
-        if (place != NO_PLACE)
+    for_each_pair(p.args, [&](int pair, int id) {
+        int place = groups.places[pair] = id == NO_EXPERT ? NO_PLACE : atomicAdd(&cursors[id], 1);
+        if (groups.rows && place != NO_PLACE)
             groups.rows[place] = pair / p.args.top_k;
-    }
+    });
 }
 
 constexpr int COMBINE_THREADS = 128;

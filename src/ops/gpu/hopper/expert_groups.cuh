@@ -19,7 +19,7 @@ struct expert_groups {
     int32_t *n_tiles;
     expert_tile *tiles; /* [max_tiles] */
     int32_t *places;    /* [n_rows, top_k], or NO_PLACE */
-    int32_t *rows;      /* [place] */
+    int32_t *rows;      /* [place]; null if the user has no need of it */
     bf16 *results;      /* [place, down.n_out] */
 };
 

@@ -207,7 +207,9 @@ DEVICE void multiply_fp8(float (&sums)[HALF], ring_reader<HALF> &ring, const gem
                    min(ring.first_row + sums_row(1), t.n_rows - 1)};
     /* Scales are loaded a step ahead, since a trip to memory takes about as long as a step. */
     float3 next = {of_x[rows[0]], of_x[rows[1]], __ldg(of_weights)};
-    float unscaled[HALF / 2];
+    /* Registers hold only half of a wide tile twice. */
+    constexpr int PASS_SUMS = HALF == WIDE_HALF ? HALF / 2 : HALF;
+    float unscaled[PASS_SUMS];
     for (int step = 0; step < t.n_steps; step++) {
         float4 scales = {next.x, next.y, shuffle(next.z, 0), shuffle(next.z, 1)};
         of_x += product.n_rows;
@@ -216,21 +218,20 @@ DEVICE void multiply_fp8(float (&sums)[HALF], ring_reader<HALF> &ring, const gem
         const auto &stage = ring.take();
         uint64_t x = describe_operand(stage.x[ring.first_row]);
 #pragma unroll
-        for (int half = 0; half < 2; half++) {
-            uint64_t weights = describe_operand(stage.weights[half]);
+        for (int first = 0; first < HALF; first += PASS_SUMS) {
+            uint64_t weights = describe_operand(stage.weights[first / PASS_SUMS]);
             begin_products(unscaled);
 #pragma unroll
             for (int k = 0; k < 4; k++)
                 product_fp8(unscaled, x + 2 * k, weights + 2 * k, k > 0);
             commit_products();
             await_products<0>(unscaled);
-            if (half == 1)
+            if (first + PASS_SUMS == HALF)
                 ring.give_back(1);
-            float of_half = half ? scales.w : scales.z, upper = scales.x * of_half,
-                  lower = scales.y * of_half;
 #pragma unroll
-            for (int i = 0; i < HALF / 2; i++)
-                sums[half * HALF / 2 + i] += unscaled[i] * (i % 4 < 2 ? upper : lower);
+            for (int i = first; i < first + PASS_SUMS; i++)
+                sums[i] += unscaled[i - first] *
+                           ((i % 4 < 2 ? scales.x : scales.y) * (i < HALF / 2 ? scales.z : scales.w));
         }
     }
 }

@@ -138,6 +138,7 @@ void run_experts(const void *untyped, const op_context *context)
     scratch_carver scratch = {context->scratch};
     auto [groups, buffers] = carve_experts(scratch, args);
     int width = args.gate.arena.n_in;
+    groups.rows = nullptr;
     group_by_expert(args, groups, context);
     stage_gemm_input(buffers.x, args.x, width, args.n_rows, width, groups.places, args.top_k, context);
     gemm product = {.n_rows = args.n_rows * args.top_k,

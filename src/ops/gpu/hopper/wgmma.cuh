@@ -175,7 +175,6 @@ DEVICE int sums_column()
                   #tens "7,%" #tens "8,%" #tens "9"
 #define NAMES_10 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9"
 #define NAMES_60 NAMES_10 TEN(1) TEN(2) TEN(3) TEN(4) TEN(5)
-#define NAMES_16 NAMES_10 ",%10,%11,%12,%13,%14,%15"
 #define NAMES_32 NAMES_10 TEN(1) TEN(2) ",%30,%31"
 #define NAMES_64 NAMES_60 ",%60,%61,%62,%63"
 #define NAMES_128 NAMES_60 TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11) ",%120,%121,%122,%123,%124,%125,%126,%127"
@@ -192,7 +191,7 @@ DEVICE int sums_column()
 DEFINE_PRODUCT(product_bf16, 32, "m64n64k16.f32.bf16.bf16", "%32, %33", "%34", ", 0, 0")
 DEFINE_PRODUCT(product_bf16, 128, "m64n256k16.f32.bf16.bf16", "%128, %129", "%130", ", 0, 0")
 DEFINE_PRODUCT(product_bf16_transposed, 128, "m64n256k16.f32.bf16.bf16", "%128, %129", "%130", ", 0, 1")
-DEFINE_PRODUCT(product_fp8, 16, "m64n32k32.f32.e4m3.e4m3", "%16, %17", "%18", "")
+DEFINE_PRODUCT(product_fp8, 32, "m64n64k32.f32.e4m3.e4m3", "%32, %33", "%34", "")
 DEFINE_PRODUCT(product_fp8, 64, "m64n128k32.f32.e4m3.e4m3", "%64, %65", "%66", "")
 // clang-format on
 
