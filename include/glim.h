@@ -87,7 +87,8 @@ const glim_model *glim_describe(const glim_engine *engine);
 /* ---- Requests ---- */
 
 enum { GLIM_MAX_LOGPROBS = 20, GLIM_NO_LOGPROBS = -1, GLIM_REST_OF_CONTEXT = -1 };
-enum { GLIM_MAX_LOGIT_BIAS = 1024, GLIM_NO_TOKEN = -1, GLIM_NO_BUDGET = -1 };
+enum { GLIM_MAX_LOGIT_BIAS = 1024, GLIM_MAX_STOP_TOKEN_IDS = 1024 };
+enum { GLIM_NO_TOKEN = -1, GLIM_NO_BUDGET = -1 };
 
 typedef struct {
     int32_t id;

@@ -82,8 +82,9 @@ static batch_counts count_step(const step *planned, int32_t n_padding)
 }
 
 /* What the logits of the row before `position` are for. */
-static sample_request request_for(const sequence *seq, int32_t position)
+static sample_request request_for(const step_item *item, int32_t position)
 {
+    const sequence *seq = item->seq;
     if (position < seq->n_prompt)
         return (sample_request){.position = position,
                                 .slot = NO_SLOT,
@@ -94,6 +95,12 @@ static sample_request request_for(const sequence *seq, int32_t position)
     request.position = position;
     request.slot = seq->slot;
     request.token = SAMPLE_TOKEN;
+    request.mask = item->mask;
+    request.first_bias = seq->slot * MAX_SEQUENCE_BIASES;
+    if (position < seq->min_length) {
+        request.first_bias += request.n_biases;
+        request.n_biases = seq->n_early_biases;
+    }
     return request;
 }
 
@@ -109,7 +116,7 @@ static void write_item(const batch *b, batch_counts *done, const step_item *item
         b->tokens[row] = position < seq->n_known ? seq->tokens[position] : TOKEN_FROM_SLOT;
         if (position >= end - item->n_outputs) {
             b->output_rows[done->n_outputs] = row;
-            b->requests[done->n_outputs++] = request_for(seq, position + 1);
+            b->requests[done->n_outputs++] = request_for(item, position + 1);
         }
     }
     memcpy(b->pages + done->n_pages, seq->pages, (size_t)pages_for(end) * sizeof *b->pages);

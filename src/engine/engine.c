@@ -160,11 +160,23 @@ static void fail_engine(glim_engine *e, error *cause)
 static void start_step(glim_engine *e, const step *next)
 {
     double now = monotonic_seconds();
-    runner_launch(e->model.runner, next);
+    runner_launch_forward(e->model.runner, next);
     for (int32_t i = next->n_generating; i < next->n_items; i++) {
         glim_times *times = &request_of(next->items[i].seq)->times;
         if (times->first_scheduled == 0)
             times->first_scheduled = now;
+    }
+}
+
+/* Every earlier token of the step's sequences must have come. */
+static void write_masks(glim_engine *e, const step *next)
+{
+    for (const step_item *item = next->items; item < next->items + next->n_items; item++) {
+        if (!item->seq || !item->mask)
+            continue;
+        request *r = request_of(item->seq);
+        if (!steering_fill_mask(&r->steering, &r->seq, runner_mask(e->model.runner, item->mask), &r->failure))
+            end_early(e, &r->seq, GLIM_FINISH_ERROR, r->failure.message);
     }
 }
 
@@ -187,7 +199,8 @@ static void finish_step(glim_engine *e, const step *done)
 }
 
 /* The next step is queued before the current one's tokens are read, so the device never waits for the
- * host. The price is one wasted row for a request that stops before max_tokens. */
+ * host. The price is one wasted row for a request that stops before max_tokens. Masks depend on those
+ * tokens, so they are made while the next forward pass runs, and only the choices wait for them. */
 static void *run_steps(void *engine)
 {
     glim_engine *e = engine;
@@ -196,8 +209,14 @@ static void *run_steps(void *engine)
         publish_stats(e);
         if (next)
             start_step(e, next);
+        if (next && next->n_masks == 0)
+            runner_launch_choices(e->model.runner, next);
         if (e->in_flight)
             finish_step(e, e->in_flight);
+        if (next && next->n_masks > 0) {
+            write_masks(e, next);
+            runner_launch_choices(e->model.runner, next);
+        }
         e->in_flight = next;
     }
     return NULL;

@@ -3,7 +3,8 @@
 #include "base/log.h"
 
 /* Beyond any device's memory, and low enough that planning a step to find that out is quick. */
-enum { MAX_STEP_ROWS = 1 << 20 };
+enum { MAX_STEP_ROWS = 1 << 19 };
+_Static_assert(MAX_STEP_ROWS - 1 <= INT32_MAX / MAX_SEQUENCE_BIASES, "every slot's biases can be numbered");
 
 static const double DEFAULT_UTILIZATION = 0.9;
 /* A GPU needs large steps to be busy. A CPU gains nothing from them, and would keep streams waiting. */

@@ -40,12 +40,17 @@ request *request_create(const glim_request *asked, const glim_model *model,
         .top_k = sampling->top_k > 0 && sampling->top_k < model->vocab_size ? sampling->top_k : 0,
         .top_p = sampling->top_p,
         .temperature = sampling->temperature < MIN_TEMPERATURE ? 0 : sampling->temperature,
+        .min_p = asked->min_p,
+        .repetition_penalty = asked->repetition_penalty,
+        .frequency_penalty = asked->frequency_penalty,
+        .presence_penalty = asked->presence_penalty,
     };
     r->seq.prompt_n_top = at_most_vocabulary(asked->prompt_logprobs, model);
-    r->min_tokens = asked->min_tokens;
     r->stop_token_id = GLIM_NO_TOKEN;
     r->times.queued = monotonic_seconds();
     set_stop_ids(r, asked, generation);
+    steering_init(&r->steering, &r->seq, asked, model->vocab_size, generation);
+    steering_set_biases(&r->seq, asked, r->stop_ids, r->n_stop_ids);
     output_text_init(&r->text, model->tokenizer, asked);
     if (asked->prompt_logprobs != GLIM_NO_LOGPROBS && n_prompt > 1)
         r->prompt_scores = xcalloc((size_t)n_prompt - 1, sizeof *r->prompt_scores);
@@ -57,6 +62,7 @@ request *request_create(const glim_request *asked, const glim_model *model,
 void request_free(request *r)
 {
     sequence_destroy(&r->seq);
+    steering_destroy(&r->steering);
     output_text_destroy(&r->text);
     free(r->stop_ids);
     free(r->prompt_scores);
@@ -99,11 +105,13 @@ static void accept_token(request *r, const sample_result *result)
     r->token = token_of(result, seq->sampling.n_top);
     r->has_token = true;
 
-    bool may_stop = seq->n_known - seq->n_prompt > r->min_tokens;
+    bool may_stop = seq->n_known > seq->min_length;
     if (is_stop_id(r, result->token))
         r->stop_token_id = result->token;
     if (r->stop_token_id != GLIM_NO_TOKEN || output_text_push(&r->text, result->token, may_stop))
         request_end(r, GLIM_FINISH_STOP, NULL);
+    else if (!steering_follow(&r->steering, seq, &r->failure))
+        request_end(r, GLIM_FINISH_ERROR, r->failure.message);
 }
 
 void request_accept(request *r, int32_t position, const sample_result *result)

@@ -3,8 +3,7 @@
 #pragma once
 
 #include "engine/output_text.h"
-#include "engine/sequence.h"
-#include "model/config.h"
+#include "engine/steering.h"
 
 typedef struct request {
     sequence seq;
@@ -12,9 +11,9 @@ typedef struct request {
     glim_callback *callback;
     void *user;
 
+    steering steering;
     int32_t *stop_ids;
     size_t n_stop_ids;
-    int32_t min_tokens;
     output_text text;
 
     glim_token *prompt_scores; /* [n_prompt - 1]; null if not wanted, and once sent */
@@ -22,7 +21,8 @@ typedef struct request {
     glim_token token; /* the newest, if has_token, which holds until it is sent */
     bool has_token;
     glim_finish finish;
-    const char *error; /* borrowed */
+    const char *error; /* borrowed, perhaps from `failure` */
+    error failure;
     int32_t stop_token_id;
     glim_times times;
 } request;

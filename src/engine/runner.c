@@ -2,6 +2,7 @@
 
 #include "base/log.h"
 #include "engine/batch.h"
+#include "engine/steering_memory.h"
 
 #include <stdlib.h>
 
@@ -11,18 +12,21 @@ enum {
     MIN_LOGIT_ROWS = 128,
 };
 
-/* The host's side of one step. */
-typedef struct {
-    void *block;
-    sample_result *results;
-    device_event *done;
-} flight;
-
 /* Choosing is a graph of its own, so that the host can prepare for it while the forward pass runs. */
 typedef struct {
     int32_t n_rows;
     device_graph *forward, *choose;
 } captured_step;
+
+/* The host's side of one step. */
+typedef struct {
+    void *block;
+    steering_memory steering;
+    sample_result *results;
+    device_event *done;
+    batch on_device;
+    const captured_step *graphs; /* null if it runs without */
+} flight;
 
 struct runner {
     device *dev;
@@ -37,6 +41,7 @@ struct runner {
     void *block;
     sample_result *results;
     int32_t *slot_tokens;
+    steering_memory steering;
 
     state_memory host_tier;
     flight flights[N_FLIGHTS];
@@ -69,6 +74,9 @@ static void queue_choice_tile(runner *r, int32_t n_rows, const int32_t *rows, co
                           .requests = requests,
                           .results = results,
                           .slot_tokens = r->slot_tokens,
+                          .masks = r->steering.masks,
+                          .biases = r->steering.biases,
+                          .token_counts = r->steering.token_counts,
                       });
 }
 
@@ -158,10 +166,15 @@ static size_t slot_tokens_bytes(const runner *r)
     return (size_t)r->limits.max_seqs * sizeof *r->slot_tokens;
 }
 
+static steering_memory steering_at(const runner *r, void *block)
+{
+    return steering_memory_at(block, r->limits.max_seqs, r->vocab_size);
+}
+
 size_t runner_working_bytes(const runner *r)
 {
     return network_workspace_bytes(r->net) + dispatcher_planned_bytes(r->ops) + block_bytes(r) +
-           results_bytes(r) + slot_tokens_bytes(r);
+           results_bytes(r) + slot_tokens_bytes(r) + steering_at(r, NULL).n_bytes;
 }
 
 static bool allocate_state(runner *r, const memory_plan *plan, error *err)
@@ -175,7 +188,8 @@ static bool allocate_state(runner *r, const memory_plan *plan, error *err)
     state->slots = device_alloc(r->dev, (size_t)(state->n_slots * r->layout->slot_bytes), err);
     if (!state->slots)
         return error_prefix(err, "the sequences' slots");
-    r->slot_tokens = device_alloc(r->dev, slot_tokens_bytes(r), err);
+    r->steering = steering_at(r, device_alloc(r->dev, steering_at(r, NULL).n_bytes, err));
+    r->slot_tokens = r->steering.masks ? device_alloc(r->dev, slot_tokens_bytes(r), err) : NULL;
     return r->slot_tokens != NULL;
 }
 
@@ -192,7 +206,8 @@ static bool allocate_host_tier(runner *r, const memory_plan *plan, error *err)
 static bool allocate_flight(runner *r, flight *f, error *err)
 {
     f->done = device_event_create(r->dev);
-    f->block = device_alloc_host(r->dev, block_bytes(r), err);
+    f->steering = steering_at(r, device_alloc_host(r->dev, steering_at(r, NULL).n_bytes, err));
+    f->block = f->steering.masks ? device_alloc_host(r->dev, block_bytes(r), err) : NULL;
     f->results = f->block ? device_alloc_host(r->dev, results_bytes(r), err) : NULL;
     return f->results != NULL;
 }
@@ -225,6 +240,7 @@ void runner_free(runner *r)
     }
     for (flight *f = r->flights; f < r->flights + N_FLIGHTS; f++) {
         device_free_host(r->dev, f->block);
+        device_free_host(r->dev, f->steering.masks);
         device_free_host(r->dev, f->results);
         device_event_free(r->dev, f->done);
     }
@@ -233,6 +249,7 @@ void runner_free(runner *r)
     device_free(r->dev, r->state.pages);
     device_free(r->dev, r->state.slots);
     device_free(r->dev, r->slot_tokens);
+    device_free(r->dev, r->steering.masks);
     device_free(r->dev, r->block);
     device_free(r->dev, r->results);
     network_free(r->net);
@@ -323,22 +340,46 @@ static void queue_end_snapshots(runner *r, const step *planned)
                            (state_copy){.to = item->end_snapshot, .from = item->slot});
 }
 
-void runner_launch(runner *r, const step *planned)
+static flight *latest_flight(runner *r)
+{
+    return &r->flights[(r->n_launched - 1) % N_FLIGHTS];
+}
+
+void runner_launch_forward(runner *r, const step *planned)
 {
     INVARIANT(r->n_launched - r->n_collected < N_FLIGHTS);
-    flight *f = &r->flights[r->n_launched++ % N_FLIGHTS];
-    const captured_step *graphs = graphs_for(r, planned);
+    r->n_launched++;
+    flight *f = latest_flight(r);
     for (int32_t i = 0; i < planned->n_copies; i++)
         state_copy_run(r->dev, &r->state, &r->host_tier, planned->copies[i]);
-    batch b = upload_step(r, f->block, planned, graphs ? graphs->n_rows - planned->n_rows : 0);
-    if (graphs) {
-        device_graph_launch(r->dev, graphs->forward);
-        device_graph_launch(r->dev, graphs->choose);
+    for (int32_t i = planned->n_generating; i < planned->n_items; i++)
+        if (planned->items[i].is_admission)
+            steering_memory_admit(r->dev, &r->steering, &f->steering, planned->items[i].seq);
+
+    f->graphs = graphs_for(r, planned);
+    f->on_device = upload_step(r, f->block, planned, f->graphs ? f->graphs->n_rows - planned->n_rows : 0);
+    if (f->graphs) {
+        device_graph_launch(r->dev, f->graphs->forward);
     } else {
-        batch on_host = batch_at(f->block, b.counts);
-        queue_paused_forward(r, &b, batch_pause_of(&b, &on_host));
-        queue_choices(r, &b);
+        batch on_host = batch_at(f->block, f->on_device.counts);
+        queue_paused_forward(r, &f->on_device, batch_pause_of(&f->on_device, &on_host));
     }
+}
+
+uint32_t *runner_mask(runner *r, int32_t mask)
+{
+    return latest_flight(r)->steering.masks + (size_t)(mask - 1) * mask_words(r->vocab_size);
+}
+
+void runner_launch_choices(runner *r, const step *planned)
+{
+    const flight *f = latest_flight(r);
+    device_upload(r->dev, r->steering.masks, f->steering.masks,
+                  (size_t)planned->n_masks * mask_words(r->vocab_size) * sizeof *r->steering.masks);
+    if (f->graphs)
+        device_graph_launch(r->dev, f->graphs->choose);
+    else
+        queue_choices(r, &f->on_device);
     queue_end_snapshots(r, planned);
     device_download(r->dev, f->results, r->results, (size_t)planned->n_outputs * sizeof *r->results);
     device_event_record(r->dev, f->done);

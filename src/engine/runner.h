@@ -32,8 +32,12 @@ bool runner_capture_graphs(runner *r, error *err);
 /* While they are paused, every operation goes through the dispatcher again. */
 void runner_pause_graphs(runner *r, bool is_paused);
 
-/* Queues a step that has just been planned, without waiting. One earlier step may be uncollected. */
-void runner_launch(runner *r, const step *planned);
+/* Queues the forward pass of a step that has just been planned. One earlier step may be uncollected. */
+void runner_launch_forward(runner *r, const step *planned);
+/* Host memory for one of that step's masks, counted from 1. */
+uint32_t *runner_mask(runner *r, int32_t mask);
+/* Queues the rest of that step, once its masks are written. Neither launch waits for the device. */
+void runner_launch_choices(runner *r, const step *planned);
 /* Waits for the oldest uncollected step, and returns its results, in the order of its items. They last
  * until the next launch. Null if the device has failed. */
 const sample_result *runner_collect(runner *r, error *err);

@@ -105,6 +105,8 @@ static void add_rows(scheduler *s, step *next, sequence *seq, int32_t n_rows)
     int32_t end = item->position + item->n_rows;
     int32_t first_wanted = seq->prompt_n_top == NO_LOGPROBS ? seq->n_prompt - 1 : 0;
     item->n_outputs = MAX(end - MAX(first_wanted, seq->n_reached), 0);
+    if (item->n_outputs > 0 && end >= seq->masked_from)
+        item->mask = ++next->n_masks;
     next->n_rows += item->n_rows;
     next->n_outputs += item->n_outputs;
     seq->n_computed = end;
@@ -166,6 +168,7 @@ static void plan_admissions(scheduler *s, step *next)
         queue_remove(&s->waiting, seq);
         queue_insert(&s->running, seq, NULL);
         plan_piece(s, next, seq);
+        next->items[next->n_items - 1].is_admission = true;
     }
 }
 

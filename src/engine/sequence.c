@@ -11,6 +11,7 @@ void sequence_init(sequence *seq, const int32_t *prompt, int32_t n_prompt, int32
         .max_length = n_prompt + max_tokens,
         .sampling = {.n_top = NO_LOGPROBS, .top_p = 1},
         .prompt_n_top = NO_LOGPROBS,
+        .masked_from = NEVER_MASKED,
         .n_known = n_prompt,
         .slot = NO_SLOT,
         .turn_snapshot = NO_SLOT,
@@ -25,6 +26,7 @@ void sequence_destroy(sequence *seq)
     free(seq->tokens);
     free(seq->pages);
     free(seq->keys);
+    free(seq->biases);
 }
 
 void sequence_enable_caching(sequence *seq, span salt)

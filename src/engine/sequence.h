@@ -7,12 +7,19 @@
 #include "ops/ops.h"
 #include "state/prefix_key.h"
 
+enum { MAX_SEQUENCE_BIASES = 4096, NEVER_MASKED = INT32_MAX };
+
 typedef struct sequence {
     uint64_t id;
     int32_t n_prompt;
     int32_t max_length;      /* the prompt and the longest output */
-    sample_request sampling; /* for each generated token; the batch fills in position and slot */
+    sample_request sampling; /* for each generated token; the batch fills in what depends on the step */
     int32_t prompt_n_top;    /* NO_LOGPROBS, or the prompt is scored, with so many alternatives */
+
+    /* Owned: sampling.n_biases, and then n_early_biases that replace them at positions before min_length. */
+    logit_bias *biases;
+    int32_t n_early_biases, min_length;
+    int32_t masked_from; /* the first position whose token needs a mask */
 
     int32_t *tokens; /* [max_length] */
     int32_t n_known; /* tokens that the host has; the device may have chosen more */
@@ -32,7 +39,7 @@ typedef struct sequence {
     struct sequence *previous, *next;
 } sequence;
 
-/* Copies the prompt. The caller then sets id, sampling and prompt_n_top. */
+/* Copies the prompt. The caller then sets the id, and how tokens are chosen and scored. */
 void sequence_init(sequence *seq, const int32_t *prompt, int32_t n_prompt, int32_t max_tokens);
 void sequence_destroy(sequence *seq);
 
@@ -55,4 +62,9 @@ static inline int32_t sequence_known_rows(const sequence *seq)
 static inline int32_t pages_for(int32_t n_rows)
 {
     return (int32_t)CEIL_DIV((int64_t)n_rows, PAGE_TOKENS);
+}
+
+static inline size_t mask_words(int32_t vocab_size)
+{
+    return CEIL_DIV((size_t)vocab_size, 32);
 }

@@ -10,6 +10,8 @@ typedef struct {
     int32_t slot;
     int32_t position, n_rows;
     int32_t n_outputs;
+    bool is_admission; /* the sequence has only now got its slot */
+    int32_t mask;      /* for choosing its next token: which of the step's, counted from 1; or 0 */
     /* Slots, or NO_SLOT, that get a copy of the sequence's: as it is before the row at inner_position,
      * which is not the first, and as it is after the last row. */
     int32_t inner_snapshot, inner_position, end_snapshot;
@@ -18,7 +20,7 @@ typedef struct {
 typedef struct {
     step_item *items; /* those that are generating first, with one row each */
     int32_t n_items, n_generating;
-    int32_t n_rows, n_outputs;
+    int32_t n_rows, n_outputs, n_masks;
     const state_copy *copies; /* to run first, in order; valid until the next step is planned */
     int32_t n_copies;
 } step;

@@ -8,7 +8,7 @@
 #include <stdio.h>
 
 /* Stop conditions are checked for every token, on the thread that all requests share. */
-enum { MAX_STOP_STRINGS = 64, MAX_STOP_BYTES = 1024, MAX_STOP_IDS = 1024 };
+enum { MAX_STOP_STRINGS = 64, MAX_STOP_BYTES = 1024 };
 
 static const float MAX_PENALTY = 2, MAX_BIAS = 100;
 /* Scaling a logit by more than this, or by less than its inverse, could overflow. */
@@ -123,9 +123,9 @@ static bool validate_stops(const glim_request *asked, const glim_model *model, g
         if (!utf8_is_valid(stop))
             return refuse(err, "stop", "a stop string is not UTF-8");
     }
-    if (asked->n_stop_token_ids > MAX_STOP_IDS)
-        return refuse(err, "stop_token_ids", "there may be %d stop_token_ids, not %zu", MAX_STOP_IDS,
-                      asked->n_stop_token_ids);
+    if (asked->n_stop_token_ids > GLIM_MAX_STOP_TOKEN_IDS)
+        return refuse(err, "stop_token_ids", "there may be %d stop_token_ids, not %zu",
+                      GLIM_MAX_STOP_TOKEN_IDS, asked->n_stop_token_ids);
     return validate_ids("stop_token_ids", asked->stop_token_ids, asked->n_stop_token_ids, model, err);
 }
 

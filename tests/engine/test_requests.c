@@ -100,6 +100,17 @@ static void test_text_held_for_a_stop_string_is_sent_when_the_output_ends(void *
     expect_reply(&r, GLIM_FINISH_STOP, FRANCE);
 }
 
+static void test_a_stop_string_can_be_kept_and_waits_for_min_tokens(void **state)
+{
+    (void)state;
+    reply r = reply_to_case("chat-france", 100);
+    r.request.stop = &(glim_text){"Fran", 4};
+    r.request.n_stop = 1;
+    r.request.include_stop_str_in_output = true;
+    r.request.min_tokens = 7;
+    expect_reply(&r, GLIM_FINISH_STOP, "The user asks about France.</think>The capital of Fran");
+}
+
 static void test_no_output_only_scores_the_prompt(void **state)
 {
     (void)state;
@@ -171,6 +182,7 @@ static void expect_refusal(const glim_request *asked, const char *words)
     assert_int_equal(glim_submit(engine, asked, NULL, NULL, &err), 0);
     if (!strstr(err.message, words))
         assert_string_equal(err.message, words);
+    assert_non_null(err.field);
 }
 
 /* Spoils a valid request in one way. */
@@ -185,6 +197,7 @@ static void test_invalid_requests_are_refused_by_name(void **state)
 {
     (void)state;
     static const int32_t zeros[513], too_high[] = {960}, negative[] = {-1};
+    static const glim_logit_bias biases[] = {{7, 1}, {7, 2}, {8, 101}, {960, 0}};
     static const glim_text empty = {"", 0}, half_a_character = {"\xE8\x8C", 2};
     glim_request valid = glim_request_defaults(engine);
     valid.prompt = zeros;
@@ -208,6 +221,16 @@ static void test_invalid_requests_are_refused_by_name(void **state)
     EXPECT_REFUSAL(r.sampling.top_p = 0, "top_p");
     EXPECT_REFUSAL(r.sampling.top_p = NAN, "top_p");
     EXPECT_REFUSAL(r.sampling.top_k = -2, "top_k");
+    EXPECT_REFUSAL(r.min_tokens = 13, "min_tokens");
+    EXPECT_REFUSAL(r.min_p = NAN, "min_p");
+    EXPECT_REFUSAL(r.presence_penalty = 2.5F, "presence_penalty");
+    EXPECT_REFUSAL(r.frequency_penalty = -3, "frequency_penalty");
+    EXPECT_REFUSAL(r.repetition_penalty = 0, "repetition_penalty");
+    EXPECT_REFUSAL((r.logit_bias = biases, r.n_logit_bias = 2), "in logit_bias twice");
+    EXPECT_REFUSAL((r.logit_bias = biases + 2, r.n_logit_bias = 1), "logit_bias must be from -100");
+    EXPECT_REFUSAL((r.logit_bias = biases + 3, r.n_logit_bias = 1), "token id 960 in logit_bias");
+    EXPECT_REFUSAL(r.starts_in_reasoning = true, "reasoning_end_id");
+    EXPECT_REFUSAL(r.thinking_token_budget = -2, "thinking_token_budget");
     EXPECT_REFUSAL(r.logprobs = 21, "logprobs");
     EXPECT_REFUSAL(r.prompt_logprobs = -2, "prompt_logprobs");
     EXPECT_REFUSAL((r.stop = &empty, r.n_stop = 1), "stop string");
@@ -222,6 +245,7 @@ int main(void)
         cmocka_unit_test(test_a_stop_token_ends_the_output_even_with_ignore_eos),
         cmocka_unit_test(test_a_stop_string_may_start_and_end_inside_tokens),
         cmocka_unit_test(test_text_held_for_a_stop_string_is_sent_when_the_output_ends),
+        cmocka_unit_test(test_a_stop_string_can_be_kept_and_waits_for_min_tokens),
         cmocka_unit_test(test_no_output_only_scores_the_prompt),
         cmocka_unit_test(test_requests_without_a_seed_differ),
         cmocka_unit_test(test_closing_cancels_what_is_unfinished),
