@@ -75,6 +75,7 @@ struct tokenizer;
 typedef struct {
     const char *architecture, *device_name;
     int32_t vocab_size;
+    int32_t selection_limit; /* tokens that sparse attention selects; 0 for a model that attends to all */
     int32_t max_model_len, max_num_seqs, max_num_batched_tokens; /* as start-up settled them */
     bool has_prefix_caching;
     glim_sampling sampling;            /* the checkpoint's defaults */

@@ -9,6 +9,11 @@ json_object *json_field(const json_object *object, const char *key)
     return json_object_object_get(object, key);
 }
 
+size_t json_count(const json_object *value)
+{
+    return json_object_is_type(value, json_type_array) ? json_object_array_length(value) : 0;
+}
+
 span json_span(const json_object *value)
 {
     if (!json_object_is_type(value, json_type_string))

@@ -24,6 +24,8 @@ json_object *json_read_file(const char *path, error *err);
 
 /* A field of an object, borrowed. Null if it is absent or null, or if `object` is not an object. */
 json_object *json_field(const json_object *object, const char *key);
+/* An array's length. 0 for any other value. */
+size_t json_count(const json_object *value);
 /* A string's bytes, which may hold NULs and are followed by one. Empty for any other value. */
 span json_span(const json_object *value);
 /* Whether the value is this string. */

@@ -5,4 +5,5 @@
 
 bool run_serve(const settings *s, error *err);
 bool run_chat(const settings *s, error *err);
+bool run_check(const settings *s, error *err);
 bool run_bench(const settings *s, error *err);

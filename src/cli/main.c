@@ -11,6 +11,7 @@ enum { EXIT_USAGE = 2, SYNOPSIS_COLUMNS = 28 };
 static const command commands[] = {
     {COMMAND_SERVE, "serve", "model", true, "Serve a model over the OpenAI API", run_serve},
     {COMMAND_CHAT, "chat", "model", true, "Talk to a model in the terminal", run_chat},
+    {COMMAND_CHECK, "check", "url", true, "Probe any OpenAI-compatible server for wrong answers", run_check},
     {COMMAND_BENCH, "bench", "workloads", false, "Measure speed against the hardware's limits", run_bench},
 };
 

@@ -9,7 +9,18 @@
 #include <stdio.h>
 
 /* Bits, so that an option can name the commands that take it. */
-typedef enum { COMMAND_SERVE = 1, COMMAND_CHAT = 2, COMMAND_BENCH = 4 } command_id;
+typedef enum { COMMAND_SERVE = 1, COMMAND_CHAT = 2, COMMAND_BENCH = 4, COMMAND_CHECK = 8 } command_id;
+
+/* A server that `glim check` probes. */
+typedef struct {
+    const char *url, *model, *api_key;
+} check_target;
+
+typedef struct {
+    check_target target, rival;
+    int32_t selection_limit, max_tokens, timeout_s;
+    double tolerance;
+} check_options;
 
 /* What the options say. Its text is borrowed from the arguments, the environment and `owned`. */
 typedef struct {
@@ -28,6 +39,8 @@ typedef struct {
 
     word_list workloads;
     bool json;
+
+    check_options check;
 
     void **owned;
     size_t n_owned;

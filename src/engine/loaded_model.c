@@ -134,6 +134,7 @@ bool model_load(loaded_model *model, device *dev, const glim_options *options, e
         .architecture = architecture_name(config->architecture),
         .device_name = info->name,
         .vocab_size = config->vocab_size,
+        .selection_limit = config->indexer.top_k,
         .max_model_len = model->plan.max_length,
         .max_num_seqs = model->plan.n_slots,
         .max_num_batched_tokens = limits.max_rows,

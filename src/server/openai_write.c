@@ -212,7 +212,10 @@ void openai_write_models(buffer *out, const service *s)
         buffer_printf(
             out, ",\"object\":\"model\",\"created\":%" PRId64 ",\"owned_by\":\"glim\",\"root\":", s->started);
         json_write_string(out, span_of(s->options.model_id));
-        buffer_printf(out, ",\"max_model_len\":%d}", glim_describe(s->engine)->max_model_len);
+        const glim_model *model = glim_describe(s->engine);
+        if (model->selection_limit > 0)
+            buffer_printf(out, ",\"selection_limit\":%d", model->selection_limit);
+        buffer_printf(out, ",\"max_model_len\":%d}", model->max_model_len);
     }
     buffer_append_text(out, "]}");
 }

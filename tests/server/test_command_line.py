@@ -19,11 +19,15 @@ def test_version_and_overview(glim):
     assert (glim.run().returncode, glim.run("sevre").returncode) == (2, 2)
 
 
-@pytest.mark.parametrize("command", ["serve", "chat"])
-def test_the_manual_has_every_option_of_the_help(glim, command):
+@pytest.mark.parametrize(
+    ("command", "page"), [("serve", "options"), ("chat", "options"), ("check", "checking")]
+)
+def test_the_manual_has_every_option_of_the_help(glim, command, page):
     options = set(re.findall(r"^  (--[a-z-]+)", glim.run(command, "--help").stdout, re.MULTILINE))
-    assert "--max-model-len" in options
-    assert options <= set(re.findall(r"--[a-z-]+", (ROOT / "docs/options.md").read_text()))
+    assert "--model" in options
+    assert options - {"--help", "--config"} <= set(
+        re.findall(r"--[a-z-]+", (ROOT / f"docs/{page}.md").read_text())
+    )
 
 
 def test_the_default_address(glim):

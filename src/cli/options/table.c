@@ -22,7 +22,7 @@
 enum {
     MODEL_COMMANDS = COMMAND_SERVE | COMMAND_CHAT,
     ENGINE_COMMANDS = MODEL_COMMANDS | COMMAND_BENCH,
-    ALL_COMMANDS = ENGINE_COMMANDS,
+    ALL_COMMANDS = ENGINE_COMMANDS | COMMAND_CHECK,
 };
 
 static const char one_device[] = "running on several GPUs or hosts is not built";
@@ -79,6 +79,26 @@ const option option_table[] = {
      .help = "By default deep, wide-decode, wide-prefill, dsa-decode and dsa-prefill; there are also "
              "deep-128k, wide-decode-8k and wide-prefill-128k, and toy-decode and toy-prefill for a CPU"},
     {"json", COMMAND_BENCH, OPTION_SWITCH, FIELD(json), .help = "Print the results as JSON"},
+
+    {"url", COMMAND_CHECK, OPTION_TEXT, FIELD(check.target.url), "URL",
+     .help = "The server, if it is not given as the first argument"},
+    {"model", COMMAND_CHECK, OPTION_TEXT, FIELD(check.target.model), "NAME",
+     .help = "By default, the first that the server lists"},
+    {"api-key", COMMAND_CHECK, OPTION_TEXT, FIELD(check.target.api_key), "KEY", .help = "Sent to URL only"},
+    {"against", COMMAND_CHECK, OPTION_TEXT, FIELD(check.rival.url), "URL2",
+     .help = "Also probe this server, and report where the two part"},
+    {"against-model", COMMAND_CHECK, OPTION_TEXT, FIELD(check.rival.model), "NAME",
+     .help = "By default, the first that URL2 lists"},
+    {"against-api-key", COMMAND_CHECK, OPTION_TEXT, FIELD(check.rival.api_key), "KEY",
+     .help = "Sent to URL2 only"},
+    {"tolerance", COMMAND_CHECK, OPTION_REAL, FIELD(check.tolerance), "GAP", "0.5", 0, 100,
+     .help = "How far apart a token's log-probabilities may be, on average over its alternatives"},
+    {"selection-limit", COMMAND_CHECK, OPTION_SIZE, FIELD(check.selection_limit), "N", NULL, 1, 1 << 17,
+     .help = "Tokens that the model's attention selects; by default, what the server says, or else 2048"},
+    {"max-tokens", COMMAND_CHECK, OPTION_SIZE, FIELD(check.max_tokens), "N", "16K", 1, INT32_MAX,
+     .help = "Of each answer, with its reasoning"},
+    {"timeout", COMMAND_CHECK, OPTION_SIZE, FIELD(check.timeout_s), "SECONDS", "1800", 1, 1 << 20,
+     .help = "How long to wait for each answer"},
 
     {"device", ENGINE_COMMANDS, OPTION_CHOICE, FIELD(engine.device), "auto|cpu|cuda", "auto",
      .help = "auto takes the GPU, if there is one"},
