@@ -17,5 +17,7 @@ def server(glim):
 def client(server):
     openai = pytest.importorskip("openai")
     http = openai.DefaultHttpxClient(trust_env=False)
-    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0, http_client=http) as opened:
+    with openai.OpenAI(
+        base_url=f"{server.url}/v1", api_key="unused", max_retries=0, http_client=http
+    ) as opened:
         yield opened

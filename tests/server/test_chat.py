@@ -7,6 +7,7 @@ import pytest
 
 from support import TINY, shared_path
 from support.expected import text_cases
+from support.tools import text_parts
 
 CASES = text_cases("tiny-flash")
 FLASH = TINY / "tiny-flash"
@@ -51,7 +52,9 @@ def test_the_client_rebuilds_a_stream(client):
     request |= {"extra_body": {"tools": case["request"]["tools"]}, "stream_options": {"include_usage": True}}
     with client.chat.completions.stream(**request) as stream:
         reply = stream.get_final_completion()
-    assert [(c.message.role, c.message.content) for c in reply.choices] == [("assistant", answer_of(case))] * 2
+    assert [(c.message.role, c.message.content) for c in reply.choices] == [
+        ("assistant", answer_of(case))
+    ] * 2
     assert reply.usage.completion_tokens == 2 * len(case["output_ids"])
 
 
@@ -83,19 +86,16 @@ def test_characters_that_span_tokens_are_streamed_whole(server):
 def test_a_stream_cut_inside_a_character_equals_the_plain_reply(server):
     request, texts = CASES["split-characters"]["request"] | {"temperature": 0}, []
     for limit in range(7, 15):
-        texts.append(server.post(ROUTE, **request, max_tokens=limit)["choices"][0]["message"]["content"] or "")
+        texts.append(
+            server.post(ROUTE, **request, max_tokens=limit)["choices"][0]["message"]["content"] or ""
+        )
         events = server.stream(ROUTE, **request, max_tokens=limit)
         assert joined(events, "content") == texts[-1]
     assert any(text.endswith("\ufffd") for text in texts)
 
 
 def prompt_of(server, **request):
-    ids = server.post(ROUTE, **request, max_tokens=1, return_token_ids=True)["prompt_token_ids"]
-    return server.post("/v1/completions", prompt=ids, echo=True, max_tokens=0)["choices"][0]["text"]
-
-
-def text_parts(*texts):
-    return [{"type": "text", "text": text} for text in texts]
+    return server.post("/detokenize", tokens=server.post("/tokenize", **request)["tokens"])["prompt"]
 
 
 def call(name, arguments):

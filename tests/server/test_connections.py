@@ -27,7 +27,9 @@ def narrow(glim):
 
 def encode(request, version="1.1"):
     body = json.dumps(request)
-    head = f"POST {ROUTE} HTTP/{version}\r\nHost: test\r\nConnection: keep-alive\r\nContent-Length: {len(body)}"
+    head = (
+        f"POST {ROUTE} HTTP/{version}\r\nHost: test\r\nConnection: keep-alive\r\nContent-Length: {len(body)}"
+    )
     return f"{head}\r\n\r\n{body}".encode()
 
 

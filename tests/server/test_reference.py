@@ -44,7 +44,9 @@ def generate(server, case):
         reply = server.post("/v1/chat/completions", **request, logprobs=True, top_logprobs=20)
         choice = reply["choices"][0]
         prompt_ids, text = reply["prompt_token_ids"], in_wire_format(choice["message"])
-        rows = [{x["token"]: x["logprob"] for x in row["top_logprobs"]} for row in choice["logprobs"]["content"]]
+        rows = [
+            {x["token"]: x["logprob"] for x in row["top_logprobs"]} for row in choice["logprobs"]["content"]
+        ]
     else:
         choice = server.post("/v1/completions", **request, logprobs=20)["choices"][0]
         prompt_ids, text, rows = (
@@ -82,7 +84,11 @@ def check(glim, model, dtype):
         with ThreadPoolExecutor(len(work) if at_once else 1) as pool:
             errors = list(pool.map(lambda item: item[0](server, item[1]), work))
         worst_output, worst_prompt = (
-            max((error, case["name"]) for (step, case), error in zip(work, errors, strict=True) if step is kind)
+            max(
+                (error, case["name"])
+                for (step, case), error in zip(work, errors, strict=True)
+                if step is kind
+            )
             for kind in (generate, score)
         )
         state = server.http.get("/health").json()

@@ -7,18 +7,21 @@ from contextlib import contextmanager
 import pytest
 
 from support.expected import text_cases
+from support.tools import ANTHROPIC_TOOLS, CHAT_TOOLS, RESPONSES_TOOLS, text_parts, user
 
 CASES = text_cases("tiny-flash")
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
+MESSAGES, COUNT, RESPONSES = "/v1/messages", "/v1/messages/count_tokens", "/v1/responses"
 VALID = {
     TEXT: {"prompt": "2+2=", "max_tokens": 2},
-    CHAT: {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2},
+    CHAT: {"messages": user("Hi"), "max_tokens": 2, "tools": CHAT_TOOLS},
+    MESSAGES: {"messages": user("Hi"), "max_tokens": 2, "tools": ANTHROPIC_TOOLS},
+    RESPONSES: {"input": "Hi", "max_output_tokens": 2, "tools": RESPONSES_TOOLS},
+    COUNT: {"messages": user("Hi")},
+    "/tokenize": {"messages": user("Hi")},
+    "/detokenize": {"tokens": [1]},
 }
 MAX_DEPTH = 128
-
-
-def user(content):
-    return [{"role": "user", "content": content}]
 
 
 def calling(arguments):
@@ -26,26 +29,66 @@ def calling(arguments):
 
 
 # The field, its bad value, and what the message must say besides the field's name.
-BAD_ANYWHERE = [
+BAD_IN_ANY_DIALECT = [
     ("model", 5, "string"),
     ("temperature", -1, "-1"),
     ("temperature", "hot", "string"),
     ("top_p", 0, "above 0"),
     ("top_p", 1.5, "1.5"),
     ("top_k", -2, "-2"),
+    ("seed", 0.5, "integer"),
+    ("stream", "yes", "string"),
+    ("min_p", 1.5, "1.5"),
+    ("presence_penalty", 2.5, "2.5"),
+    ("frequency_penalty", -3, "-3"),
+    ("repetition_penalty", 0, "above 0"),
+    ("logit_bias", {"x": 5}, "token id"),
+    ("logit_bias", {"99999999999999999999": 5}, "token id"),
+    ("logit_bias", {"1": 101}, "101"),
+    ("min_tokens", -1, "-1"),
+    ("min_tokens", 3, ""),
+    ("cache_salt", "", "empty"),
+]
+BAD_IN_COMPLETIONS = [
     ("n", 0, "0"),
     ("n", 10**6, "4096"),
-    ("seed", 0.5, "integer"),
-    ("max_tokens", 0, "at least 1"),
+    ("max_tokens", 0, "1"),
     ("max_tokens", -1, "-1"),
     ("max_tokens", 2**40, str(2**40)),
     ("stop", [1], "string"),
+    ("stop", [""], "bytes"),
     ("stop_token_ids", [10**6], "position 0"),
-    ("stream", "yes", "string"),
     ("stream_options", {"include_usage": 1}, "include_usage"),
+    ("prompt_logprobs", 21, "20"),
+    ("prompt_logprobs", 1, "streamed"),
+    ("response_format", "json", "json_object"),
+    ("response_format", {"type": "json_schema", "json_schema": {"name": "x"}}, "schema"),
+    ("structured_outputs", {}, "regex"),
+    ("structured_outputs", {"regex": "a", "choice": ["a"]}, "only one"),
+    ("structured_outputs", {"regex": 5}, "string"),
+    ("structured_outputs", {"regex": "("}, ""),
+    ("structured_outputs", {"json": "{"}, ""),
+    ("structured_outputs", {"grammar": "root ::= x"}, "not supported"),
+    ("use_beam_search", True, "not supported"),
+]
+# The fault: a request brings a template, or one of its variables, and so runs code on the server.
+TEMPLATE_IN_A_REQUEST = [
+    ("chat_template", "{{ raise_exception('ran') }}", "not supported"),
+    (
+        "chat_template_kwargs",
+        {"chat_template": "{{ raise_exception('ran') }}"},
+        "chat_template cannot be set",
+    ),
+    ("chat_template_kwargs", {"messages": []}, "messages cannot be set"),
 ]
 BAD_FIELDS = [
-    *[(route, *bad) for route in VALID for bad in BAD_ANYWHERE],
+    *[(route, *bad) for route in [TEXT, CHAT, MESSAGES, RESPONSES] for bad in BAD_IN_ANY_DIALECT],
+    *[(route, *bad) for route in [TEXT, CHAT] for bad in BAD_IN_COMPLETIONS],
+    *[
+        (route, *bad)
+        for route in [CHAT, MESSAGES, COUNT, RESPONSES, "/tokenize"]
+        for bad in TEMPLATE_IN_A_REQUEST
+    ],
     (TEXT, "prompt", None, ""),
     (TEXT, "prompt", 7, "integer"),
     (TEXT, "prompt", [1, -1], "position 1"),
@@ -69,18 +112,54 @@ BAD_FIELDS = [
     (CHAT, "messages", calling("{"), "tool_calls[0]: arguments"),
     (CHAT, "messages", calling("[]"), "tool_calls[0]: arguments"),
     (CHAT, "tools", [{"type": "function", "function": {}}], "name"),
-    (CHAT, "tool_choice", "required", "no tools"),
+    (CHAT, "tool_choice", "always", "required"),
+    (CHAT, "tool_choice", {"type": "function", "function": {"name": "g"}}, "not among the tools"),
+    (CHAT, "parallel_tool_calls", 1, "boolean"),
     (CHAT, "top_logprobs", 2, "logprobs to be true"),
-    (CHAT, "chat_template", "{{ 1 }}", "not supported"),
-    (CHAT, "chat_template_kwargs", {"chat_template": "{{ 1 }}"}, "chat_template cannot be set"),
-    (CHAT, "chat_template_kwargs", {"messages": []}, "messages cannot be set"),
+    (CHAT, "reasoning_effort", "hihg", "high"),
+    (CHAT, "thinking_token_budget", -2, "-2"),
+    (CHAT, "include_reasoning", "no", "boolean"),
+    (MESSAGES, "max_tokens", None, ""),
+    (MESSAGES, "max_tokens", 0, "0"),
+    (MESSAGES, "messages", [], "empty"),
+    (MESSAGES, "messages", [{"role": "tool", "content": "x"}], "role"),
+    (MESSAGES, "messages", [{"role": "user"}], "content"),
+    (MESSAGES, "messages", user([{"type": "tool_result"}]), "content[0]: tool_use_id"),
+    (MESSAGES, "messages", user([{"type": "image", "source": {}}]), "images are not supported"),
+    (MESSAGES, "system", 5, "string"),
+    (MESSAGES, "stop_sequences", [""], "bytes"),
+    (MESSAGES, "tools", [{"type": "bash_20250124", "name": "bash"}], "bash_20250124"),
+    (MESSAGES, "tools", [{"name": "f", "input_schema": []}], "input_schema"),
+    (MESSAGES, "tool_choice", "auto", "object"),
+    (MESSAGES, "tool_choice", {"type": "tool", "name": "g"}, "not among the tools"),
+    (MESSAGES, "thinking", {"type": "deep"}, "adaptive"),
+    (MESSAGES, "thinking", {"type": "enabled", "budget_tokens": -1}, "budget_tokens"),
+    (MESSAGES, "output_config", {"effort": 3}, "effort"),
+    (MESSAGES, "output_config", {"format": {"type": "xml"}}, "json_schema"),
+    (RESPONSES, "input", None, ""),
+    (RESPONSES, "input", 5, "string"),
+    (RESPONSES, "input", [{"type": "item_reference", "id": "x"}], "item_reference"),
+    (RESPONSES, "input", [{"type": "function_call", "name": "f"}], "input[0]: call_id"),
+    (RESPONSES, "max_output_tokens", 0, "0"),
+    (RESPONSES, "previous_response_id", "resp_1", "not supported"),
+    (RESPONSES, "background", True, "not supported"),
+    (RESPONSES, "tools", [{"type": "namespace", "name": "n", "tools": [{"type": "custom"}]}], "custom"),
+    (RESPONSES, "reasoning", {"effort": "some"}, "effort"),
+    (RESPONSES, "text", {"format": {"type": "json_schema"}}, "schema"),
+    ("/detokenize", "tokens", [-1], "position 0"),
+    ("/detokenize", "tokens", None, ""),
 ]
 
 
 def error_of(reply, status=400):
-    assert reply.status_code == status, reply.text
-    error = json.loads(reply.content.decode())["error"]
-    assert (sorted(error), error["code"]) == (["code", "message", "param", "type"], status)
+    """Checks the shape that the route's dialect gives errors."""
+    assert reply.status_code == status, (reply.request.content[-300:], reply.text)
+    body = json.loads(reply.content.decode())
+    error = body["error"]
+    if reply.url.path.startswith(MESSAGES):
+        assert (body["type"], sorted(error), error["type"][-6:]) == ("error", ["message", "type"], "_error")
+    else:
+        assert (sorted(error), error["code"]) == (["code", "message", "param", "type"], status)
     return error
 
 
@@ -98,7 +177,7 @@ def test_bad_fields_are_named(server):
     with beside_a_good_request(server):
         for route, field, value, words in BAD_FIELDS:
             error = error_of(server.http.post(route, json={"stream": True} | VALID[route] | {field: value}))
-            assert error["param"] == field, error
+            assert error.get("param", field) == field, error
             assert field in error["message"], error
             assert words in error["message"], error
 
@@ -109,7 +188,10 @@ def test_bad_fields_are_named(server):
         ({"prompt": ""}, "empty"),
         ({"prompt": []}, "empty"),
         ({"prompt": [[1], []]}, "prompt[1]: the prompt is empty"),
-        ({"stop": [""]}, "stop string"),
+        (
+            {"response_format": {"type": "json_object"}, "structured_outputs": {"regex": "a"}},
+            "cannot be combined",
+        ),
         ({"prompt": [1] * 32767}, "This model's maximum context length is 32768 tokens"),
         ({"prompt": ["a", "b"], "n": 4096}, "limit of 4096"),
         ({"prompt": [1] * 30000, "n": 4096}, "limit of 8388608"),
@@ -198,9 +280,26 @@ def test_mutated_requests_are_answered_or_refused(server):
         "chat_template_kwargs": {"clear_thinking": True},
     }
     seeds = [(TEXT, common | {"prompt": [[1, 2], [3]], "echo": True, "logprobs": 2}), (CHAT, common | chat)]
+    use = {"type": "tool_use", "id": "a", "name": "add", "input": {"a": 1}}
+    said = {"role": "assistant", "content": [{"type": "thinking", "thinking": "Hm."}, use]}
+    heard = user([{"type": "tool_result", "tool_use_id": "a", "content": text_parts("2")}])
+    messages = {"system": text_parts("Hi"), "messages": [said, *heard], "tool_choice": {"type": "auto"}}
+    items = [
+        {"type": "reasoning", "content": text_parts("Hm.")},
+        {"type": "function_call", "call_id": "a", "namespace": "n", "name": "add", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "a", "output": "2"},
+    ]
+    namespace = {"type": "namespace", "name": "n", "tools": RESPONSES_TOOLS[3:]}
+    seeds += [
+        (
+            MESSAGES,
+            messages | {"max_tokens": 1, "tools": ANTHROPIC_TOOLS[3:], "thinking": {"type": "adaptive"}},
+        ),
+        (RESPONSES, {"input": items, "tools": [namespace], "max_output_tokens": 1, "tool_choice": "auto"}),
+    ]
     rng, statuses = random.Random(0), []
     with beside_a_good_request(server):
-        for route, request in seeds * 75:
+        for route, request in seeds * 50:
             for body in [
                 json.dumps(with_one_value_replaced(request, rng)).encode(),
                 with_bytes_replaced(json.dumps(request).encode(), rng),

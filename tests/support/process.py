@@ -57,7 +57,9 @@ class Server:
     def wait_for_log(self, pattern: str, start: int = 0, timeout: float = TIMEOUT_S) -> re.Match[str]:
         """The first match in log[start:], once there is one."""
         with self._log_changed:
-            self._log_changed.wait_for(lambda: self._log_ended or re.search(pattern, self.log[start:]), timeout)
+            self._log_changed.wait_for(
+                lambda: self._log_ended or re.search(pattern, self.log[start:]), timeout
+            )
             match = re.search(pattern, self.log[start:])
         assert match, f"glim never logged {pattern!r}:\n{self.log[-5000:]}"
         return match
@@ -77,6 +79,17 @@ class Server:
         assert all(event.startswith(b"data: ") for event in events)
         return [json.loads(event.removeprefix(b"data: ").decode()) for event in events]
 
+    def named_events(self, route: str, **body: Any) -> list[Any]:
+        """As stream(), for the dialects that name each event after its type."""
+        reply = self.http.post(route, json=body | {"stream": True})
+        assert reply.status_code == 200, reply.text
+        events = []
+        for text in reply.content.removesuffix(b"\n\n").split(b"\n\n"):
+            name, data = text.decode().split("\n")
+            events.append(json.loads(data.removeprefix("data: ")))
+            assert name == f"event: {events[-1]['type']}"
+        return events
+
     def stop(self, how: signal.Signals = signal.SIGTERM) -> int:
         """Ends the process, unless it has ended, and returns its exit status."""
         self.process.send_signal(how)
@@ -94,7 +107,9 @@ class Glim:
     command: Sequence[str]
     device: str
 
-    def run(self, *args: object, stdin: str = "", timeout: float = TIMEOUT_S) -> subprocess.CompletedProcess[str]:
+    def run(
+        self, *args: object, stdin: str = "", timeout: float = TIMEOUT_S
+    ) -> subprocess.CompletedProcess[str]:
         """Runs `glim ARGS` to its end, which may be a refusal but not a crash or a sanitizer's report."""
         result = subprocess.run(
             [*self.command, *map(str, args)],

@@ -1,0 +1,83 @@
+"""What serving costs the host, in CPU time, which a busy machine does not inflate. Run with -s for the figures."""
+
+import json
+import selectors
+import socket
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from support import TINY
+from support.tools import CHAT_TOOLS, user
+
+N_CLIENTS, N_TOKENS = 256, 48
+
+
+@pytest.fixture(scope="module")
+def wide(glim):
+    if b"__asan_init" in Path(glim.command[-1]).read_bytes():
+        pytest.skip("times mean nothing under sanitizers")
+    with glim.serve(TINY / "tiny-dsa", "--max-num-seqs", N_CLIENTS, "--max-model-len", 256) as running:
+        yield running
+
+
+def cpu_seconds(server):
+    """Of the HTTP thread, which is the process's first, and of all threads together."""
+    tasks = Path(f"/proc/{server.process.pid}/task")
+    times = {
+        int(task.name): int((task / "schedstat").read_text().split()[0]) / 1e9 for task in tasks.iterdir()
+    }
+    return times[server.process.pid], sum(times.values())
+
+
+def test_the_http_thread_keeps_up_with_256_streams(wide):
+    request = {"messages": user("Count to 99"), "temperature": 0, "max_tokens": N_TOKENS, "stream": True}
+    body = json.dumps(request)
+    head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: test\r\nContent-Length: {len(body)}\r\n\r\n"
+    received = {}
+    with ExitStack() as stack:
+        waiting = stack.enter_context(selectors.DefaultSelector())
+        before, _ = cpu_seconds(wide)
+        for _ in range(N_CLIENTS):
+            connection = stack.enter_context(socket.create_connection(("127.0.0.1", wide.port)))
+            connection.sendall((head + body).encode())
+            waiting.register(connection, selectors.EVENT_READ)
+            received[connection] = b""
+        while waiting.get_map():
+            ready = waiting.select(120)
+            assert ready
+            for key, _ in ready:
+                data = key.fileobj.recv(1 << 16)
+                assert data
+                received[key.fileobj] += data
+                if received[key.fileobj].endswith(b"\r\n0\r\n\r\n"):
+                    waiting.unregister(key.fileobj)
+        after, _ = cpu_seconds(wide)
+    assert all(b'"finish_reason":"length"' in text for text in received.values())
+    n_chunks = sum(text.count(b"data: {") for text in received.values())
+    microseconds = (after - before) * 1e6 / (N_CLIENTS * N_TOKENS)
+    print(
+        f"\n{microseconds:.1f} us a token, connections included; {n_chunks} chunks of {N_CLIENTS * N_TOKENS} tokens"
+    )
+    assert microseconds < 20
+
+
+def test_a_megabyte_of_conversation_is_rendered_quickly_and_off_the_http_thread(wide):
+    page = (TINY / "recipe" / "corpus.py").read_text()
+    messages = user("Read the files.")
+    while len(json.dumps(messages)) < 1 << 20:
+        call = {"id": str(len(messages)), "function": {"name": "save_note", "arguments": '{"body": "next"}'}}
+        messages.append({"role": "assistant", "reasoning": page[:400], "tool_calls": [call]})
+        messages.append({"role": "tool", "tool_call_id": call["id"], "content": page[len(messages) :][:4000]})
+    runs = []
+    for _ in range(3):
+        before = cpu_seconds(wide)
+        count = wide.post("/tokenize", messages=messages, tools=CHAT_TOOLS)["count"]
+        runs.append([(end - start) * 1e3 for start, end in zip(before, cpu_seconds(wide), strict=True)])
+    on_http_thread, in_all = min(runs, key=lambda run: run[1])
+    print(
+        f"\n{count} tokens from {len(messages)} messages: {in_all:.0f} ms, {on_http_thread:.1f} on the HTTP thread"
+    )
+    assert in_all < 200
+    assert on_http_thread < in_all / 5
