@@ -6,8 +6,10 @@
 #include <event2/http_struct.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
 
-enum { MAX_UNREAD_BYTES = 256 << 10, MAX_PIPELINED_BYTES = 64 << 10 };
+enum { MAX_UNREAD_BYTES = 256 << 10, MAX_PIPELINED_BYTES = 64 << 10, MAX_DIRECT_BYTES = 4 << 10 };
 
 static const struct timeval timeout = {.tv_sec = CLIENT_TIMEOUT_SECONDS};
 
@@ -112,11 +114,33 @@ static void on_caught_up(struct evhttp_connection *connection, void *argument)
     c->on_change(c->user);
 }
 
+/* Through evhttp, a chunk costs two changes to the poll set besides its write. A small one with nothing
+ * ahead of it goes straight to the socket instead. Returns false, having done nothing, for any other. */
+static bool send_directly(client *c, span events)
+{
+    struct bufferevent *socket = socket_of(c);
+    if (!c->request->chunked || events.length > MAX_DIRECT_BYTES ||
+        evbuffer_get_length(bufferevent_get_output(socket)) > 0)
+        return false;
+    char chunk[MAX_DIRECT_BYTES + 16];
+    size_t length = (size_t)snprintf(chunk, sizeof chunk, "%zx\r\n", events.length);
+    memcpy(chunk + length, events.data, events.length);
+    length += events.length;
+    chunk[length++] = '\r';
+    chunk[length++] = '\n';
+    ssize_t result = send(bufferevent_getfd(socket), chunk, length, MSG_NOSIGNAL);
+    size_t n_sent = result > 0 ? (size_t)result : 0;
+    /* evhttp waits for room, or meets the same error. */
+    if (n_sent < length)
+        bufferevent_write(socket, chunk + n_sent, length - n_sent);
+    return true;
+}
+
 void client_stream(client *c, span events)
 {
     if (!c->is_streaming)
         begin_stream(c);
-    if (events.length == 0)
+    if (events.length == 0 || send_directly(c, events))
         return;
     /* Counts the chunk's framing generously, since a missed call would leave the stream stuck. */
     size_t n_unread = evbuffer_get_length(bufferevent_get_output(socket_of(c))) + events.length;

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.filterwarnings(
 )  # the client's view of this route
 
 CASES = text_cases("tiny-flash")
+ROUTE = "/v1/completions"
 FRANCE, CHINA, COUNT = CASES["france"], CASES["china"], CASES["count"]
 STORY = "[gMASK]<sop><|system|>Reasoning Effort: Max<|user|>Tell me a story.<|assistant|><think>"
 
@@ -187,9 +188,7 @@ def test_neutral_null_and_unknown_fields_are_accepted(complete):
 
 def test_prompt_logprobs(server):
     case = CASES["chat-sum"]
-    choice = server.post(ROUTE, prompt=case["prompt_ids"], max_tokens=1, prompt_logprobs=2, logprobs=1)[
-        "choices"
-    ][0]
+    (choice,) = server.post(ROUTE, prompt=case["prompt_ids"], max_tokens=1, prompt_logprobs=2, logprobs=1)["choices"]
     in_chat = server.post("/v1/chat/completions", **case["request"], max_tokens=1, prompt_logprobs=0)
     assert len(choice["logprobs"]["tokens"]) == 1
     for (first, *rows), ranks in [(choice["prompt_logprobs"], {1, 2}), (in_chat["prompt_logprobs"], set())]:

@@ -26,10 +26,10 @@ def ask(client):
     def call(**request):
         request |= {"model": "tiny", "temperature": 0, "store": False}
         with client.responses.stream(**request) as stream:
-            n_rebuilt = len(list(stream))
+            rebuilt = list(stream)[-1].response
         events = list(client.responses.create(**request, stream=True))
         assert [event.sequence_number for event in events] == list(range(len(events)))
-        assert n_rebuilt > 0
+        assert rebuilt.output_text == events[-1].response.output_text
         for event in events:
             type(event).model_validate(event.to_dict())
         streamed = events[-1].response

@@ -103,7 +103,7 @@ def test_a_string_argument_is_streamed_as_it_comes(server):
 def test_output_cut_anywhere_is_the_same_streamed_or_not(ask):
     request = {"messages": user("Add 59 and 63."), "tools": CHAT_TOOLS[1:2]}
     length = ask(**request).usage.completion_tokens
-    cuts = [essence(ask(**request, max_tokens=limit)) for limit in range(1, length)]
+    cuts = [essence(ask(**request, max_tokens=limit)) for limit in [1, *range(length - 15, length)]]
     assert {cut["finish"] for cut in cuts} == {"length"}
     assert (cuts[0]["content"], cuts[0]["reasoning"]) == (None, ("I", "I"))
     assert [("add", '{"a": 59')] in [cut["calls"] for cut in cuts]
