@@ -101,8 +101,11 @@ bool read_effort(turn *t, fields f, const char *key, const json_object *holder, 
             return true;
         }
     }
-    return !effort ||
-           fail(blame(f, key), "%s must be none, minimal, low, medium, high, xhigh or max", effort_key);
+    if (!effort)
+        return true;
+    error *err = blame(f, key);
+    fail(err, "%s must be none, minimal, low, medium, high, xhigh or max", effort_key);
+    return holder != f.body && error_prefix(err, "%s", key);
 }
 
 /* ---- From a turn to a job ---- */

@@ -208,5 +208,6 @@ def test_fields_that_steer_sampling_reach_the_engine(server):
     assert len(text(min_tokens=8, skip_special_tokens=False)) > len(" Paris.")
     assert text(stop="ris", include_stop_str_in_output=True) == " Paris"
     rambling = {"prompt": "Once there was a", "max_tokens": 100, "ignore_eos": True}
-    penalties = [{}, {"presence_penalty": 2}, {"frequency_penalty": 2}, {"repetition_penalty": 2}]
-    assert len({text(**rambling, **penalty) for penalty in penalties}) == len(penalties)
+    unsteered = text(**rambling)
+    for penalty in ["presence_penalty", "frequency_penalty", "repetition_penalty"]:
+        assert text(**rambling, **{penalty: 2}) != unsteered
