@@ -13,7 +13,7 @@ set(flags -std=c++17 -O1 -w -fPIC -ffunction-sections -DNDEBUG -DXGRAMMAR_ENABLE
 # XGrammar cannot be interrupted, so its operators new and delete become the shim's, which keep a budget.
 set(renames --redefine-sym _Znwm=xgrammar_allocate --redefine-sym _ZdlPvm=xgrammar_deallocate)
 
-# Three edits of the schema converter, each of which keeps it from allowing text that is not JSON.
+# Edits of the schema converter. The first three keep it from allowing text that is not JSON.
 # Strings of bounded length could hold raw control characters.
 set(old_1 [[AddCharacterClass({{'"', '"'}, ]])
 set(new_1 [[AddCharacterClass({{0, 0x1f}, {'"', '"'}, ]])
@@ -24,6 +24,9 @@ set(new_2 [[character >= 0x20]])
 set(old_3 [[return AddSubGrammar(Grammar::FromEBNF(RegexToEBNF(regex)))]])
 set(new_3 "if (json_string) XGRAMMAR_LOG(WARNING) << \"the pattern \" << regex << \" is too large, \
 or needs a character that JSON escapes\"; ${old_3}")
+# Patterns of raw strings get that other engine too, whose masks take far less time.
+set(old_4 [[*spec.pattern, false, /*force_cfg_expansion=*/true]])
+set(new_4 [[*spec.pattern, false, false]])
 
 function(fetch_source work)
   if(NOT ARCHIVE)
@@ -49,7 +52,7 @@ endfunction()
 # units of about equal cost. Two of the converters define the same private name, and must stay apart.
 function(compile_library source)
   file(READ ${source}/cpp/json_schema_converter.cc converter)
-  foreach(edit 1 2 3)
+  foreach(edit 1 2 3 4)
     string(REPLACE "${old_${edit}}" "${new_${edit}}" converter "${converter}")
   endforeach()
   file(WRITE ${source}/cpp/json_schema_converter.cc "${converter}")
@@ -79,7 +82,7 @@ else()
 endif()
 execute_process(COMMAND ${CXX} -dumpfullversion -dumpversion OUTPUT_VARIABLE compiler COMMAND_ERROR_IS_FATAL ANY)
 cmake_host_system_information(RESULT machine QUERY OS_PLATFORM)
-string(SHA256 recipe "${sha256} ${flags} ${renames} ${new_1} ${new_2} ${new_3} ${compiler} ${machine}")
+string(SHA256 recipe "${sha256} ${flags} ${renames} ${new_1} ${new_2} ${new_3} ${new_4} ${compiler} ${machine}")
 string(SUBSTRING ${recipe} 0 12 recipe)
 set(kept ${cache}/xgrammar-${version}-${recipe})
 

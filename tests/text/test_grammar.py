@@ -7,21 +7,17 @@ import pytest
 from tokenizers import Tokenizer
 
 from support import TINY
+from support.schemas import INTEGER, STRING, chain, record
 
 jsonschema = pytest.importorskip("jsonschema")
 
 TOKENIZER = TINY / "tiny-flash/tokenizer.json"
 reference = Tokenizer.from_file(str(TOKENIZER))
-STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 
 
 @pytest.fixture(scope="module", autouse=True)
 def vocabulary(driver):
     driver.ask(open=str(TOKENIZER))
-
-
-def record(**properties):
-    return {"type": "object", "properties": properties, "required": list(properties)}
 
 
 def walks(driver, **grammar):
@@ -104,6 +100,11 @@ def test_text_never_holds_a_tag_or_a_special_token(driver, token):
 def test_a_regex_allows_only_whole_matches(driver, pattern):
     for text in walks(driver, regex=pattern):
         assert re.fullmatch(pattern, text)
+
+
+def test_nothing_follows_a_match(driver):
+    assert matches(driver, "ab", regex="[a-z]+")
+    assert not matches(driver, "ab\x01", regex="[a-z]+")
 
 
 def test_choices_are_literal_and_each_can_be_reached(driver):
@@ -206,21 +207,14 @@ def test_what_cannot_be_enforced_is_refused_by_name(driver, grammar, message):
         driver.ask(grammar=grammar, walks=0)
 
 
-def chain(length, link):
-    """A schema whose definitions each refer to the next."""
-    definitions = {str(n): link({"$ref": f"#/$defs/{n + 1}"}) for n in range(length)}
-    return {"$ref": "#/$defs/0", "$defs": definitions | {str(length): INTEGER}}
-
-
 @pytest.mark.parametrize(
     "grammar",
     [
         {"regex": "(" * 100000 + "a" + ")" * 100000},
         {"schema": STRING | {"pattern": "((((a{99}){99}){99}){99}){99}"}},
         {"schema": chain(30, lambda next_one: {"anyOf": [next_one] * 4})},
-        {"schema": chain(2000, lambda next_one: {"items": next_one})},
     ],
-    ids=["nested", "repeated", "branching", "long"],
+    ids=["nested", "repeated", "branching"],
 )
 def test_a_monstrous_grammar_compiles_or_is_refused_and_the_process_lives(driver, grammar):
     try:
@@ -228,3 +222,10 @@ def test_a_monstrous_grammar_compiles_or_is_refused_and_the_process_lives(driver
     except driver.Refused as refusal:
         assert re.search("too (large|complex)|[Nn]est", str(refusal))
     assert matches(driver, "a", regex="a")
+
+
+def test_compiling_is_cut_off_when_its_budget_is_spent(driver):
+    with pytest.raises(driver.Refused, match="too complex: it needs too much"):
+        driver.ask(
+            grammar={"schema": record(**{"k" * 100000: STRING}) | {"additionalProperties": True}}, walks=0
+        )

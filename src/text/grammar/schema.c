@@ -6,7 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_VISITS = 1 << 20, MAX_HOPS = 32 };
+/* Bounds on the work of reading a schema, which references can multiply. */
+enum { MAX_VISITS = 1 << 20, MAX_HOPS = 32, MAX_REFERENCE_BYTES = 1024, MAX_REQUIRED = 1 << 14 };
 
 /* ---- Keywords ---- */
 
@@ -120,7 +121,7 @@ static const json_object *target_of(const schema_reader *r, const json_object *s
 {
     span reference = json_span(json_field(schema, "$ref"));
     json_object *target = NULL;
-    if (reference.length == 0 || reference.data[0] != '#' ||
+    if (reference.length > MAX_REFERENCE_BYTES || reference.data[0] != '#' ||
         json_pointer_get((json_object *)r->root, reference.data + 1, &target) != 0)
         return NULL;
     return target;
@@ -165,7 +166,7 @@ static value_types declared_types(const json_object *schema)
 {
     const json_object *type = json_field(schema, "type");
     value_types types = type ? 0 : ANY_TYPE;
-    for (size_t i = 0; i < COUNT_OF(type_names); i++)
+    for (size_t i = 0; i < COUNT_OF(type_names) && length_of(type) <= COUNT_OF(type_names); i++)
         if (json_is_text(type, type_names[i].name) || is_listed(type, span_of(type_names[i].name)))
             types |= type_names[i].types;
     return types;
@@ -260,8 +261,8 @@ static bool check_object(const json_object *schema, error *err)
     const json_object *properties = json_field(schema, "properties"),
                       *required = json_field(schema, "required");
     const json_object *patterns = json_field(schema, "patternProperties");
-    if (required && !json_object_is_type(required, json_type_array))
-        return fail(err, "`required` must be an array");
+    if ((required && !json_object_is_type(required, json_type_array)) || length_of(required) > MAX_REQUIRED)
+        return fail(err, "`required` must be an array of at most %d names", MAX_REQUIRED);
     for (size_t i = 0; i < length_of(required); i++) {
         const json_object *name = json_object_array_get_idx(required, i);
         if (!json_object_is_type(name, json_type_string))

@@ -75,13 +75,20 @@ bool source_of_schema(buffer *out, const json_object *schema, error *err)
     return ok;
 }
 
+/* Regex() makes an automaton, whose masks cost far less than those of the format "regex". The lookahead is
+ * only a hint: without one, every token that runs past a match is tried again for each mask. */
 void source_of_regex(buffer *out, span pattern)
 {
+    buffer rule = {0};
+    buffer_append_text(&rule, "root ::= text\ntext ::= Regex(");
+    json_write_string(&rule, pattern);
+    buffer_append_text(&rule, ") (= \"\\u0001\")");
     open_source(out);
-    buffer_append_text(out, "{\"type\":\"regex\",\"pattern\":");
-    json_write_string(out, pattern);
+    buffer_append_text(out, "{\"type\":\"grammar\",\"grammar\":");
+    json_write_string(out, buffer_span(&rule));
     buffer_append_text(out, "},");
     close_source(out);
+    buffer_free(&rule);
 }
 
 bool source_of_choices(buffer *out, const json_object *choices, error *err)

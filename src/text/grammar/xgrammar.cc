@@ -5,9 +5,7 @@
 #include <ctime>
 #include <optional>
 #include <pthread.h>
-#include <sys/resource.h>
 #include <system_error>
-#include <unistd.h>
 #include <xgrammar/compiler.h>
 #include <xgrammar/matcher.h>
 
@@ -21,7 +19,7 @@ struct budget {
     int64_t bytes;
 };
 
-constexpr budget TO_COMPILE = {10, int64_t{1} << 30};
+constexpr budget TO_COMPILE = {10, int64_t{1} << 29};
 constexpr budget TO_MATCH = {0.25, int64_t{1} << 28}; /* a step waits for it */
 
 /* Not a std::exception, which XGrammar would catch. */
@@ -81,15 +79,12 @@ bool guard(budget allowed, error *err, Body body)
     return ok;
 }
 
-/* XGrammar recurses as deep as its input nests, so it gets a stack to match. The low priority leaves the
- * processor to the threads that streams wait for. */
+/* XGrammar recurses as deep as its input nests, so it gets a stack to match. */
 template <typename Body>
 void run_on_own_thread(Body body, error *err)
 {
     constexpr size_t STACK_BYTES = size_t{1} << 29;
-    constexpr int NICENESS = 5;
     auto run = [](void *untyped) -> void * {
-        setpriority(PRIO_PROCESS, gettid(), getpriority(PRIO_PROCESS, gettid()) + NICENESS);
         (*static_cast<Body *>(untyped))();
         return nullptr;
     };
