@@ -34,6 +34,8 @@ static double vector_bytes(const model_config *config, const layer_config *kind,
     if (kind->mixer == MIXER_KDA) {
         n_bf16 += 3 * kda->n_heads * kda->head_dim * kda->n_taps + kda->head_dim;
         n_f32 += kda->n_heads * kda->head_dim + kda->n_heads;
+    } else if (kind->mixer == MIXER_GQA) {
+        n_bf16 += config->gqa.has_norms * 2 * config->gqa.head_dim;
     } else {
         n_bf16 += config->mla.q_rank + config->mla.kv_rank + kind->has_indexer * 2 * config->indexer.head_dim;
     }
@@ -56,6 +58,7 @@ static floor_work count_layers(const model_config *config, const model_weights *
             mla->q_a, mla->q_b, mla->kv_a, mla->out,
             as_stored(config, mla, mla->k_up), as_stored(config, mla, mla->v_up),
             indexer->query, indexer->key, indexer->head_weights, indexer->pool_gate,
+            layer->gqa.q, layer->gqa.k, layer->gqa.v, layer->gqa.out,
             layer->mlp.gate, layer->mlp.up, layer->mlp.down, layer->moe.router,
         };
         /* clang-format on */
@@ -71,19 +74,21 @@ static floor_work count_layers(const model_config *config, const model_weights *
 
 static int32_t selected_rows(const indexer_config *indexer, int32_t n_tokens)
 {
-    int32_t n_open = n_tokens % indexer->pool;
+    int32_t n_open = n_tokens % MAX(indexer->pool, 1);
     return MIN(n_tokens - n_open, indexer->top_k) + n_open;
 }
 
 static double state_bytes(const model_config *config, dtype activations, int32_t n_tokens)
 {
     state_layout *layout = model_state_layout(config, activations);
-    int64_t n_keys = n_tokens / config->indexer.pool, n_latents = selected_rows(&config->indexer, n_tokens);
-    int64_t n_bytes = 0;
+    int64_t n_keys = n_tokens / MAX(config->indexer.pool, 1);
+    int64_t n_latents = selected_rows(&config->indexer, n_tokens), n_bytes = 0;
     for (int32_t i = 0; i < layout->n_layers; i++) {
         const state_component *state = layout->components[i];
         n_bytes += 2 * (state[STATE_KDA_MATRICES].bytes + state[STATE_KDA_HISTORY].bytes);
-        n_bytes += n_keys * state[STATE_INDEX_KEYS].row_bytes + n_latents * state[STATE_LATENTS].row_bytes;
+        n_bytes += n_keys * state[STATE_INDEX_KEYS].bytes / state[STATE_INDEX_KEYS].n_rows;
+        n_bytes += n_latents * state[STATE_LATENTS].row_bytes +
+                   (int64_t)n_tokens * state[STATE_KEYS_VALUES].row_bytes;
     }
     free(layout);
     return (double)n_bytes;
@@ -103,9 +108,12 @@ static double attention_flops(const model_config *config, int32_t n_tokens)
     double n_pairs = 0, flops = 0;
     for (int32_t length = 1; length <= n_tokens; length++)
         n_pairs += selected_rows(&config->indexer, length);
-    for (int32_t i = 0; i < config->n_layers; i++)
+    for (int32_t i = 0; i < config->n_layers; i++) {
         if (config->layers[i].mixer == MIXER_MLA)
             flops += 2 * n_pairs * mla->n_heads * (2 * mla->kv_rank + mla->rope_dim);
+        else if (config->layers[i].mixer == MIXER_GQA)
+            flops += 2.0 * n_tokens * (n_tokens + 1) * config->gqa.n_heads * config->gqa.head_dim;
+    }
     return flops;
 }
 

@@ -39,6 +39,9 @@ static bool read_config(model_config *config, const glim_options *options, error
         return fail(err, "max_model_len is %d, but the model has only %d positions", options->max_model_len,
                     config->max_positions);
     config->has_fp8_cache = options->cache_dtype == GLIM_CACHE_FP8;
+    if (config->has_fp8_cache && config_is_dense(config))
+        return fail(err, "kv_cache_dtype is fp8, but %s has no FP8 cache",
+                    architecture_name(config->architecture));
     return true;
 }
 

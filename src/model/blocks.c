@@ -128,7 +128,7 @@ void run_kda(const forward_pass *pass, int32_t layer, const kda_weights *w)
 
 static rope_view rope_of(const forward_pass *pass, bool interleaved)
 {
-    return (rope_view){pass->rope_frequencies, pass->config->mla.rope_dim, interleaved};
+    return (rope_view){pass->rope_frequencies, pass->config->rope.width, interleaved};
 }
 
 static void rotate_heads(const forward_pass *pass, rotate_args heads, bool interleaved)
@@ -273,6 +273,49 @@ void run_sparse_mla(const forward_pass *pass, int32_t layer, const mla_weights *
         select_positions(pass, layer);
     attend_absorbed(pass, layer, w);
     project(pass, dense(w->out, pass->buffers->mla.heads_out, pass->buffers->output));
+}
+
+/* ---- Grouped-query attention ---- */
+
+static void project_gqa_inputs(const forward_pass *pass, const gqa_weights *w)
+{
+    const gqa_buffers *b = &pass->buffers->gqa;
+    const void *x = pass->buffers->x;
+    projection keys = dense(w->k, x, b->kv), values = dense(w->v, x, from_column(pass, b->kv, w->k.n_out));
+    keys.out_stride = values.out_stride = 2 * w->k.n_out;
+    op_linear(pass->ops, &(linear_args){pass->batch.n_rows, 3, {dense(w->q, x, b->queries), keys, values}});
+}
+
+void run_gqa(const forward_pass *pass, int32_t layer, const gqa_weights *w)
+{
+    const gqa_config *c = &pass->config->gqa;
+    const gqa_buffers *b = &pass->buffers->gqa;
+    store_kv_args heads = {
+        .batch = pass->batch,
+        .queries = b->queries,
+        .kv = b->kv,
+        .q_norm = w->q_norm,
+        .k_norm = w->k_norm,
+        .cache = state_paged_view(&pass->state, layer, STATE_KEYS_VALUES),
+        .rope = rope_of(pass, false),
+        .n_heads = c->n_heads,
+        .n_kv_heads = c->n_kv_heads,
+        .norm_eps = pass->config->norm_eps,
+    };
+    gqa_args attention = {
+        .batch = pass->batch,
+        .queries = b->queries,
+        .out = b->heads_out,
+        .cache = heads.cache,
+        .n_heads = c->n_heads,
+        .n_kv_heads = c->n_kv_heads,
+        .head_dim = c->head_dim,
+        .scale = 1.0F / sqrtf((float)c->head_dim),
+    };
+    project_gqa_inputs(pass, w);
+    op_store_kv(pass->ops, &heads);
+    op_gqa(pass->ops, &attention);
+    project(pass, dense(w->out, b->heads_out, pass->buffers->output));
 }
 
 /* ---- Feed-forward ---- */

@@ -21,6 +21,8 @@ void run_kda(const forward_pass *pass, int32_t layer, const kda_weights *w);
 void run_sparse_mla(const forward_pass *pass, int32_t layer, const mla_weights *w,
                     const indexer_weights *indexer);
 
+void run_gqa(const forward_pass *pass, int32_t layer, const gqa_weights *w);
+
 void run_mlp(const forward_pass *pass, const mlp_weights *w);
 void run_experts(const forward_pass *pass, const moe_weights *w, const mlp_weights *shared);
 

@@ -27,6 +27,8 @@ static const struct {
 } architectures[] = {
     [ARCHITECTURE_FLASH] = {"Glm5NextForConditionalGeneration", "glm5_next"},
     [ARCHITECTURE_DSA] = {"GlmMoeDsaForCausalLM", "glm_moe_dsa"},
+    [ARCHITECTURE_QWEN3] = {"Qwen3ForCausalLM", "qwen3"},
+    [ARCHITECTURE_LLAMA] = {"LlamaForCausalLM", "llama"},
 };
 
 const char *architecture_name(architecture which)
@@ -34,8 +36,30 @@ const char *architecture_name(architecture which)
     return architectures[which].name;
 }
 
+/* A key head count or head width of 0 follows from the other sizes. */
+static model_config default_dense_config(architecture which)
+{
+    bool is_qwen = which == ARCHITECTURE_QWEN3;
+    return (model_config){
+        .architecture = which,
+        .vocab_size = is_qwen ? 151936 : 32000,
+        .hidden_size = 4096,
+        .max_positions = is_qwen ? 32768 : 2048,
+        .dense_width = is_qwen ? 22016 : 11008,
+        .norm_eps = 1e-6F,
+        .swiglu_limit = INFINITY,
+        .residual = {.n_streams = 1},
+        .gqa = is_qwen ? (gqa_config){32, 32, 128, .has_norms = true} : (gqa_config){.n_heads = 32},
+        .rope = {.theta = 10000},
+        .generation = {.temperature = 1, .top_p = 1},
+        .n_layers = 32,
+    };
+}
+
 static model_config default_config(architecture which)
 {
+    if (which != ARCHITECTURE_FLASH && which != ARCHITECTURE_DSA)
+        return default_dense_config(which);
     model_config c = {
         .architecture = which,
         .vocab_size = 154880,
@@ -66,7 +90,7 @@ static model_config default_config(architecture which)
         c.mla.q_rank = 2048;
         c.mla.nope_dim = 192;
         c.mla.rope_dim = 64;
-        c.mla.rope_theta = 10000;
+        c.rope.theta = 10000;
         c.mla.rope_interleaved = c.indexer.rope_interleaved = true;
         c.moe.n_experts = 256;
     }
@@ -123,8 +147,12 @@ static bool read_architecture(const json_object *root, architecture *out, error 
             return true;
         }
     }
-    return fail(err, "unknown architecture \"%.200s\"; glim runs %s and %s", json_span(name).data,
-                architecture_name(ARCHITECTURE_FLASH), architecture_name(ARCHITECTURE_DSA));
+    buffer known = {0};
+    for (size_t i = 0; i < COUNT_OF(architectures); i++)
+        buffer_printf(&known, "%s%s", i > 0 ? ", " : "", architectures[i].name);
+    fail(err, "unknown architecture \"%.200s\"; glim runs %s", json_span(name).data, known.data);
+    buffer_free(&known);
+    return false;
 }
 
 static bool read_quantization(model_config *c, const json_object *object, error *err)
@@ -150,7 +178,8 @@ static bool read_trunk(model_config *c, const json_object *text, error *err)
            get_size(text, "num_hidden_layers", MAX_LAYERS, &c->n_layers, err) &&
            json_get_int32(text, "num_nextn_predict_layers", 0, MAX_SMALL, &c->n_mtp_layers, err) &&
            get_float(text, "rms_norm_eps", FLT_MIN, 1, &c->norm_eps, err) &&
-           only(text, "hidden_act", "\"silu\"", err) && only(text, "mlp_bias", "false", err);
+           only(text, "hidden_act", "\"silu\"", err) && only(text, "mlp_bias", "false", err) &&
+           only(text, "attention_bias", "false", err);
 }
 
 static bool read_attention(model_config *c, const json_object *text, error *err)
@@ -164,8 +193,7 @@ static bool read_attention(model_config *c, const json_object *text, error *err)
            get_size(text, "v_head_dim", MAX_HEAD_DIM, &c->mla.v_dim, err) &&
            get_size(text, "index_n_heads", MAX_HEADS, &c->indexer.n_heads, err) &&
            get_size(text, "index_head_dim", MAX_HEAD_DIM, &c->indexer.head_dim, err) &&
-           get_size(text, "index_topk", MAX_WIDTH, &c->indexer.top_k, err) &&
-           only(text, "attention_bias", "false", err);
+           get_size(text, "index_topk", MAX_WIDTH, &c->indexer.top_k, err);
 }
 
 static bool read_experts(moe_config *moe, const json_object *text, error *err)
@@ -187,14 +215,47 @@ static bool read_experts(moe_config *moe, const json_object *text, error *err)
            only(text, "scoring_func", "\"sigmoid\"", err) && only(text, "topk_method", "\"noaux_tc\"", err);
 }
 
-static bool read_rope_parameters(mla_config *mla, const json_object *text, const char *key, error *err)
+static bool read_llama3_scaling(rope_config *rope, const json_object *settings, error *err)
 {
-    json_object *rope = NULL;
-    if (!json_get_object(text, key, &rope, err))
+    return json_require(settings, "factor", err) && json_require(settings, "low_freq_factor", err) &&
+           json_require(settings, "high_freq_factor", err) &&
+           get_float(settings, "factor", 1, FLT_MAX, &rope->factor, err) &&
+           get_float(settings, "low_freq_factor", FLT_MIN, FLT_MAX, &rope->low_turns, err) &&
+           get_float(settings, "high_freq_factor", FLT_MIN, FLT_MAX, &rope->high_turns, err) &&
+           get_size(settings, "original_max_position_embeddings", INT32_MAX, &rope->original_positions,
+                    err) &&
+           (rope->high_turns > rope->low_turns ||
+            fail(err, "high_freq_factor must be above low_freq_factor"));
+}
+
+static bool read_rope_settings(model_config *c, const json_object *settings, error *err)
+{
+    const char *key = json_field(settings, "rope_type") ? "rope_type" : "type";
+    float rotated = 1;
+    if (!get_float(settings, "rope_theta", 1, FLT_MAX, &c->rope.theta, err) ||
+        !get_float(settings, "partial_rotary_factor", 1, 1, &rotated, err))
         return false;
-    return (only(rope, "rope_type", "\"default\"", err) && only(rope, "type", "\"default\"", err) &&
-            get_float(rope, "rope_theta", 1, FLT_MAX, &mla->rope_theta, err)) ||
-           error_prefix(err, "%s", key);
+    if (config_is_dense(c) && json_is_text(json_field(settings, key), "llama3"))
+        return read_llama3_scaling(&c->rope, settings, err);
+    return only(settings, key, "\"default\"", err);
+}
+
+/* Older files have rope_theta and rope_scaling, and newer ones rope_parameters. */
+static bool read_rope(model_config *c, const json_object *text, int32_t width, error *err)
+{
+    static const char *const keys[] = {"rope_parameters", "rope_scaling"};
+    c->rope.width = width;
+    c->rope.original_positions = c->max_positions;
+    if (!read_rope_settings(c, text, err))
+        return false;
+    for (size_t i = 0; i < COUNT_OF(keys); i++) {
+        json_object *settings = NULL;
+        if (!json_get_object(text, keys[i], &settings, err))
+            return false;
+        if (!read_rope_settings(c, settings, err))
+            return error_prefix(err, "%s", keys[i]);
+    }
+    return true;
 }
 
 static bool read_dsa(model_config *c, const json_object *text, error *err)
@@ -205,9 +266,7 @@ static bool read_dsa(model_config *c, const json_object *text, error *err)
     if (mla->rope_dim % 2 != 0 || mla->rope_dim > c->indexer.head_dim)
         return fail(err, "qk_rope_head_dim is %d, but must be even and within index_head_dim, which is %d",
                     mla->rope_dim, c->indexer.head_dim);
-    return get_float(text, "rope_theta", 1, FLT_MAX, &mla->rope_theta, err) &&
-           read_rope_parameters(mla, text, "rope_parameters", err) &&
-           read_rope_parameters(mla, text, "rope_scaling", err) &&
+    return read_rope(c, text, mla->rope_dim, err) &&
            json_get_bool(text, "rope_interleave", &mla->rope_interleaved, err) &&
            json_get_bool(text, "indexer_rope_interleave", &c->indexer.rope_interleaved, err);
 }
@@ -336,6 +395,51 @@ static bool read_layers(model_config *c, const json_object *text, error *err)
     return true;
 }
 
+/* ---- Architectures ---- */
+
+static bool read_glm(model_config *c, const json_object *text, error *err)
+{
+    return read_attention(c, text, err) && read_experts(&c->moe, text, err) &&
+           (c->architecture == ARCHITECTURE_FLASH ? read_flash(c, text, err) : read_dsa(c, text, err)) &&
+           read_layers(c, text, err);
+}
+
+static bool read_gqa(gqa_config *gqa, const json_object *text, int32_t hidden_size, error *err)
+{
+    if (!get_size(text, "num_attention_heads", MAX_HEADS, &gqa->n_heads, err))
+        return false;
+    if (gqa->n_kv_heads == 0 || is_null(text, "num_key_value_heads"))
+        gqa->n_kv_heads = gqa->n_heads;
+    if (gqa->head_dim == 0)
+        gqa->head_dim = hidden_size / gqa->n_heads;
+    if (!get_size(text, "num_key_value_heads", MAX_HEADS, &gqa->n_kv_heads, err) ||
+        !get_size(text, "head_dim", MAX_HEAD_DIM, &gqa->head_dim, err))
+        return false;
+    if (gqa->n_heads % gqa->n_kv_heads != 0)
+        return fail(err, "num_key_value_heads is %d, but must divide num_attention_heads, which is %d",
+                    gqa->n_kv_heads, gqa->n_heads);
+    return (gqa->head_dim > 0 && gqa->head_dim % 2 == 0) ||
+           fail(err, "head_dim is %d, but must be even and positive", gqa->head_dim);
+}
+
+static bool read_dense(model_config *c, const json_object *text, error *err)
+{
+    json_object *types = NULL;
+    if (!read_gqa(&c->gqa, text, c->hidden_size, err) || !read_rope(c, text, c->gqa.head_dim, err) ||
+        !only(text, "rope_interleaved", "false", err) || !only(text, "use_sliding_window", "false", err) ||
+        !json_get_array(text, "layer_types", &types, err))
+        return false;
+    for (size_t i = 0; types && i < json_object_array_length(types); i++) {
+        const json_object *type = json_object_array_get_idx(types, i);
+        if (!json_is_text(type, "full_attention"))
+            return fail(err, "layer_types[%zu] is \"%.200s\", but glim supports only \"full_attention\"", i,
+                        json_span(type).data);
+    }
+    for (int32_t i = 0; i < c->n_layers; i++)
+        c->layers[i] = (layer_config){.mixer = MIXER_GQA, .feed_forward = FEED_FORWARD_DENSE};
+    return true;
+}
+
 /* ---- Generation ---- */
 
 /* One id or a list, in place of any read before. An id beyond the vocabulary can end nothing. */
@@ -388,10 +492,10 @@ static bool read_model(model_config *c, const json_object *root, error *err)
         return false;
     const json_object *text = nested ? nested : root;
     *c = default_config(which);
-    bool ok = read_trunk(c, text, err) && read_attention(c, text, err) && read_experts(&c->moe, text, err) &&
-              (which == ARCHITECTURE_FLASH ? read_flash(c, text, err) : read_dsa(c, text, err)) &&
-              read_layers(c, text, err) && read_quantization(c, nested, err) &&
-              read_quantization(c, root, err) && read_eos_ids(c, nested, err) && read_eos_ids(c, root, err) &&
+    bool ok = read_trunk(c, text, err) &&
+              (config_is_dense(c) ? read_dense(c, text, err) : read_glm(c, text, err)) &&
+              read_quantization(c, nested, err) && read_quantization(c, root, err) &&
+              read_eos_ids(c, nested, err) && read_eos_ids(c, root, err) &&
               json_get_bool(nested, "tie_word_embeddings", &text_ties, err) &&
               json_get_bool(root, "tie_word_embeddings", &c->ties_embeddings, err);
     c->ties_embeddings |= text_ties;

@@ -1,4 +1,4 @@
-/* What a model's config.json and generation_config.json say, checked, in one shape for both architectures.
+/* What a model's config.json and generation_config.json say, checked, in one shape for every architecture.
  * A config is a plain value: it owns no memory. */
 #pragma once
 
@@ -10,15 +10,18 @@ enum { MAX_LAYERS = 256, MAX_EOS_IDS = 16 };
 typedef enum {
     ARCHITECTURE_FLASH, /* Glm5NextForConditionalGeneration */
     ARCHITECTURE_DSA,   /* GlmMoeDsaForCausalLM */
+    ARCHITECTURE_QWEN3, /* Qwen3ForCausalLM */
+    ARCHITECTURE_LLAMA, /* LlamaForCausalLM */
 } architecture;
 
-typedef enum { MIXER_KDA, MIXER_MLA } mixer_kind;
+typedef enum { MIXER_KDA, MIXER_MLA, MIXER_GQA } mixer_kind;
 typedef enum { FEED_FORWARD_DENSE, FEED_FORWARD_EXPERTS } feed_forward_kind;
 
 typedef struct {
     mixer_kind mixer;
     feed_forward_kind feed_forward;
-    /* False for KDA, and for MLA that reuses the selection of the layer before it, which is then MLA too. */
+    /* False for KDA and GQA, and for MLA that reuses the selection of the layer before it, which is then MLA
+     * too. */
     bool has_indexer;
 } layer_config;
 
@@ -28,7 +31,7 @@ typedef struct {
     float mix_eps;
 } residual_config;
 
-/* All zero in an architecture without KDA. */
+/* Each mixer's config is all zero in an architecture that lacks it, as are the indexer's and the experts'. */
 typedef struct {
     int32_t n_heads, head_dim, n_taps;
     float gate_bound;
@@ -37,9 +40,23 @@ typedef struct {
 typedef struct {
     int32_t n_heads, q_rank, kv_rank;
     int32_t nope_dim, rope_dim, v_dim; /* of one head; rope_dim is 0 without RoPE */
-    float rope_theta;
     bool rope_interleaved;
 } mla_config;
+
+typedef struct {
+    int32_t n_heads, n_kv_heads, head_dim;
+    bool has_norms; /* of each query head and key head */
+} gqa_config;
+
+/* Llama 3's scaling divides by `factor` the frequencies of pairs that turn fewer than `low_turns` times in
+ * `original_positions`, leaves those that turn more than `high_turns` times, and blends between. */
+typedef struct {
+    int32_t width; /* mla.rope_dim, or gqa.head_dim */
+    float theta;
+    float factor; /* 0 without scaling */
+    float low_turns, high_turns;
+    int32_t original_positions;
+} rope_config;
 
 /* Its first mla.rope_dim channels are rotated. */
 typedef struct {
@@ -78,6 +95,8 @@ typedef struct {
     residual_config residual;
     kda_config kda;
     mla_config mla;
+    gqa_config gqa;
+    rope_config rope;
     indexer_config indexer;
     moe_config moe;
     generation_config generation;
@@ -93,6 +112,12 @@ bool config_read(model_config *config, const char *folder, error *err);
 
 /* The same, from the text of a config.json alone. */
 bool config_parse(model_config *config, span json, error *err);
+
+/* Qwen3 and Llama, whose layers are all GQA with a dense feed-forward block. */
+static inline bool config_is_dense(const model_config *config)
+{
+    return config->architecture == ARCHITECTURE_QWEN3 || config->architecture == ARCHITECTURE_LLAMA;
+}
 
 /* As config.json spells it. */
 const char *architecture_name(architecture which);

@@ -56,6 +56,8 @@ static void run_layer(const network *net, const forward_pass *pass, int32_t laye
     run_residual(pass, incoming, &w->before_mixer);
     if (c->mixer == MIXER_KDA)
         run_kda(pass, layer, &w->kda);
+    else if (c->mixer == MIXER_GQA)
+        run_gqa(pass, layer, &w->gqa);
     else
         run_sparse_mla(pass, layer, &w->mla, c->has_indexer ? &w->indexer : NULL);
 
@@ -119,6 +121,8 @@ state_layout *model_state_layout(const model_config *config, dtype activations)
             shape->kda_heads = config->kda.n_heads;
             shape->kda_head_dim = config->kda.head_dim;
             shape->kda_taps = config->kda.n_taps;
+        } else if (config->layers[layer].mixer == MIXER_GQA) {
+            shape->kv_width = 2 * config->gqa.n_kv_heads * config->gqa.head_dim;
         } else {
             shape->latent_width = config->mla.kv_rank;
             shape->rope_width = config->mla.rope_dim;

@@ -1,4 +1,4 @@
-/* The forward pass of both architectures, on any back end, and the workspace that holds its activations.
+/* The forward pass of every architecture, on any back end, and the workspace that holds its activations.
  *
  * Calls only queue operations: they neither allocate nor wait, so a graph can capture them. While the
  * dispatcher is planning, all device pointers may be null, and so may be the weights' and the workspace. */

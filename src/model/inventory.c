@@ -114,6 +114,8 @@ static bool claim_list(inventory *inv, tensor_list *list, tensor_fate fate, erro
 static bool claim_mtp_layers(inventory *inv, error *err)
 {
     const model_config *config = inv->config;
+    if (config_is_dense(config))
+        return true;
     tensor_list list = {0};
     for (int32_t i = 0; i < MAX(config->n_mtp_layers, 1); i++) {
         char prefix[MAX_TENSOR_NAME];

@@ -16,6 +16,8 @@ typedef enum {
     IN_MLA,
     IN_INDEXER,
     IN_POOLS,
+    IN_GQA,
+    IN_QK_NORM,
     IN_DENSE,
     IN_MOE,
     IN_MTP,
@@ -45,6 +47,9 @@ typedef enum {
     IDX_HEAD,
     IDX_ALL,
     POOL,
+    GQA_HEAD,
+    GQA_Q,
+    GQA_KV,
     DENSE,
     EXPERTS,
     ROUTED,
@@ -53,7 +58,7 @@ typedef enum {
 } size_name;
 
 /* The official block-FP8 releases that quantise a matrix. */
-typedef enum { FP8_NEVER, FP8_DSA, FP8_BOTH } fp8_releases;
+typedef enum { FP8_NEVER, FP8_DSA, FP8_ALL } fp8_releases;
 
 typedef struct {
     scope scope;
@@ -104,14 +109,14 @@ static const tensor_rule rules[] = {
 {IN_KDA,     "self_attn.o_norm.weight",             {KDA_HEAD},           KEEP_FLOATS,    AT(kda.norm),             FP8_NEVER, NORM},
 {IN_KDA,     "self_attn.o_proj.weight",             {HIDDEN, KDA_ALL},    KEEP_MATRIX,    AT(kda.out),              FP8_NEVER, FAINT},
 
-{IN_MLA,     "self_attn.q_a_proj.weight",           {Q_RANK, HIDDEN},     KEEP_MATRIX,    AT(mla.q_a),              FP8_BOTH,  UNIT},
-{IN_MLA,     "self_attn.kv_a_proj_with_mqa.weight", {KV_ROW, HIDDEN},     KEEP_MATRIX,    AT(mla.kv_a),             FP8_BOTH,  UNIT},
+{IN_MLA,     "self_attn.q_a_proj.weight",           {Q_RANK, HIDDEN},     KEEP_MATRIX,    AT(mla.q_a),              FP8_ALL,   UNIT},
+{IN_MLA,     "self_attn.kv_a_proj_with_mqa.weight", {KV_ROW, HIDDEN},     KEEP_MATRIX,    AT(mla.kv_a),             FP8_ALL,   UNIT},
 {IN_MLA,     "self_attn.q_a_layernorm.weight",      {Q_RANK},             KEEP_FLOATS,    AT(mla.q_norm),           FP8_NEVER, NORM},
 {IN_MLA,     "self_attn.kv_a_layernorm.weight",     {KV_RANK},            KEEP_FLOATS,    AT(mla.kv_norm),          FP8_NEVER, NORM},
-{IN_MLA,     "self_attn.q_b_proj.weight",           {Q_ALL, Q_RANK},      KEEP_MATRIX,    AT(mla.q_b),              FP8_BOTH,  UNIT},
+{IN_MLA,     "self_attn.q_b_proj.weight",           {Q_ALL, Q_RANK},      KEEP_MATRIX,    AT(mla.q_b),              FP8_ALL,   UNIT},
 {IN_MLA,     "self_attn.kv_b_proj.weight",          {KV_ALL, KV_RANK},    KEEP_K_UP,      AT(mla.k_up),             FP8_DSA,   {0, 0.7F}},
 {IN_MLA,     "self_attn.kv_b_proj.weight",          {KV_ALL, KV_RANK},    KEEP_V_UP,      AT(mla.v_up),             FP8_DSA,   UNIT},
-{IN_MLA,     "self_attn.o_proj.weight",             {HIDDEN, V_ALL},      KEEP_MATRIX,    AT(mla.out),              FP8_BOTH,  FAINT},
+{IN_MLA,     "self_attn.o_proj.weight",             {HIDDEN, V_ALL},      KEEP_MATRIX,    AT(mla.out),              FP8_ALL,   FAINT},
 
 {IN_INDEXER, "self_attn.indexer.wq_b.weight",       {IDX_ALL, Q_RANK},    KEEP_MATRIX,    AT(indexer.query),        FP8_DSA,   UNIT},
 {IN_INDEXER, "self_attn.indexer.wk.weight",         {IDX_HEAD, HIDDEN},   KEEP_MATRIX,    AT(indexer.key),          FP8_DSA,   UNIT},
@@ -121,18 +126,25 @@ static const tensor_rule rules[] = {
 {IN_POOLS,   "self_attn.indexer.index_kpool_compress_gate", {IDX_HEAD, HIDDEN}, KEEP_MATRIX, AT(indexer.pool_gate), FP8_NEVER, UNIT},
 {IN_POOLS,   "self_attn.indexer.index_kpool_compress_ape",  {POOL, IDX_HEAD},   KEEP_FLOATS, AT(indexer.pool_bias), FP8_NEVER, UNIT},
 
-{IN_DENSE,   "mlp.gate_proj.weight",                {DENSE, HIDDEN},      KEEP_MATRIX,    AT(mlp.gate),             FP8_BOTH,  UNIT},
-{IN_DENSE,   "mlp.up_proj.weight",                  {DENSE, HIDDEN},      KEEP_MATRIX,    AT(mlp.up),               FP8_BOTH,  UNIT},
-{IN_DENSE,   "mlp.down_proj.weight",                {HIDDEN, DENSE},      KEEP_MATRIX,    AT(mlp.down),             FP8_BOTH,  FAINT},
+{IN_GQA,     "self_attn.q_proj.weight",             {GQA_Q, HIDDEN},      KEEP_MATRIX,    AT(gqa.q),                FP8_ALL,   UNIT},
+{IN_GQA,     "self_attn.k_proj.weight",             {GQA_KV, HIDDEN},     KEEP_MATRIX,    AT(gqa.k),                FP8_ALL,   UNIT},
+{IN_GQA,     "self_attn.v_proj.weight",             {GQA_KV, HIDDEN},     KEEP_MATRIX,    AT(gqa.v),                FP8_ALL,   UNIT},
+{IN_GQA,     "self_attn.o_proj.weight",             {HIDDEN, GQA_Q},      KEEP_MATRIX,    AT(gqa.out),              FP8_ALL,   FAINT},
+{IN_QK_NORM, "self_attn.q_norm.weight",             {GQA_HEAD},           KEEP_FLOATS,    AT(gqa.q_norm),           FP8_NEVER, NORM},
+{IN_QK_NORM, "self_attn.k_norm.weight",             {GQA_HEAD},           KEEP_FLOATS,    AT(gqa.k_norm),           FP8_NEVER, NORM},
+
+{IN_DENSE,   "mlp.gate_proj.weight",                {DENSE, HIDDEN},      KEEP_MATRIX,    AT(mlp.gate),             FP8_ALL,   UNIT},
+{IN_DENSE,   "mlp.up_proj.weight",                  {DENSE, HIDDEN},      KEEP_MATRIX,    AT(mlp.up),               FP8_ALL,   UNIT},
+{IN_DENSE,   "mlp.down_proj.weight",                {HIDDEN, DENSE},      KEEP_MATRIX,    AT(mlp.down),             FP8_ALL,   FAINT},
 
 {IN_MOE,     "mlp.gate.weight",                     {EXPERTS, HIDDEN},    KEEP_MATRIX,    AT(moe.router),           FP8_NEVER, UNIT},
 {IN_MOE,     "mlp.gate.e_score_correction_bias",    {EXPERTS},            KEEP_FLOATS,    AT(moe.router_bias),      FP8_NEVER, {0, 0.001F}},
-{IN_MOE,     "mlp.shared_experts.gate_proj.weight", {SHARED, HIDDEN},     KEEP_MATRIX,    AT(mlp.gate),             FP8_BOTH,  UNIT},
-{IN_MOE,     "mlp.shared_experts.up_proj.weight",   {SHARED, HIDDEN},     KEEP_MATRIX,    AT(mlp.up),               FP8_BOTH,  UNIT},
-{IN_MOE,     "mlp.shared_experts.down_proj.weight", {HIDDEN, SHARED},     KEEP_MATRIX,    AT(mlp.down),             FP8_BOTH,  FAINT},
-{IN_MOE,     "mlp.experts.#.gate_proj.weight",      {ROUTED, HIDDEN},     KEEP_EXPERTS,   AT(moe.gate),             FP8_BOTH,  UNIT},
-{IN_MOE,     "mlp.experts.#.up_proj.weight",        {ROUTED, HIDDEN},     KEEP_EXPERTS,   AT(moe.up),               FP8_BOTH,  UNIT},
-{IN_MOE,     "mlp.experts.#.down_proj.weight",      {HIDDEN, ROUTED},     KEEP_EXPERTS,   AT(moe.down),             FP8_BOTH,  FAINT},
+{IN_MOE,     "mlp.shared_experts.gate_proj.weight", {SHARED, HIDDEN},     KEEP_MATRIX,    AT(mlp.gate),             FP8_ALL,   UNIT},
+{IN_MOE,     "mlp.shared_experts.up_proj.weight",   {SHARED, HIDDEN},     KEEP_MATRIX,    AT(mlp.up),               FP8_ALL,   UNIT},
+{IN_MOE,     "mlp.shared_experts.down_proj.weight", {HIDDEN, SHARED},     KEEP_MATRIX,    AT(mlp.down),             FP8_ALL,   FAINT},
+{IN_MOE,     "mlp.experts.#.gate_proj.weight",      {ROUTED, HIDDEN},     KEEP_EXPERTS,   AT(moe.gate),             FP8_ALL,   UNIT},
+{IN_MOE,     "mlp.experts.#.up_proj.weight",        {ROUTED, HIDDEN},     KEEP_EXPERTS,   AT(moe.up),               FP8_ALL,   UNIT},
+{IN_MOE,     "mlp.experts.#.down_proj.weight",      {HIDDEN, ROUTED},     KEEP_EXPERTS,   AT(moe.down),             FP8_ALL,   FAINT},
 
 {IN_MTP,     "enorm.weight",                        {HIDDEN},             .keeping = KEEP_NOTHING},
 {IN_MTP,     "hnorm.weight",                        {HIDDEN},             .keeping = KEEP_NOTHING},
@@ -185,6 +197,9 @@ static tensor_shape shape_of(const tensor_rule *rule, const model_config *c)
         [IDX_HEAD] = c->indexer.head_dim,
         [IDX_ALL] = c->indexer.n_heads * c->indexer.head_dim,
         [POOL] = c->indexer.pool,
+        [GQA_HEAD] = c->gqa.head_dim,
+        [GQA_Q] = c->gqa.n_heads * c->gqa.head_dim,
+        [GQA_KV] = c->gqa.n_kv_heads * c->gqa.head_dim,
         [DENSE] = c->dense_width,
         [EXPERTS] = c->moe.n_experts,
         [ROUTED] = c->moe.width,
@@ -198,7 +213,7 @@ static tensor_shape shape_of(const tensor_rule *rule, const model_config *c)
 
 static void add_scopes(tensor_list *list, const model_config *c, int32_t layer, const bool has[N_SCOPES])
 {
-    fp8_releases least = c->architecture == ARCHITECTURE_DSA ? FP8_DSA : FP8_BOTH;
+    fp8_releases least = c->architecture == ARCHITECTURE_DSA ? FP8_DSA : FP8_ALL;
     list->items = xrealloc(list->items, list->count + COUNT_OF(rules), sizeof *list->items);
     for (const tensor_rule *rule = rules; rule < rules + COUNT_OF(rules); rule++) {
         if (!has[rule->scope])
@@ -228,6 +243,8 @@ static void add_layer(tensor_list *list, const model_config *c, int32_t layer, l
         [IN_MLA] = kind.mixer == MIXER_MLA,
         [IN_INDEXER] = kind.has_indexer,
         [IN_POOLS] = kind.has_indexer && c->architecture == ARCHITECTURE_FLASH,
+        [IN_GQA] = kind.mixer == MIXER_GQA,
+        [IN_QK_NORM] = kind.mixer == MIXER_GQA && c->gqa.has_norms,
         [IN_DENSE] = kind.feed_forward == FEED_FORWARD_DENSE,
         [IN_MOE] = kind.feed_forward == FEED_FORWARD_EXPERTS,
         [IN_MTP] = is_mtp,

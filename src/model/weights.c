@@ -80,7 +80,7 @@ static void bind_members(model_weights *w)
     }
     if (!has_head)
         w->head = w->embedding;
-    if (source->config.mla.rope_dim > 0)
+    if (source->config.rope.width > 0)
         w->rope_frequencies = address(source, source->frequencies_at);
 }
 
@@ -107,7 +107,7 @@ model_weights *weights_describe(const model_config *config, const char *folder, 
     }
     for (size_t i = 0; i < source->tensors.count; i++)
         place_tensor(w, &source->tensors.items[i], activations);
-    source->frequencies_at = reserve(w, (size_t)config->mla.rope_dim / 2 * sizeof(float));
+    source->frequencies_at = reserve(w, (size_t)config->rope.width / 2 * sizeof(float));
     bind_members(w);
     return w;
 }
@@ -127,15 +127,24 @@ static void upload_expert_table(const weights_source *source, const model_tensor
 }
 
 /* Each step rounds to F32 as it does in transformers: a million positions magnify the last bit. */
+static float rope_frequency(const rope_config *rope, size_t pair)
+{
+    float frequency = 1.0F / powf(rope->theta, (float)(2 * pair) / (float)rope->width);
+    float turns = (float)rope->original_positions / ((float)(2 * M_PI) / frequency);
+    if (rope->factor == 0 || turns > rope->high_turns)
+        return frequency;
+    float kept = fmaxf((turns - rope->low_turns) / (rope->high_turns - rope->low_turns), 0);
+    return (1 - kept) * frequency / rope->factor + kept * frequency;
+}
+
 static void upload_rope_frequencies(const weights_source *source)
 {
-    const mla_config *mla = &source->config.mla;
-    size_t n_pairs = (size_t)mla->rope_dim / 2;
+    size_t n_pairs = (size_t)source->config.rope.width / 2;
     if (n_pairs == 0)
         return;
     float *frequencies = xcalloc(n_pairs, sizeof *frequencies);
     for (size_t i = 0; i < n_pairs; i++)
-        frequencies[i] = 1.0F / powf(mla->rope_theta, (float)(2 * i) / (float)mla->rope_dim);
+        frequencies[i] = rope_frequency(&source->config.rope, i);
     device_upload(source->dev, address(source, source->frequencies_at), frequencies, n_pairs * sizeof(float));
     free(frequencies);
 }

@@ -48,6 +48,13 @@ typedef struct {
 } indexer_weights;
 
 typedef struct {
+    matrix q;                     /* [n_heads * head_dim, hidden] */
+    matrix k, v;                  /* [n_kv_heads * head_dim, hidden] */
+    matrix out;                   /* [hidden, n_heads * head_dim] */
+    const float *q_norm, *k_norm; /* [head_dim]; Qwen3 only */
+} gqa_weights;
+
+typedef struct {
     matrix gate, up; /* [width, hidden] */
     matrix down;     /* [hidden, width] */
 } mlp_weights;
@@ -63,6 +70,7 @@ typedef struct {
     kda_weights kda;
     mla_weights mla;
     indexer_weights indexer;
+    gqa_weights gqa;
     mix_weights before_feed_forward;
     mlp_weights mlp; /* the dense block, or the shared expert */
     moe_weights moe;
@@ -72,7 +80,7 @@ typedef struct {
     matrix embedding;              /* [vocab, hidden]; never FP8 */
     matrix head;                   /* [vocab, hidden]; the embedding itself when they are tied */
     const float *final_norm;       /* [hidden] */
-    const float *rope_frequencies; /* [rope_dim / 2]; null without RoPE */
+    const float *rope_frequencies; /* [rope.width / 2]; null without RoPE */
     layer_weights *layers;         /* [n_layers], in host memory */
     size_t device_bytes;           /* what loading allocates */
     struct weights_source *source; /* private */

@@ -56,6 +56,15 @@ static size_t lay_out_mla(mla_buffers *b, row_carver c, const mla_config *mla, c
     return c.memory.n_bytes;
 }
 
+static size_t lay_out_gqa(gqa_buffers *b, row_carver c, const gqa_config *gqa)
+{
+    int64_t width = gqa->head_dim;
+    b->queries = activations(&c, gqa->n_heads * width);
+    b->heads_out = activations(&c, gqa->n_heads * width);
+    b->kv = activations(&c, 2 * width * gqa->n_kv_heads);
+    return c.memory.n_bytes;
+}
+
 static size_t lay_out_router(router_buffers *b, row_carver c, const moe_config *moe)
 {
     b->logits = floats(&c, moe->n_experts);
@@ -89,6 +98,7 @@ workspace workspace_lay_out(void *memory, const model_config *config, dtype type
     size_t ends[] = {
         lay_out_kda(&w.kda, c, &config->kda),
         lay_out_mla(&w.mla, c, &config->mla, &config->indexer),
+        lay_out_gqa(&w.gqa, c, &config->gqa),
         lay_out_router(&w.router, c, &config->moe),
         lay_out_head(&w.head, c, config, max_logit_rows),
     };

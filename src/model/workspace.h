@@ -30,6 +30,11 @@ typedef struct {
 } mla_buffers;
 
 typedef struct {
+    void *queries, *heads_out; /* [n_heads, head_dim] */
+    void *kv;                  /* [2, n_kv_heads, head_dim] */
+} gqa_buffers;
+
+typedef struct {
     float *logits; /* [n_experts] */
     int32_t *ids;  /* [top_k] */
     float *shares; /* [top_k] */
@@ -50,9 +55,10 @@ typedef struct {
     int32_t *n_selected; /* [1] */
     int32_t max_selected;
 
-    /* One block runs at a time, so these four share their memory. */
+    /* One block runs at a time, so these share their memory. */
     kda_buffers kda;
     mla_buffers mla;
+    gqa_buffers gqa;
     router_buffers router;
     head_buffers head;
 

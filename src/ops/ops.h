@@ -311,6 +311,32 @@ typedef struct {
     float scale;
 } attend_args;
 
+/* ---- Grouped-query attention ---- */
+
+/* Makes each query head rms(head) * q_norm and rotates it, in place. Does the same to the keys, and caches
+ * them with the values. Heads are rope.width wide, and the cache is never FP8. */
+typedef struct {
+    batch_view batch;
+    void *queries;                /* [n_rows, n_heads, rope.width] */
+    const void *kv;               /* [n_rows, 2, n_kv_heads, rope.width]: keys, then values, as cached */
+    const float *q_norm, *k_norm; /* [rope.width]; null to leave heads unnormalised */
+    paged_view cache;
+    rope_view rope;
+    int32_t n_heads, n_kv_heads;
+    float norm_eps;
+} store_kv_args;
+
+/* out = softmax(scale * query . key) over a row's own position and all before it, applied to the values.
+ * Each n_heads / n_kv_heads consecutive heads share a key and a value. A padding row gets zeros. */
+typedef struct {
+    batch_view batch;
+    const void *queries; /* [n_rows, n_heads, head_dim] */
+    void *out;           /* likewise */
+    paged_view cache;
+    int32_t n_heads, n_kv_heads, head_dim;
+    float scale;
+} gqa_args;
+
 /* ---- Sampling ---- */
 
 enum { MAX_TOP_LOGPROBS = 20, SAMPLE_TOKEN = -1, NO_LOGPROBS = -1 };
@@ -397,6 +423,8 @@ typedef struct {
     X(ROTATE, rotate)                                                                                        \
     X(SELECT, select)                                                                                        \
     X(ATTEND, attend)                                                                                        \
+    X(STORE_KV, store_kv)                                                                                    \
+    X(GQA, gqa)                                                                                              \
     X(SAMPLE, sample)                                                                                        \
     X(FILL, fill)
 

@@ -36,6 +36,7 @@ static void describe_layer(state_component *of, const layer_shape *shape, dtype 
             in_pages(PAGE_TOKENS, (shape->latent_width + shape->rope_width) * value_bytes, 0, false);
         of[STATE_INDEX_KEYS] = in_pages(PAGE_TOKENS / pool, shape->index_width * value_bytes, 0, false);
     }
+    of[STATE_KEYS_VALUES] = in_pages(PAGE_TOKENS, shape->kv_width * value_bytes, 0, false);
     of[STATE_OPEN_POOL] = in_slots(pool - 1, 2 * shape->index_width * value_bytes);
     of[STATE_KDA_MATRICES] = in_slots(kda_channels, shape->kda_head_dim * dtype_bytes(DTYPE_F32));
     of[STATE_KDA_HISTORY] = in_slots(MAX(shape->kda_taps - 1, 0), 3 * kda_channels * value_bytes);

@@ -7,6 +7,7 @@
 typedef enum {
     STATE_LATENTS,      /* in pages */
     STATE_INDEX_KEYS,   /* in pages */
+    STATE_KEYS_VALUES,  /* in pages */
     STATE_OPEN_POOL,    /* in slots */
     STATE_KDA_MATRICES, /* in slots */
     STATE_KDA_HISTORY,  /* in slots */
@@ -18,6 +19,7 @@ typedef struct {
     int32_t latent_width, rope_width;
     int32_t index_width, index_pool;
     int32_t kda_heads, kda_head_dim, kda_taps;
+    int32_t kv_width; /* of all key heads and value heads */
 } layer_shape;
 
 /* One kind of state of one layer, in one page or slot. */

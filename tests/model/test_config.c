@@ -11,6 +11,8 @@
 /* JSON below is written with single quotes. */
 #define DSA(fields) "{'architectures':['GlmMoeDsaForCausalLM']," fields "}"
 #define FLASH(fields) "{'architectures':['Glm5NextForConditionalGeneration'],'text_config':{" fields "}}"
+#define QWEN3(fields) "{'architectures':['Qwen3ForCausalLM']," fields "}"
+#define LLAMA(fields) "{'architectures':['LlamaForCausalLM']," fields "}"
 
 static bool parse(model_config *config, const char *json, error *err)
 {
@@ -55,7 +57,7 @@ static void reads_the_tiny_models(void **state)
 
     assert_true(config_read(&c, "tiny/tiny-dsa", &err));
     assert_layers(c, "fFS");
-    assert_true(isinf(c.swiglu_limit) && c.mla.rope_theta == 8e6F && c.residual.n_streams == 1);
+    assert_true(isinf(c.swiglu_limit) && c.rope.theta == 8e6F && c.residual.n_streams == 1);
 
     assert_false(config_read(&c, "tiny/sums", &err));
     assert_non_null(strstr(err.message, "tiny/sums/config.json"));
@@ -70,7 +72,7 @@ static void absent_fields_take_the_defaults_of_transformers(void **state)
 
     c = parsed(DSA("'head_dim':192,'n_shared_experts':2"));
     assert_true(c.n_layers == 78 && c.mla.rope_dim == 64 && c.moe.shared_width == 4096);
-    assert_true(c.mla.rope_interleaved && c.indexer.rope_interleaved && c.mla.rope_theta == 10000);
+    assert_true(c.mla.rope_interleaved && c.indexer.rope_interleaved && c.rope.theta == 10000);
     assert_true(c.generation.temperature == 1 && c.generation.top_p == 1 && c.generation.n_eos_ids == 0);
 }
 
@@ -100,8 +102,22 @@ static void reads_each_spelling_of_a_setting(void **state)
 
     c = parsed(DSA("'rope_theta':500,'rope_scaling':null,'indexer_rope_interleave':false,'num_experts':9,"
                    "'vocab_size':10,'eos_token_id':[154820,7]"));
-    assert_true(c.mla.rope_theta == 500 && c.mla.rope_interleaved && !c.indexer.rope_interleaved);
+    assert_true(c.rope.theta == 500 && c.mla.rope_interleaved && !c.indexer.rope_interleaved);
     assert_true(c.moe.n_experts == 9 && c.generation.n_eos_ids == 1 && c.generation.eos_ids[0] == 7);
+}
+
+static void dense_heads_follow_the_defaults_of_transformers(void **state)
+{
+    (void)state;
+    model_config c =
+        parsed(LLAMA("'hidden_size':576,'num_attention_heads':9,'head_dim':null,'rope_scaling':null"));
+    assert_true(c.gqa.n_kv_heads == 9 && c.gqa.head_dim == 64 && c.rope.width == 64 && !c.gqa.has_norms);
+    assert_true(c.norm_eps == 1e-6F && c.rope.theta == 10000 && c.rope.factor == 0);
+
+    c = parsed(QWEN3("'hidden_size':1024,'num_attention_heads':16,'num_key_value_heads':null,"
+                     "'sliding_window':4096,'use_sliding_window':false,'rope_theta':1000000"));
+    assert_true(c.gqa.n_kv_heads == 16 && c.gqa.head_dim == 128 && c.gqa.has_norms && c.rope.theta == 1e6F);
+    assert_true(c.layers[31].mixer == MIXER_GQA && c.layers[31].feed_forward == FEED_FORWARD_DENSE);
 }
 
 static void refuses_by_name(void **state)
@@ -110,8 +126,8 @@ static void refuses_by_name(void **state)
     static const struct {
         const char *json, *cause;
     } cases[] = {
-        {"{'architectures':['LlamaForCausalLM'],'model_type':'glm5_next'}",
-         "architecture \"LlamaForCausalLM\""},
+        {"{'architectures':['MistralForCausalLM'],'model_type':'glm5_next'}",
+         "architecture \"MistralForCausalLM\""},
         {"{'architectures':[]}", "unknown architecture"},
         {"{}", "unknown architecture"},
         {DSA("'n_group':8"), "n_group is 8"},
@@ -143,6 +159,20 @@ static void refuses_by_name(void **state)
         {FLASH("'index_kpool':3,'index_topk':12"), "index_kpool"},
         {FLASH("'index_kpool':4,'index_topk':6"), "index_kpool"},
         {FLASH("'index_kpool_always_select_tail':false"), "index_kpool_always_select_tail"},
+        {DSA("'rope_scaling':{'rope_type':'llama3'}"), "rope_type is \"llama3\""},
+        {LLAMA("'attention_bias':true"), "attention_bias"},
+        {LLAMA("'mlp_bias':true"), "mlp_bias"},
+        {LLAMA("'num_key_value_heads':5"), "num_key_value_heads is 5"},
+        {LLAMA("'head_dim':63"), "head_dim is 63"},
+        {LLAMA("'hidden_size':8"), "head_dim is 0"},
+        {LLAMA("'partial_rotary_factor':0.5"), "partial_rotary_factor"},
+        {LLAMA("'rope_interleaved':true"), "rope_interleaved"},
+        {LLAMA("'rope_scaling':{'rope_type':'llama3','factor':8}"), "low_freq_factor"},
+        {LLAMA("'rope_scaling':{'type':'llama3','factor':8,'low_freq_factor':4,'high_freq_factor':4}"),
+         "high_freq_factor must be above"},
+        {QWEN3("'rope_scaling':{'rope_type':'yarn','factor':4}"), "rope_scaling: rope_type is \"yarn\""},
+        {QWEN3("'use_sliding_window':true"), "use_sliding_window"},
+        {QWEN3("'layer_types':['full_attention','sliding_attention']"), "layer_types[1]"},
         {FLASH("'hc_mult':1"), "hc_mult"},
         {FLASH("'linear_lower_bound':null"), "linear_lower_bound"},
         {FLASH("'linear_attn_config':{'gate_lower_bound':null,'safe_gate':false}"), "gate_lower_bound"},
@@ -162,6 +192,7 @@ int main(void)
         cmocka_unit_test(absent_fields_take_the_defaults_of_transformers),
         cmocka_unit_test(indexers_follow_a_list_then_a_pattern_then_a_frequency),
         cmocka_unit_test(reads_each_spelling_of_a_setting),
+        cmocka_unit_test(dense_heads_follow_the_defaults_of_transformers),
         cmocka_unit_test(refuses_by_name),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -20,7 +20,8 @@ ROOMY = [*CONTEXT, "--num-gpu-blocks-override", 512]
 def pytest_generate_tests(metafunc):
     on_cpu = metafunc.config.getoption("--device") == "cpu"
     metafunc.parametrize("model", MODELS)
-    metafunc.parametrize("dtype", ["float32", "bfloat16"] if on_cpu else ["bfloat16"])
+    can_be_exact = on_cpu and metafunc.function is not test_with_an_fp8_cache
+    metafunc.parametrize("dtype", ["float32", "bfloat16"] if can_be_exact else ["bfloat16"])
 
 
 def tolerances(device, model, dtype):
@@ -116,6 +117,13 @@ def test_with_37_tokens_a_step(glim, model, dtype, check):
     with glim.serve(TINY / model, "--dtype", dtype, *ROOMY, "--max-num-batched-tokens", 37) as server:
         steps = check(server, "37 tokens a step", at_once=True)["steps"]
     assert 37 * steps >= 2 * sum(len(case["prompt_ids"]) for case in text_cases(model).values())
+
+
+def test_with_an_fp8_cache(glim, model, dtype, check):
+    flags = ["--dtype", dtype, "--kv-cache-dtype", "fp8", "--max-num-batched-tokens", 300]
+    with glim.serve(TINY / model, *ROOMY, *flags) as server:
+        assert "cache type fp8_e4m3" in server.log
+        check(server, "FP8 cache", at_once=True)
 
 
 def test_under_forced_preemption(glim, model, dtype, check):

@@ -1,4 +1,4 @@
-"""Configs of both architectures, at the released widths unless a test changes them."""
+"""Configs of every architecture. GLM's have the released widths unless a test changes them."""
 
 from typing import Any
 
@@ -74,6 +74,14 @@ def dsa(layers: str, changes: Config | None = None) -> Config:
         "rope_interleave": True, "indexer_rope_interleave": True, "quantization_config": BLOCK_FP8,
     }  # fmt: skip
     return _text_config(layers, COMMON | fields | (changes or {}))
+
+
+def dense(family: str, fields: Config) -> Config:
+    """A small model of the family "Qwen3" or "Llama"."""
+    return {
+        "architectures": [f"{family}ForCausalLM"], "model_type": family.lower(), "vocab_size": 1000,
+        "num_hidden_layers": 3, "intermediate_size": 272, "max_position_embeddings": 4096, "eos_token_id": 1,
+    } | fields  # fmt: skip
 
 
 def text_config(config: Config) -> Config:

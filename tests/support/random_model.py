@@ -91,6 +91,18 @@ def _indexer(p: str, c: Config, fp8: bool, is_flash: bool) -> Iterator[Normal]:
         yield Normal(p + "index_kpool_compress_ape", "BF16", (c["index_kpool"], head), 0, 0.7)
 
 
+def _gqa(p: str, c: Config, fp8: bool) -> Iterator[Normal]:
+    hidden, heads = c["hidden_size"], c["num_attention_heads"]
+    kv_heads, head = c.get("num_key_value_heads", heads), c.get("head_dim", hidden // heads)
+    yield from _matrix(p + "q_proj.weight", heads * head, hidden, 2, fp8)
+    yield from _matrix(p + "k_proj.weight", kv_heads * head, hidden, fp8=fp8)
+    yield from _matrix(p + "v_proj.weight", kv_heads * head, hidden, fp8=fp8)
+    yield from _matrix(p + "o_proj.weight", hidden, heads * head, 0.7, fp8)
+    if c["model_type"] == "qwen3":
+        yield Normal(p + "q_norm.weight", "BF16", (head,), 2, 0.3)
+        yield _norm(p + "k_norm", head)
+
+
 def _mlp(p: str, hidden: int, width: int, fp8: bool) -> Iterator[Normal]:
     yield from _matrix(p + "gate_proj.weight", width, hidden, fp8=fp8)
     yield from _matrix(p + "up_proj.weight", width, hidden, fp8=fp8)
@@ -111,7 +123,8 @@ def model_tensors(config: Config) -> Iterator[Normal]:
     """The language model, with no MTP layer and no vision tower."""
     c, is_flash, fp8 = text_config(config), "text_config" in config, bool(config.get("quantization_config"))
     model, hidden = "model.language_model." if is_flash else "model.", c["hidden_size"]
-    yield Normal(model + "embed_tokens.weight", "BF16", (c["vocab_size"], hidden), 0, 1)
+    is_dense = config["model_type"] in ("qwen3", "llama")
+    yield Normal(model + "embed_tokens.weight", "BF16", (c["vocab_size"], hidden), 0, 0.2 if is_dense else 1)
     yield _norm(model + "norm", hidden)
     if not c.get("tie_word_embeddings"):
         yield from _matrix("lm_head.weight", c["vocab_size"], hidden, 2)
@@ -119,6 +132,10 @@ def model_tensors(config: Config) -> Iterator[Normal]:
         p = f"{model}layers.{i}."
         yield _norm(p + "input_layernorm", hidden)
         yield _norm(p + "post_attention_layernorm", hidden)
+        if is_dense:
+            yield from _gqa(p + "self_attn.", c, fp8)
+            yield from _mlp(p + "mlp.", hidden, c["intermediate_size"], fp8)
+            continue
         if is_flash:
             yield from _mhc(p + "hc_attn_", c)
             yield from _mhc(p + "hc_ffn_", c)
