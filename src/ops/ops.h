@@ -62,8 +62,9 @@ HOST_DEVICE void *slot_state(slot_view view, int32_t slot)
     return view.base + slot * view.slot_bytes;
 }
 
-/* In an FP8 cache a value is an E4M3 code times an F32 scale. Scales come from fp8_scale_for(): they are
- * powers of two, so the product is exact in BF16.
+/* In an FP8 cache a value is an E4M3 code times an F32 scale. A key's scale is fp8_scale_for()'s power of
+ * two, and a latent's is that times the fp8_fine_factor() with the least squared error. Either way the
+ * product is exact in BF16.
  *
  * A latent row is kv_rank codes, a scale for each FP8_BLOCK of them, and then the rotary values in BF16.
  * Each part starts on 16 bytes. At rank 512 a row has 528 bytes, or 656 with 64 rotary values. */

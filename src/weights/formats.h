@@ -108,3 +108,22 @@ HOST_DEVICE float fp8_scale_for(uint32_t greatest_magnitude)
     uint32_t exponent = (greatest_magnitude + 0x1FFFFF) >> 23;
     return float_from_bits((MAX(exponent, 127U - 64 + 8) - 8) << 23);
 }
+
+/* A finer scale is one of those times 8/8, 9/8, ... or 15/8. Its product with a code has eight significant
+ * bits, so it is still exact in BF16, and the best of them leaves less rounding error than a scale that
+ * maps the greatest value to 448. */
+enum { FP8_FINE_STEPS = 8 };
+
+HOST_DEVICE float fp8_fine_factor(int32_t step)
+{
+    return 1.0F + (float)step / (float)FP8_FINE_STEPS;
+}
+
+/* For a value already divided by its power of two. Subnormal codes are too small to count. */
+HOST_DEVICE float fp8_squared_error(float value, int32_t step)
+{
+    float code = value * (1.0F / fp8_fine_factor(step));
+    float miss =
+        value - float_from_bits((float_to_bits(code) + 0x80000) & 0xFFF00000) * fp8_fine_factor(step);
+    return miss * miss;
+}

@@ -16,23 +16,21 @@ static void draw_values(float *values, int32_t count, float bound)
         values[i] = bound * (float)(random_below(20001) - 10000) / 10000;
 }
 
-/* The scale is a power of two that uses the top of the range, and no code is nearer than the one chosen. */
+/* Values are exact in BF16 and use the top of the range, and no code is nearer than the one chosen. */
 static void expect_block(const uint8_t *codes, const uint8_t *scale_bytes, const float *written,
                          const float *read)
 {
     float scale;
-    int exponent;
     double greatest = 0;
     memcpy(&scale, scale_bytes, sizeof scale);
-    assert_true(frexpf(scale, &exponent) == 0.5F);
     for (int32_t i = 0; i < FP8_BLOCK; i++) {
-        assert_true(read[i] == e4m3(codes[i]) * scale);
+        assert_true(read[i] == e4m3(codes[i]) * scale && read[i] == bf16_to_float(bf16_from_float(read[i])));
         for (int32_t other = 0; other < 256; other++)
             assert_true((other & 0x7F) == 0x7F || fabs((double)read[i] - written[i]) <=
                                                       fabs(e4m3((uint8_t)other) * scale - written[i]));
         greatest = fmax(greatest, fabs((double)written[i] / scale));
     }
-    assert_true(greatest > 224 && greatest <= 448);
+    assert_true(greatest > 112 && greatest <= 448);
 }
 
 TEST(a_latent_row_has_a_scale_for_each_block_and_rotary_values_in_bf16)
@@ -51,6 +49,30 @@ TEST(a_latent_row_has_a_scale_for_each_block_and_rotary_values_in_bf16)
         assert_int_equal(((bf16 *)(row + 528))[i], bf16_from_float(written[RANK + i]));
         assert_true(read[RANK + i] == bf16_to_float(bf16_from_float(written[RANK + i])));
     }
+}
+
+TEST(latents_are_rounded_better_than_by_mapping_the_greatest_to_448)
+{
+    enum { N_ROWS = 50 };
+    float written[FP8_BLOCK], read[FP8_BLOCK];
+    uint8_t *row = poisoned(ROW_BYTES);
+    double ours = 0, usual = 0;
+    for (int32_t n = 0; n < N_ROWS; n++) {
+        draw_values(written, FP8_BLOCK, 1);
+        float greatest = 0;
+        for (int32_t i = 0; i < FP8_BLOCK; i++) {
+            written[i] = atanhf(0.999F * written[i]); /* which gives the values tails */
+            greatest = fmaxf(greatest, fabsf(written[i]));
+        }
+        save_latent_row((paged_view){.is_fp8 = true}, row, written, FP8_BLOCK, 0, DTYPE_F32);
+        load_latent_row(read, (paged_view){.is_fp8 = true}, row, FP8_BLOCK, 0, DTYPE_F32);
+        for (int32_t i = 0; i < FP8_BLOCK; i++) {
+            ours += pow(read[i] - written[i], 2);
+            usual += pow(e4m3(fp8_from_float(written[i] * 448 / greatest)) * greatest / 448 - written[i], 2);
+        }
+    }
+    print_message("squared error: %.2f of the usual\n", ours / usual);
+    assert_true(ours < usual);
 }
 
 TEST(the_scales_of_index_keys_follow_their_page)
@@ -85,6 +107,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         RIGGED(a_latent_row_has_a_scale_for_each_block_and_rotary_values_in_bf16),
+        RIGGED(latents_are_rounded_better_than_by_mapping_the_greatest_to_448),
         RIGGED(the_scales_of_index_keys_follow_their_page),
         RIGGED(scales_hold_at_the_edges),
     };

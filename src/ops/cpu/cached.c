@@ -2,16 +2,35 @@
 
 #include "ops/cpu/rows.h"
 
-/* Returns their scale. */
-static float encode_fp8(uint8_t *codes, const float *from, int32_t count)
+static float coarse_scale(const float *values, int32_t count)
 {
     uint32_t greatest = 0;
     for (int32_t i = 0; i < count; i++)
-        greatest = MAX(greatest, magnitude_bits(from[i]));
-    float scale = fp8_scale_for(greatest);
+        greatest = MAX(greatest, magnitude_bits(values[i]));
+    return fp8_scale_for(greatest);
+}
+
+static float fine_scale(const float *values, int32_t count)
+{
+    float coarse = coarse_scale(values, count), inverse = 1.0F / coarse, least = INFINITY, best = coarse;
+    for (int32_t step = 0; step < FP8_FINE_STEPS; step++) {
+        float squares = 0;
+#pragma omp simd reduction(+ : squares)
+        for (int32_t i = 0; i < count; i++)
+            squares += fp8_squared_error(values[i] * inverse, step);
+        if (squares < least) {
+            least = squares;
+            best = coarse * fp8_fine_factor(step);
+        }
+    }
+    return best;
+}
+
+static void encode_fp8(uint8_t *codes, const float *from, int32_t count, float scale)
+{
+    float inverse = 1.0F / scale;
     for (int32_t i = 0; i < count; i++)
-        codes[i] = fp8_from_float(from[i] / scale);
-    return scale;
+        codes[i] = fp8_from_float(from[i] * inverse);
 }
 
 void load_latent_row(float *to, paged_view cache, const void *row, int32_t kv_rank, int32_t rope_width,
@@ -37,8 +56,11 @@ void save_latent_row(paged_view cache, void *row, const float *from, int32_t kv_
     }
     uint8_t *codes = row;
     float *scales = (float *)(codes + fp8_latent_scales_at(kv_rank));
-    for (int32_t i = 0; i < kv_rank; i += FP8_BLOCK)
-        scales[i / FP8_BLOCK] = encode_fp8(codes + i, from + i, MIN(FP8_BLOCK, kv_rank - i));
+    for (int32_t i = 0; i < kv_rank; i += FP8_BLOCK) {
+        int32_t count = MIN(FP8_BLOCK, kv_rank - i);
+        scales[i / FP8_BLOCK] = fine_scale(from + i, count);
+        encode_fp8(codes + i, from + i, count, scales[i / FP8_BLOCK]);
+    }
     store_floats(codes + fp8_latent_rope_at(kv_rank), 0, from + kv_rank, rope_width, DTYPE_BF16);
 }
 
@@ -54,8 +76,11 @@ void load_index_key(float *to, paged_view cache, const int32_t *pages, int32_t i
 void save_index_key(paged_view cache, const int32_t *pages, int32_t index, const float *from, int32_t width,
                     dtype type)
 {
-    if (cache.is_fp8)
-        *fp8_key_scale(cache, pages, index) = encode_fp8(paged_row(cache, pages, index), from, width);
-    else
+    if (!cache.is_fp8) {
         store_floats(paged_row(cache, pages, index), 0, from, width, type);
+        return;
+    }
+    float scale = coarse_scale(from, width);
+    *fp8_key_scale(cache, pages, index) = scale;
+    encode_fp8(paged_row(cache, pages, index), from, width, scale);
 }

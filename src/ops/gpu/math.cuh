@@ -22,7 +22,7 @@ DEVICE float lanes_max(float value)
     return value;
 }
 
-/* A cache's scale for the values of an aligned group of WIDTH lanes. */
+/* fp8_scale_for() the values of an aligned group of WIDTH lanes. */
 template <int WIDTH, int N>
 DEVICE float lanes_fp8_scale(const float (&values)[N])
 {

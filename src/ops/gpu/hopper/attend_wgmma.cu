@@ -85,7 +85,7 @@ DEVICE void fill_from_bf16(panel (&keys)[N_PANELS], const tile_rows &rows, async
     filled.arrive_after_copies();
 }
 
-/* Exact, since scales are powers of two. */
+/* Exact, since a code and a scale have four significant bits each. */
 DEVICE uint4 widen_and_scale(uint32_t first, uint32_t second, uint32_t scale)
 {
     auto pair = [&](uint32_t codes, int bytes) {

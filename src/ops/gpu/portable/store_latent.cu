@@ -37,10 +37,30 @@ DEVICE void store_bf16(void *row, const float (&values)[8], int width)
         store_bf16x8(static_cast<bf16 *>(row) + column, values);
 }
 
+DEVICE float fine_scale(const float (&values)[8])
+{
+    constexpr int BLOCK_LANES = FP8_BLOCK / 8;
+    float coarse = lanes_fp8_scale<BLOCK_LANES>(values), inverse = 1.0F / coarse, least = INFINITY,
+          best = coarse;
+#pragma unroll
+    for (int step = 0; step < FP8_FINE_STEPS; step++) {
+        float squares = 0.0F;
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            squares += fp8_squared_error(values[i] * inverse, step);
+        squares = lanes_sum<BLOCK_LANES>(squares);
+        if (squares < least) {
+            least = squares;
+            best = coarse * fp8_fine_factor(step);
+        }
+    }
+    return best;
+}
+
 DEVICE void store_fp8(uint8_t *row, const float (&values)[8], int width)
 {
     int column = 8 * (int)threadIdx.x;
-    float scale = lanes_fp8_scale<FP8_BLOCK / 8>(values), inverse = 1.0F / scale;
+    float scale = fine_scale(values), inverse = 1.0F / scale;
     if (column >= width)
         return;
     uint64_t codes = 0;
