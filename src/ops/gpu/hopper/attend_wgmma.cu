@@ -403,8 +403,6 @@ const char *unfit(const void *untyped, const op_context *context)
     const auto &args = *static_cast<const attend_args *>(untyped);
     if (args.kv_rank != RANK || (args.rope_width != 0 && args.rope_width != ROPE))
         return "it takes a latent of 512 with a rotary part of 0 or 64";
-    if (args.cache.is_fp8)
-        return "it takes a BF16 cache";
     if (args.rope_width && args.q_rope_stride % 8)
         return "query heads must start on 16 bytes";
     return unless_hopper(context);
