@@ -32,11 +32,10 @@ static void print_row(const char *verdict, const probe *p, buffer *detail)
 
 static bool prepare(check *c, error *err)
 {
-    const check_target *targets[] = {&c->options->target, &c->options->rival};
     int32_t limit = 0, context = 0;
     for (size_t i = 0; i < c->n_subjects; i++) {
         remote *r = &c->subjects[i].remote;
-        if (!remote_open(r, targets[i], c->options, err))
+        if (!remote_open(r, i == 0 ? &c->options->target : &c->options->rival, c->options, err))
             return false;
         limit = MAX(limit, r->selection_limit);
         if (r->context > 0)

@@ -143,6 +143,31 @@ def test_of_the_connectors_only_offloading_is_accepted(refusal, value, words):
     assert words in refusal("--kv-transfer-config", json.dumps(value))
 
 
+def test_the_offloading_connector_sizes_the_host_tier(glim):
+    flags = ["--kv-transfer-config.kv_connector", "OffloadingConnector"]
+    flags += ["--kv-transfer-config.kv_connector_extra_config.cpu_bytes_to_use", "64m"]
+    with glim.serve(FLASH, *SMALL, *flags) as server:
+        size = float(re.search(r"on the host +([\d.]+) MB", server.log)[1])
+    assert 62 < size <= 64
+
+
+@pytest.mark.parametrize(("flags", "key"), [([], "from-variable"), (["--api-key", "a", "b"], "b")])
+def test_a_key_in_the_environment_locks_the_server_unless_the_flag_is_given(glim, monkeypatch, flags, key):
+    monkeypatch.setenv("VLLM_API_KEY", "from-variable")
+    with glim.serve(FLASH, *SMALL, *flags) as server:
+        opens = [
+            x for x in ["from-variable", "b", "c"] if ask(server, Authorization=f"Bearer {x}").is_success
+        ]
+    assert opens == [key]
+
+
+def test_allowed_origins_may_be_a_json_array(glim):
+    origins = ["http://a.test", "http://b.test"]
+    with glim.serve(FLASH, *SMALL, "--allowed-origins", json.dumps(origins)) as server:
+        replies = [ask(server, Origin=origin) for origin in [*origins, "http://c.test"]]
+    assert [reply.headers.get("Access-Control-Allow-Origin") for reply in replies] == [*origins, None]
+
+
 def test_dotted_keys_build_an_object(object_of):
     flags = ["--speculative_config.draft_model", "a_b", "--speculative-config.n=5", "--specul.size", "2K"]
     flags += ["--speculative-config.a.b", '{"c": null}', "--speculative-config.a.d", "-1.5"]
