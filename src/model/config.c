@@ -429,7 +429,7 @@ static bool read_dense(model_config *c, const json_object *text, error *err)
         !only(text, "rope_interleaved", "false", err) || !only(text, "use_sliding_window", "false", err) ||
         !json_get_array(text, "layer_types", &types, err))
         return false;
-    for (size_t i = 0; types && i < json_object_array_length(types); i++) {
+    for (size_t i = 0; i < json_count(types); i++) {
         const json_object *type = json_object_array_get_idx(types, i);
         if (!json_is_text(type, "full_attention"))
             return fail(err, "layer_types[%zu] is \"%.200s\", but glim supports only \"full_attention\"", i,

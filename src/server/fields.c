@@ -47,6 +47,16 @@ bool need_tokenizer(const job *j, fields f, const char *key)
            fail(blame(f, key), "%s needs a tokenizer, and the server runs with --skip-tokenizer-init", key);
 }
 
+bool encode_prompt(const job *j, fields f, span text, token_list *out)
+{
+    bool adds_special_tokens = true;
+    if (!read_bool(f, "add_special_tokens", &adds_special_tokens))
+        return false;
+    if (adds_special_tokens)
+        tokenizer_begin_prompt(j->tokenizer, out);
+    return tokenizer_encode(j->tokenizer, text, out, blame(f, "prompt"));
+}
+
 bool require_string(const json_object *object, const char *key, span *out, error *err)
 {
     return json_require(object, key, err) && json_get_string(object, key, out, err);

@@ -22,6 +22,9 @@ bool read_object(fields f, const char *key, json_object **out);
 /* Fails if the server has no tokenizer, which the field `key` needs. */
 bool need_tokenizer(const job *j, fields f, const char *key);
 
+/* Appends the tokens of a plain `prompt`, following `add_special_tokens`. The server has a tokenizer. */
+bool encode_prompt(const job *j, fields f, span text, token_list *out);
+
 /* For objects inside a field. */
 bool require_string(const json_object *object, const char *key, span *out, error *err);
 bool has_type(const json_object *object, const char *type);

@@ -22,7 +22,7 @@ static bool read_prompt(job *j, fields f, const json_object *prompt)
         return fail(err, "a prompt must be a string or an array of token ids, not %s", json_describe(prompt));
     if (!j->tokenizer)
         return fail(err, "prompt must be token ids, since the server runs with --skip-tokenizer-init");
-    return tokenizer_encode(j->tokenizer, json_span(prompt), ids, err);
+    return encode_prompt(j, f, json_span(prompt), ids);
 }
 
 static bool is_batch(const json_object *prompt)

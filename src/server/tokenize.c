@@ -13,7 +13,7 @@ static bool read_text(job *j, json_object *body, refusal *why)
         return read_turn(j, f, "messages", openai_read_chat_turn);
     span text;
     return need_tokenizer(j, f, "prompt") && require_string(body, "prompt", &text, blame(f, "prompt")) &&
-           tokenizer_encode(j->tokenizer, text, job_add_prompt(j), blame(f, "prompt"));
+           encode_prompt(j, f, text, job_add_prompt(j));
 }
 
 static void write_tokens(buffer *out, job *j)

@@ -14,7 +14,8 @@
 struct tokenizer {
     vocabulary vocabulary;
     trie raw_tokens, normalized_tokens;
-    bool uses_nfc;
+    bool uses_nfc, has_first_token;
+    int32_t first_token; /* of a plain prompt */
     splitter *splitter;
     bpe bpe;
 };
@@ -64,9 +65,7 @@ static bool check_sections(const json_object *file, error *err)
         if (!json_require(file, required[i], err))
             return false;
     /* "truncation" and "padding" are defaults for batches, which transformers overrides at every call. */
-    return check_section(file, "normalizer", "NFC", err) &&
-           check_section(file, "post_processor", "ByteLevel", err) &&
-           check_section(file, "decoder", "ByteLevel", err);
+    return check_section(file, "normalizer", "NFC", err) && check_section(file, "decoder", "ByteLevel", err);
 }
 
 static bool read_added_token(tokenizer *t, const json_object *token, error *err)
@@ -93,6 +92,42 @@ static bool read_added_token(tokenizer *t, const json_object *token, error *err)
     return true;
 }
 
+/* The template of a single text may put one token before it, and nothing after. */
+static bool read_template(tokenizer *t, const json_object *step, error *err)
+{
+    const json_object *parts = json_field(step, "single");
+    size_t n_parts = json_count(parts);
+    if (n_parts < 1 || n_parts > 2 || t->has_first_token ||
+        !json_field(json_object_array_get_idx(parts, n_parts - 1), "Sequence"))
+        return fail(err, "'TemplateProcessing' is not supported, unless it only puts one token first");
+    if (n_parts == 1)
+        return true;
+    span name = json_span(json_field(json_field(json_object_array_get_idx(parts, 0), "SpecialToken"), "id"));
+    const json_object *ids = json_field(json_field(json_field(step, "special_tokens"), name.data), "ids");
+    int64_t id = 0;
+    if (json_count(ids) != 1)
+        return fail(err, "special_tokens must give one id for '%.200s'", name.data);
+    t->has_first_token =
+        json_to_int(json_object_array_get_idx(ids, 0), "ids", 0, t->vocabulary.size - 1, &id, err);
+    t->first_token = (int32_t)id;
+    return t->has_first_token;
+}
+
+static bool read_post_processor(tokenizer *t, const json_object *step, error *err)
+{
+    const json_object *type = json_field(step, "type"), *steps = json_field(step, "processors");
+    if (!step || json_is_text(type, "ByteLevel"))
+        return true;
+    if (json_is_text(type, "TemplateProcessing"))
+        return read_template(t, step, err);
+    if (!json_is_text(type, "Sequence") || !json_object_is_type(steps, json_type_array))
+        return fail(err, "type '%s' is not supported", json_span(type).data);
+    for (size_t i = 0; i < json_object_array_length(steps); i++)
+        if (!read_post_processor(t, json_object_array_get_idx(steps, i), err))
+            return false;
+    return true;
+}
+
 static bool read_sections(tokenizer *t, const json_object *file, error *err)
 {
     json_object *added = NULL;
@@ -107,7 +142,8 @@ static bool read_sections(tokenizer *t, const json_object *file, error *err)
     for (size_t i = 0; added && i < json_object_array_length(added); i++)
         if (!read_added_token(t, json_object_array_get_idx(added, i), err))
             return error_prefix(err, "added_tokens");
-    return true;
+    return read_post_processor(t, json_field(file, "post_processor"), err) ||
+           error_prefix(err, "post_processor");
 }
 
 tokenizer *tokenizer_open(const char *path, error *err)
@@ -189,6 +225,12 @@ bool tokenizer_encode(const tokenizer *t, span text, token_list *out, error *err
     if (!ok)
         out->count = old_count;
     return ok;
+}
+
+void tokenizer_begin_prompt(const tokenizer *t, token_list *out)
+{
+    if (t->has_first_token)
+        token_list_append(out, t->first_token);
 }
 
 int32_t tokenizer_size(const tokenizer *t)

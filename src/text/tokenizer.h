@@ -25,6 +25,10 @@ void tokenizer_close(tokenizer *t);
  * Fails, leaving the list as it was, if the text is not UTF-8 or has a byte that the vocabulary lacks. */
 bool tokenizer_encode(const tokenizer *t, span text, token_list *out, error *err);
 
+/* Appends the token, if there is one, that the file puts before a plain prompt, as Llama 3's does.
+ * A chat template writes its own. */
+void tokenizer_begin_prompt(const tokenizer *t, token_list *out);
+
 /* One more than the highest id. A model's logits may be wider. */
 int32_t tokenizer_size(const tokenizer *t);
 /* A token's bytes, which may be part of a character. Empty for any id that has no text. */

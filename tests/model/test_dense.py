@@ -6,6 +6,7 @@ from statistics import fmean
 
 import pytest
 
+from support import TINY
 from support.dense_models import CASES, N_GENERATED, N_PROMPT, N_SCORED, OUTPUTS
 from support.random_model import random_prompt, write_random_model
 
@@ -32,7 +33,10 @@ def test_float32_gives_the_greedy_tokens_of_transformers(glim, tmp_path, name):
     """Three requests share their steps, so each is cut at other places."""
     write_random_model(tmp_path, CASES[name])
     prompt = random_prompt(CASES[name], N_PROMPT)
-    with glim.serve(tmp_path, *FLAGS, "--device", "cpu", "--dtype", "float32") as server, ThreadPoolExecutor(3) as pool:
+    with (
+        glim.serve(tmp_path, *FLAGS, "--device", "cpu", "--dtype", "float32") as server,
+        ThreadPoolExecutor(3) as pool,
+    ):
         for ids, logprobs in pool.map(lambda _: complete(server, prompt, N_GENERATED), range(3)):
             assert ids == EXPECTED[name]["output_ids"]
             assert error(logprobs, EXPECTED[name]["logprobs"]) < 0.001
@@ -48,8 +52,31 @@ def test_bf16_is_within_twice_the_error_of_transformers(glim, tmp_path, name):
         ids, decoded = complete(server, prompt, N_SCORED)
         _, rescored = complete(server, prompt + ids, 0)
     errors = error(scored, expected["logprobs"]), error(decoded, rescored)
-    print(f"\n{name}: prefill {errors[0]:.4f}, decode {errors[1]:.4f}; transformers {expected['bf16_error']:.4f}")
+    print(
+        f"\n{name}: prefill {errors[0]:.4f}, decode {errors[1]:.4f}; transformers {expected['bf16_error']:.4f}"
+    )
     assert max(errors) <= 2 * expected["bf16_error"]
+
+
+def test_a_plain_prompt_starts_with_the_token_that_llama_3_puts_first(glim, tmp_path):
+    tokenizers = pytest.importorskip("tokenizers")
+    reference = tokenizers.Tokenizer.from_file(str(TINY / "tiny-dsa/tokenizer.json"))
+    first = ("<sop>", reference.token_to_id("<sop>"))
+    template = tokenizers.processors.TemplateProcessing(single="<sop> $A", special_tokens=[first])
+    reference.post_processor = tokenizers.processors.Sequence([tokenizers.processors.ByteLevel(), template])
+    write_random_model(tmp_path, CASES["llama3-scaled"])
+    reference.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "chat_template.jinja").write_text("<sop>{{ messages[0].content }}")
+
+    text = "The capital of France is"
+    started, bare = (reference.encode(text, add_special_tokens=x).ids for x in (True, False))
+    assert started == [first[1], *bare]
+    with glim.serve(tmp_path, "--num-gpu-blocks-override", 4) as server:
+        reply = server.post("/v1/completions", prompt=text, max_tokens=1, return_token_ids=True)
+        assert reply["choices"][0]["prompt_token_ids"] == started
+        assert server.post("/tokenize", prompt=text)["tokens"] == started
+        assert server.post("/tokenize", prompt=text, add_special_tokens=False)["tokens"] == bare
+        assert server.post("/tokenize", messages=[{"role": "user", "content": text}])["tokens"] == started
 
 
 def test_an_fp8_cache_is_refused_by_name(glim, tmp_path):

@@ -44,7 +44,9 @@ def reference_outputs(config: Config) -> dict[str, Any]:
 
     with tempfile.TemporaryDirectory() as folder:
         write_random_model(Path(folder), config)
-        exact, rounded = (AutoModelForCausalLM.from_pretrained(folder, dtype=x) for x in ("float32", "bfloat16"))
+        exact, rounded = (
+            AutoModelForCausalLM.from_pretrained(folder, dtype=x) for x in ("float32", "bfloat16")
+        )
 
     def logprobs(model: Any, ids: list[int]) -> Any:
         with torch.no_grad():
@@ -55,7 +57,9 @@ def reference_outputs(config: Config) -> dict[str, Any]:
         best = logprobs(exact, ids)[-1].topk(2)
         assert best.values[0] - best.values[1] > 0.002, "a greedy choice is too close to repeat"
         ids.append(int(best.indices[0]))
-    scores, rounded_scores = (logprobs(x, ids)[range(len(ids) - 1), ids[1:]][-N_SCORED:] for x in (exact, rounded))
+    scores, rounded_scores = (
+        logprobs(x, ids)[range(len(ids) - 1), ids[1:]][-N_SCORED:] for x in (exact, rounded)
+    )
     return {
         "output_ids": ids[N_PROMPT:],
         "logprobs": [round(float(x), 5) for x in scores],
