@@ -172,8 +172,6 @@ static bool render(turn *t, fields f, const char *key)
 {
     job *j = t->job;
     error *err = blame(f, key);
-    if (json_object_array_length(t->conversation.messages) == 0)
-        return fail(err, "%s must not be empty", key);
     token_list *prompt = job_add_prompt(j);
     if (!chat_template_encode(j->service->template, &t->conversation, j->tokenizer, prompt, err))
         return error_prefix(err, "%s", key);
@@ -185,6 +183,9 @@ bool read_turn(job *j, fields f, const char *key, turn_reader *read)
 {
     if (!need_tokenizer(j, f, key) || !json_require(f.body, key, blame(f, key)))
         return false;
+    const json_object *history = json_field(f.body, key);
+    if (json_object_is_type(history, json_type_array) && json_object_array_length(history) == 0)
+        return fail(blame(f, key), "%s must not be empty", key);
     j->names.prompt = key;
     j->parsing = (parser_setup){
         .format = j->service->format,
