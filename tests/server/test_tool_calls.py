@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from support import TINY, shared_path
+from support import TINY
 from support.tools import CHAT_TOOLS, SCRIPT, run_tool, text_parts, user
 
 ROUTE = "/v1/chat/completions"
@@ -109,25 +109,32 @@ def test_output_cut_anywhere_is_the_same_streamed_or_not(ask):
     assert [("add", '{"a": 59')] in [cut["calls"] for cut in cuts]
 
 
-def test_a_tool_result_in_parts_renders_as_its_string(glim):
-    """The fault: the template takes a tool's array for structured results, and the text in it disappears."""
-    call = {"id": "c", "function": {"name": "count", "arguments": "{}"}}
-    history = [*user("How many?"), {"role": "assistant", "tool_calls": [call]}]
-    template = shared_path("models/GLM-5.2/chat_template.jinja")
-    with glim.serve(TINY / "tiny-flash", "--chat-template", template, "--max-model-len", 256) as server:
-        plain, in_parts = (
-            server.post(
-                "/tokenize", messages=[*history, {"role": "tool", "tool_call_id": "c", "content": content}]
-            )
-            for content in ["41 crates", text_parts("41 crates")]
-        )
-        assert plain == in_parts
-        assert "41 crates" in server.post("/detokenize", tokens=plain["tokens"])["prompt"]
+@pytest.fixture(scope="module")
+def strict(glim):
+    """Its template reads a tool's array as structured results, and closes the thought when it is told to."""
+    template = (TINY / "tiny-flash" / "chat_template.jinja").read_text()
+    template = template.replace(
+        "'<tool_response>' ~ text_of(message.content)",
+        "'<tool_response>' ~ (message.content if message.content is string else message.content.0.output)",
+    )
+    template += "{%- if enable_thinking is defined and not enable_thinking -%}</think>{%- endif -%}"
+    with glim.serve(TINY / "tiny-flash", "--chat-template", template, "--max-model-len", 256) as running:
+        yield running
 
-        # This template, unlike the model's own, closes the thought when it is told to.
-        options = {"chat_template_kwargs": {"enable_thinking": False}, "temperature": 0, "max_tokens": 8}
-        message = server.post(ROUTE, messages=user("Hello"), **options)["choices"][0]["message"]
-        assert ("reasoning" in message, bool(message["content"])) == (False, True)
+
+def test_a_tool_result_in_parts_renders_as_its_string(strict):
+    """The fault: the template takes a tool's array for structured results, and the text in it disappears."""
+    plain, in_parts = (
+        strict.post("/tokenize", messages=[{"role": "tool", "tool_call_id": "c", "content": content}])
+        for content in ["41 crates", text_parts("41 crates")]
+    )
+    assert plain == in_parts
+    assert "41 crates" in strict.post("/detokenize", tokens=plain["tokens"])["prompt"]
+
+
+def test_a_prompt_that_closes_the_thought_leaves_only_content(strict):
+    reply = strict.post(ROUTE, messages=user("Hello"), chat_template_kwargs={"enable_thinking": False}, temperature=0)
+    assert reply["choices"][0]["message"] == {"role": "assistant", "content": "Hello! How can I help you?"}
 
 
 def test_the_parser_believes_the_prompt_and_not_the_options(ask):
