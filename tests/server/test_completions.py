@@ -188,7 +188,9 @@ def test_neutral_null_and_unknown_fields_are_accepted(complete):
 
 def test_prompt_logprobs(server):
     case = CASES["chat-sum"]
-    (choice,) = server.post(ROUTE, prompt=case["prompt_ids"], max_tokens=1, prompt_logprobs=2, logprobs=1)["choices"]
+    (choice,) = server.post(ROUTE, prompt=case["prompt_ids"], max_tokens=1, prompt_logprobs=2, logprobs=1)[
+        "choices"
+    ]
     in_chat = server.post("/v1/chat/completions", **case["request"], max_tokens=1, prompt_logprobs=0)
     assert len(choice["logprobs"]["tokens"]) == 1
     for (first, *rows), ranks in [(choice["prompt_logprobs"], {1, 2}), (in_chat["prompt_logprobs"], set())]:

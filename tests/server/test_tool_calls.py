@@ -133,7 +133,9 @@ def test_a_tool_result_in_parts_renders_as_its_string(strict):
 
 
 def test_a_prompt_that_closes_the_thought_leaves_only_content(strict):
-    reply = strict.post(ROUTE, messages=user("Hello"), chat_template_kwargs={"enable_thinking": False}, temperature=0)
+    reply = strict.post(
+        ROUTE, messages=user("Hello"), chat_template_kwargs={"enable_thinking": False}, temperature=0
+    )
     assert reply["choices"][0]["message"] == {"role": "assistant", "content": "Hello! How can I help you?"}
 
 
