@@ -7,7 +7,14 @@
 
 enum { N_OUTPUT = 4, N_ORDINARY_TOKENS = 900 };
 
+/* Sanitizers are slow, so they get Flash alone, which has every kind of state. */
+#ifdef __SANITIZE_ADDRESS__
+enum { IS_SANITIZED = true };
+static const char *const MODELS[] = {"tiny/tiny-flash"};
+#else
+enum { IS_SANITIZED = false };
 static const char *const MODELS[] = {"tiny/tiny-flash", "tiny/tiny-dsa"};
+#endif
 static device *gpu;
 
 static int open_gpu(void **state)
@@ -209,26 +216,26 @@ static void poison_device_state(glim_engine *engine)
 }
 
 /* Asks for a prompt, pushes all of it off the device, and asks again. */
-static void assert_restores_exactly(const char *model, glim_cache_dtype cache_dtype)
+static void assert_restores_exactly(const char *model, glim_cache_dtype cache_dtype, int32_t n_prompt)
 {
-    enum { N_PAGES = 4, N_PROMPT = 200 };
+    int32_t n_pages = pages_for(n_prompt);
     glim_engine *engine = open_tiny(gpu, (glim_options){.model = model,
                                                         .cache_dtype = cache_dtype,
-                                                        .num_pages = N_PAGES,
+                                                        .num_pages = n_pages,
                                                         .max_num_seqs = 1,
                                                         .host_cache_bytes = 100 << 20});
-    ask(engine, 0, N_PROMPT);
-    reply from_device = reply_on(engine, 0, N_PROMPT, N_PROMPT);
-    reply from_host = reply_on(engine, 0, N_PROMPT, N_PROMPT);
+    ask(engine, 0, n_prompt);
+    reply from_device = reply_on(engine, 0, n_prompt, n_prompt);
+    reply from_host = reply_on(engine, 0, n_prompt, n_prompt);
     run_together(&from_device, 1);
-    ask(engine, 1, N_PAGES * PAGE_TOKENS - 1);
+    ask(engine, 1, n_pages * PAGE_TOKENS - 1);
     for (int32_t i = 0; i < engine_model(engine)->plan.n_snapshots; i++)
         ask(engine, 2 + (uint64_t)i, PAGE_TOKENS + 1);
     poison_device_state(engine);
     run_together(&from_host, 1);
 
-    assert_int_equal(from_device.n_cached, 192);
-    assert_int_equal(from_host.n_cached, 192);
+    assert_int_equal(from_device.n_cached, (n_pages - 1) * PAGE_TOKENS);
+    assert_int_equal(from_host.n_cached, (n_pages - 1) * PAGE_TOKENS);
     assert_int_equal(from_host.n_tokens, N_OUTPUT);
     assert_memory_equal(from_host.tokens, from_device.tokens, sizeof from_host.tokens);
     reply_free(&from_device);
@@ -241,10 +248,10 @@ static void assert_restores_exactly(const char *model, glim_cache_dtype cache_dt
 static void test_a_prefix_comes_back_from_the_host_bit_for_bit(void **state)
 {
     (void)state;
-    for (size_t m = 0; m < COUNT_OF(MODELS); m++) {
-        assert_restores_exactly(MODELS[m], GLIM_CACHE_AUTO);
-        assert_restores_exactly(MODELS[m], GLIM_CACHE_FP8);
-    }
+    for (size_t m = 0; m < COUNT_OF(MODELS); m++)
+        assert_restores_exactly(MODELS[m], GLIM_CACHE_AUTO, 200);
+    for (size_t m = 0; m < COUNT_OF(MODELS) && !IS_SANITIZED; m++)
+        assert_restores_exactly(MODELS[m], GLIM_CACHE_FP8, m == 0 ? 5000 : 200);
 }
 
 static void test_salts_and_prompt_scores_keep_a_request_from_the_cache(void **state)
