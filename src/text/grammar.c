@@ -109,14 +109,18 @@ static grammar *take_cached(grammar_compiler *c, size_t index)
 }
 
 /* Returns a new reference to the grammar of this source, and makes it the most recent. If the cache has
- * none, that is `fresh`, which may be null. */
+ * none, that is `fresh`, which may be null; the caller gives up its reference to that. */
 static grammar *use_cache(grammar_compiler *c, span source, grammar *fresh)
 {
     pthread_mutex_lock(&c->cache_lock);
     size_t index = 0;
     while (index < c->n_cached && !span_equal(buffer_span(&c->cached[index]->source), source))
         index++;
-    grammar *g = index < c->n_cached ? take_cached(c, index) : grammar_retain(fresh);
+    grammar *g = fresh;
+    if (index < c->n_cached) {
+        g = take_cached(c, index);
+        grammar_release(fresh); /* another thread was quicker */
+    }
     if (g) {
         while (c->n_cached == MAX_CACHED ||
                (c->n_cached > 0 && c->cached_bytes + g->n_bytes > MAX_CACHED_BYTES))
@@ -139,9 +143,7 @@ static grammar *compile_anew(grammar_compiler *c, span source, error *err)
     fresh->compiled = compiled;
     fresh->n_bytes = source.length + xgrammar_compiled_bytes(compiled);
     fresh->n_tokens = tokenizer_size(c->tokenizer);
-    grammar *g = use_cache(c, source, fresh); /* another thread may have been quicker */
-    grammar_release(fresh);
-    return g;
+    return use_cache(c, source, fresh);
 }
 
 /* Frees the source, which is of use only if it was written. */

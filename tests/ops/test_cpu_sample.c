@@ -123,8 +123,10 @@ TEST(masks_biases_and_penalties_follow_their_definition_along_a_sequence)
         for (int32_t n = N_RESUMED; n < LENGTH; n++) {
             float logits[VOCAB_SIZE];
             double total = 0;
-            for (int32_t id = 0; id < VOCAB_SIZE; id++)
-                total += exp(logits[id] = random_between(-4, 4));
+            for (int32_t id = 0; id < VOCAB_SIZE; id++) {
+                logits[id] = random_between(-4, 4);
+                total += exp((double)logits[id]);
+            }
             uint32_t masks[] = {0, 1 + random_below((1 << VOCAB_SIZE) - 1)};
             sample_result result;
             run_op(OP_SAMPLE, &(sample_args){1, VOCAB_SIZE, logits, &request, &result, slot_tokens, masks,

@@ -67,7 +67,7 @@ static const keyword keywords[] = {
     {"$recursiveRef", UNSUPPORTED, 0},
 };
 
-#define FOR_EACH_KEYWORD(k) for (const keyword *k = keywords; k < keywords + COUNT_OF(keywords); k++)
+static const keyword *const keywords_end = keywords + COUNT_OF(keywords);
 
 static const struct {
     const char *name;
@@ -176,8 +176,8 @@ static value_types declared_types(const json_object *schema)
 static value_types implied_types(const json_object *schema)
 {
     value_types types = 0;
-    FOR_EACH_KEYWORD(k)
-    types |= has(schema, k->name) ? k->applies_to : 0;
+    for (const keyword *k = keywords; k < keywords_end; k++)
+        types |= has(schema, k->name) ? k->applies_to : 0;
     return types == 0 || has(schema, "type") ? ANY_TYPE : types;
 }
 
@@ -293,8 +293,7 @@ static bool check_keywords(schema_reader *r, const json_object *schema, error *e
     if (declared_types(schema) == 0)
         return fail(err, "`type` must be string, number, integer, boolean, null, array or object");
     const keyword *decider = NULL;
-    FOR_EACH_KEYWORD(k)
-    {
+    for (const keyword *k = keywords; k < keywords_end; k++) {
         if (!has(schema, k->name) || strcmp(k->name, "format") == 0 ||
             (strcmp(k->name, "uniqueItems") == 0 && is_false(json_field(schema, k->name))))
             continue;
@@ -331,8 +330,7 @@ const json_object *schema_of_arguments(schema_reader *r, error *err)
             break;
         schema = target_of(r, schema);
     }
-    FOR_EACH_KEYWORD(k)
-    {
+    for (const keyword *k = keywords; k < keywords_end; k++) {
         bool is_followed = false;
         for (size_t i = 0; i < COUNT_OF(followed); i++)
             is_followed |= strcmp(k->name, followed[i]) == 0;
@@ -457,9 +455,9 @@ static bool write_keyword(writer *w, const keyword *k, const json_object *value)
 
 static bool has_any_schema_for(const json_object *schema, value_types type)
 {
-    FOR_EACH_KEYWORD(k)
-    if (k->applies_to == type && k->kind != HOLDS_VALUE && has(schema, k->name))
-        return true;
+    for (const keyword *k = keywords; k < keywords_end; k++)
+        if (k->applies_to == type && k->kind != HOLDS_VALUE && has(schema, k->name))
+            return true;
     return false;
 }
 
@@ -475,9 +473,10 @@ static bool write_constraints(writer *w, const json_object *schema, value_types 
         }
     }
     buffer_append_byte(w->out, ']');
-    FOR_EACH_KEYWORD(k)
-    if (k->applies_to & types && has(schema, k->name) && !write_keyword(w, k, json_field(schema, k->name)))
-        return false;
+    for (const keyword *k = keywords; k < keywords_end; k++)
+        if (k->applies_to & types && has(schema, k->name) &&
+            !write_keyword(w, k, json_field(schema, k->name)))
+            return false;
 
     /* A format would displace the pattern. One that XGrammar does not know keeps a raw string to UTF-8. */
     span format = json_span(json_field(schema, "format"));
