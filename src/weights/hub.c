@@ -116,21 +116,19 @@ static bool fill_snapshot(const repository *r, const hub_request *request, error
     return ok;
 }
 
-static bool use_cache(repository *r, const hub_request *request, error *err)
-{
-    return cache_read_revision(r, err) && fill_snapshot(r, request, err);
-}
-
 static bool fetch(repository *r, const hub_request *request, error *err)
 {
     if (r->is_offline)
-        return use_cache(r, request, err) || error_prefix(err, "HF_HUB_OFFLINE is set");
+        return (cache_read_revision(r, err) && fill_snapshot(r, request, err)) ||
+               error_prefix(err, "HF_HUB_OFFLINE is set");
     /* The revision moves last, so that an unfinished update leaves the earlier commit in use offline. */
     if (repository_list(r, err))
         return fill_snapshot(r, request, err) && cache_write_revision(r, err);
-    error unused;
-    if (!use_cache(r, request, &unused))
+    error cause;
+    if (!cache_read_revision(r, &cause))
         return error_prefix(err, "no folder has that name, and asking the hub failed");
+    if (!fill_snapshot(r, request, &cause))
+        return error_prefix(err, "%s, and asking the hub failed", cause.message);
     log_warning("using the cached copy of %s, since asking the hub failed: %s", r->id, err->message);
     return true;
 }

@@ -275,13 +275,15 @@ def test_a_new_revision_shares_unchanged_files_and_each_works_offline(hub, repo,
     load("--revision", "v9", fails_with="HF_HUB_OFFLINE is set")
 
 
-def test_the_cache_serves_while_the_hub_is_down(hub, load):
+def test_the_cache_serves_while_the_hub_is_down(hub, repo, load):
     hub.is_down = True
     load(fails_with="no folder has that name, and asking the hub failed")
     hub.is_down = False
     load()
     hub.is_down = True
     assert "warning: using the cached copy" in load()
+    (repo / "snapshots" / COMMIT / SHARDS[1]).unlink()
+    load(fails_with=f"lacks {SHARDS[1]}, and asking the hub failed")
 
 
 def test_where_the_cache_is(hub, load, monkeypatch, tmp_path):
