@@ -8,22 +8,32 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+enum { MAX_CONFIG_BYTES = 64 << 20 };
+
 typedef struct {
     local_model *model;
     const settings *settings;
 } opening;
 
-/* Comes before the weights, so that a fault in a small file does not wait for them. */
-static bool read_small_files(void *user, const char *folder, error *err)
+/* Comes before the weights, so that a fault in it does not wait for them. */
+static bool open_template(const opening *o, const char *folder, error *err)
 {
-    const opening *o = user;
-    model_config config;
-    if (!config_read(&config, folder, err))
-        return false;
     if (o->settings->engine.skip_tokenizer)
         return true;
     o->model->template = chat_template_open(folder, &o->settings->chat, err);
     return o->model->template != NULL;
+}
+
+static bool vet_before_download(void *user, const char *folder, error *err)
+{
+    buffer path = {0}, text = {0};
+    buffer_printf(&path, "%s/config.json", folder);
+    model_config config;
+    bool ok = buffer_read_file(&text, path.data, MAX_CONFIG_BYTES, err) &&
+              (config_parse(&config, buffer_span(&text), err) || error_prefix(err, "config.json"));
+    buffer_free(&path);
+    buffer_free(&text);
+    return ok && open_template(user, folder, err);
 }
 
 /* Returns the checkpoint's folder, which the caller frees, or null. */
@@ -34,7 +44,7 @@ static char *prepare_folder(local_model *m, const settings *s, error *err)
     if (access(name, F_OK) == 0 || !hub_is_id(name)) {
         if (s->revision)
             log_warning("--revision has no effect, since %s is a folder and not a Hub id", name);
-        return read_small_files(&o, name, err) ? xstrdup(name) : NULL;
+        return open_template(&o, name, err) ? xstrdup(name) : NULL;
     }
     hub_request request = {
         .id = name,
@@ -42,7 +52,7 @@ static char *prepare_folder(local_model *m, const settings *s, error *err)
         .cache = s->download_folder,
         .needs_tokenizer = !s->engine.skip_tokenizer,
         .needs_weights = s->engine.load_format != GLIM_LOAD_DUMMY,
-        .vet = read_small_files,
+        .vet = vet_before_download,
         .user = &o,
     };
     return hub_fetch(&request, err);
