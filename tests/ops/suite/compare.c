@@ -129,7 +129,7 @@ void twin_expect_equal(twin *t, const char *label, const void *values)
 /* ---- FP8 caches ---- */
 
 typedef struct {
-    ptrdiff_t to_gpu; /* from the CPU's side to a copy of the GPU's */
+    const uint8_t *cpu, *gpu; /* the same place on both sides */
     int64_t n_values, n_differing;
 } rounding_tally;
 
@@ -141,7 +141,7 @@ static void adopt_roundings(rounding_tally *tally, void *values, int32_t count, 
     for (uint8_t *at = values; at < (uint8_t *)values + count * code_bytes; at += code_bytes) {
         int32_t cpu = 0, gpu = 0;
         memcpy(&cpu, at, code_bytes);
-        memcpy(&gpu, (const void *)((uintptr_t)at + tally->to_gpu), code_bytes);
+        memcpy(&gpu, tally->gpu + (at - tally->cpu), code_bytes);
         int32_t distance = abs((cpu & sign ? sign - cpu : cpu) - (gpu & sign ? sign - gpu : gpu));
         if (distance <= 1)
             memcpy(at, &gpu, code_bytes);
@@ -155,7 +155,8 @@ void twin_expect_fp8_latents(twin *t, const batch_view *batch, paged_view cache,
 {
     if (!t->has_cpu_side)
         return;
-    rounding_tally tally = {(ptrdiff_t)((uintptr_t)twin_fetch(t, cache.base) - (uintptr_t)cache.base)};
+    const uint8_t *page = paged_row(cache, batch->pages, 0);
+    rounding_tally tally = {page, twin_fetch(t, page)};
     int32_t pool = PAGE_TOKENS / cache.rows_per_page;
     for (const batch_row *row = batch->rows; row < batch->rows + batch->n_rows; row++) {
         if (row->slot == NO_SLOT || (row->position + 1) % pool != 0)
