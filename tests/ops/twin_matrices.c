@@ -85,6 +85,8 @@ static void check_linear(twin *t, const char *kernel_name, int32_t n_rows, const
 // clang-format on
 #define AWKWARD                                                                                              \
     DENSE(FP8, 200, 400), DENSE(FP8, 133, 400), LOGITS(5, 400), DENSE(BF16, 72, 2064), HEADS(3, 40, 48)
+#define WHOLE_CHUNKS                                                                                         \
+    DENSE(FP8, 200, 384), DENSE(FP8, 133, 384), LOGITS(5, 384), DENSE(BF16, 72, 2112), HEADS(3, 40, 64)
 #define KDA_INPUT                                                                                            \
     DENSE(BF16, 8192, 4096), DENSE(BF16, 8192, 4096), DENSE(BF16, 8192, 4096), DENSE(BF16, 128, 4096),       \
         DENSE(BF16, 128, 4096), LOGITS(64, 4096)
@@ -92,8 +94,8 @@ static void check_linear(twin *t, const char *kernel_name, int32_t n_rows, const
 #define MLA_INPUT DENSE(FP8, 2048, 6144), DENSE(FP8, 576, 6144), DENSE(FP8, 128, 6144), LOGITS(32, 6144)
 #define MLA_HEADS HEADS(64, 512, 192), HEADS(64, 256, 512)
 
-LINEAR_CASE(stream_one_row, TWIN_SMALL, STREAM, 1, AWKWARD)
-LINEAR_CASE(stream_two_tiles_of_rows, TWIN_SMALL, STREAM, 27, AWKWARD)
+LINEAR_CASE(stream_one_row, TWIN_SMALL, STREAM, 1, WHOLE_CHUNKS)
+LINEAR_CASE(stream_two_tiles_of_rows, TWIN_SMALL, STREAM, 13, WHOLE_CHUNKS)
 LINEAR_CASE(stream_long_fp8_rows, TWIN_SMALL, STREAM, 5, DENSE(FP8, 40, 17536))
 LINEAR_CASE(stream_kda_input, TWIN_LARGE, STREAM, 1, KDA_INPUT)
 LINEAR_CASE(stream_kda_gates, TWIN_LARGE, STREAM, 16, KDA_GATES)
@@ -101,6 +103,8 @@ LINEAR_CASE(stream_mla_input, TWIN_LARGE, STREAM, 9, MLA_INPUT)
 LINEAR_CASE(stream_mla_heads, TWIN_LARGE, STREAM, 2, MLA_HEADS)
 LINEAR_CASE(stream_mla_output, TWIN_LARGE, STREAM, 1, DENSE(FP8, 4096, 16384))
 LINEAR_CASE(wgmma_awkward, TWIN_LARGE, WGMMA, 37, AWKWARD)
+LINEAR_CASE(wgmma_awkward_one_row, TWIN_LARGE, WGMMA, 1, AWKWARD)
+LINEAR_CASE(wgmma_router, TWIN_LARGE, WGMMA, 100, LOGITS(288, 4096))
 LINEAR_CASE(wgmma_awkward_and_wide, TWIN_LARGE, WGMMA, 1001, DENSE(FP8, 4168, 400), LOGITS(4099, 400))
 LINEAR_CASE(wgmma_kda_input, TWIN_LARGE, WGMMA, 300, KDA_INPUT)
 LINEAR_CASE(wgmma_mla_input, TWIN_LARGE, WGMMA, 128, MLA_INPUT)
@@ -119,17 +123,30 @@ LINEAR_CASE(wgmma_mla_output_8192, TWIN_TIMED, WGMMA, 8192, DENSE(FP8, 6144, 163
 /* With the identity as x, the products are the weights themselves. */
 TWIN_CASE(linear_stream_widens_every_fp8_code, TWIN_SMALL)
 {
-    enum { SIDE = 16 };
-    matrix weight = twin_matrix(t, FP8, SIDE, SIDE);
-    bf16 *x = twin_blank(t, BF16, SIDE * SIDE);
-    for (int32_t i = 0; i < SIDE * SIDE; i++) {
-        ((uint8_t *)weight.data)[i] = isnan(fp8_to_float((uint8_t)i)) || i == 0x80 ? 0 : (uint8_t)i;
-        x[i] = bf16_from_float(i / SIDE == i % SIDE ? 1.0F : 0.0F);
+    enum { SIDE = 16, WIDTH = 128 };
+    matrix weight = twin_matrix(t, FP8, SIDE, WIDTH);
+    bf16 *x = twin_blank(t, BF16, (int64_t)SIDE * WIDTH);
+    for (int32_t i = 0; i < SIDE * WIDTH; i++) {
+        uint8_t code = (uint8_t)(i / WIDTH * SIDE + i % SIDE);
+        ((uint8_t *)weight.data)[i] = isnan(fp8_to_float(code)) || code == 0x80 ? 0 : code;
+        x[i] = bf16_from_float(i / WIDTH == i % WIDTH ? 1.0F : 0.0F);
     }
-    linear_args args = {
-        SIDE, 1, {{weight, x, twin_blank(t, FORMAT_F32, SIDE * SIDE), SIDE, SIDE, 0, 0, true}}};
+    float *out = twin_blank(t, FORMAT_F32, (int64_t)SIDE * SIDE);
+    linear_args args = {SIDE, 1, {{weight, x, out, WIDTH, SIDE, 0, 0, true}}};
     twin_run(t, OP_LINEAR, STREAM, &args, sizeof args);
     twin_expect_equal(t, "out", args.parts[0].out);
+}
+
+/* Products of such inputs with unscaled codes are subnormal numbers. */
+TWIN_CASE(linear_stream_keeps_small_inputs, TWIN_SMALL)
+{
+    enum { N_OUT = 64, WIDTH = 512 };
+    projection part = {.weight = twin_matrix(t, FP8, N_OUT, WIDTH), .x_stride = WIDTH, .out_stride = N_OUT};
+    part.x = twin_random(t, BF16, WIDTH, -1e-6F, 1e-6F);
+    part.out = twin_blank(t, BF16, N_OUT);
+    linear_args args = {1, 1, {part}};
+    twin_run(t, OP_LINEAR, STREAM, &args, sizeof args);
+    twin_expect_close(t, "out", part.out, ONE_ROUNDING);
 }
 
 typedef struct {
@@ -203,8 +220,8 @@ static void check_experts(twin *t, const char *kernel_name, int32_t n_rows, bloc
         check_experts(t, kernel_name, n_rows, (block_shape){__VA_ARGS__});                                   \
     }
 
-MLP_CASE(stream_fp8_clamps, TWIN_SMALL, STREAM, 11, FP8, 528, 144)
-MLP_CASE(stream_bf16_clamps, TWIN_SMALL, STREAM, 3, BF16, 272, 80)
+MLP_CASE(stream_fp8_clamps, TWIN_SMALL, STREAM, 11, FP8, 640, 384)
+MLP_CASE(stream_bf16_clamps, TWIN_SMALL, STREAM, 3, BF16, 320, 192)
 MLP_CASE(stream_shared_expert, TWIN_LARGE, STREAM, 1, FP8, 4096, 2048)
 MLP_CASE(wgmma_fp8_clamps, TWIN_LARGE, WGMMA, 70, FP8, 528, 144)
 MLP_CASE(wgmma_bf16_clamps, TWIN_LARGE, WGMMA, 70, BF16, 272, 80)
@@ -213,10 +230,10 @@ MLP_CASE(wgmma_dense_fp8, TWIN_LARGE, WGMMA, 200, FP8, 4096, 12288)
 MLP_CASE(wgmma_dense_bf16, TWIN_LARGE, WGMMA, 1000, BF16, 1024, 2064)
 MLP_CASE(wgmma_dense_8192, TWIN_TIMED, WGMMA, 8192, FP8, 4096, 12288)
 
-EXPERTS_CASE(direct_fp8_clamps, TWIN_SMALL, DIRECT, 1, FP8, 272, 144, 12, 10)
-EXPERTS_CASE(direct_bf16_clamps, TWIN_SMALL, DIRECT, 1, BF16, 144, 48, 5, 2)
-EXPERTS_CASE(stream_fp8_clamps, TWIN_SMALL, STREAM, 21, FP8, 2320, 144, 13, 3)
-EXPERTS_CASE(stream_bf16_clamps, TWIN_SMALL, STREAM, 100, BF16, 48, 32, 80, 4)
+EXPERTS_CASE(direct_fp8_clamps, TWIN_SMALL, DIRECT, 1, FP8, 384, 128, 12, 10)
+EXPERTS_CASE(direct_bf16_clamps, TWIN_SMALL, DIRECT, 1, BF16, 192, 320, 5, 2)
+EXPERTS_CASE(stream_fp8_clamps, TWIN_SMALL, STREAM, 21, FP8, 640, 128, 13, 3)
+EXPERTS_CASE(stream_bf16_clamps, TWIN_SMALL, STREAM, 100, BF16, 64, 64, 80, 4)
 EXPERTS_CASE(direct_flash, TWIN_LARGE, DIRECT, 1, FP8, 4096, 2048, 16, 8)
 EXPERTS_CASE(stream_dsa, TWIN_LARGE, STREAM, 10, FP8, 6144, 2048, 16, 8)
 EXPERTS_CASE(wgmma_fp8_clamps, TWIN_LARGE, WGMMA, 100, FP8, 272, 144, 5, 3)

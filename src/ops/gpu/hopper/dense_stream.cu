@@ -26,11 +26,9 @@ __global__ void __launch_bounds__(STREAM_THREADS, STREAM_BLOCKS_PER_SM)
     int in_group = (tile - group * group_tiles) * TILE_OUTPUTS, column = group * group_outputs + in_group;
     weight_stream weights = stream_tile(part.weight, column, split, split.turn());
 
-    int64_t first_row = blockIdx.y * STREAM_ROWS;
-    int n_rows = min(p.n_rows - (int)first_row, STREAM_ROWS);
+    int n_rows = p.n_rows;
     const bf16 *x[2];
-    point_at_rows(x, (const bf16 *)part.x + first_row * part.x_stride + group * part.x_group_stride,
-                  part.x_stride, n_rows);
+    point_at_rows(x, (const bf16 *)part.x + group * part.x_group_stride, part.x_stride, n_rows);
     await_inputs();
     release_next();
 
@@ -38,11 +36,10 @@ __global__ void __launch_bounds__(STREAM_THREADS, STREAM_BLOCKS_PER_SM)
     weights.multiply(sums, x, n_rows);
     if (!gather_sums(sums, split, split.k_warps))
         return;
-    int64_t start = first_row * part.out_stride + column;
     if (part.out_is_f32)
-        store_tile((float *)part.out + start, part.out_stride, sums, n_rows, group_outputs - in_group);
+        store_tile((float *)part.out + column, part.out_stride, sums, n_rows, group_outputs - in_group);
     else
-        store_tile((bf16 *)part.out + start, part.out_stride, sums, n_rows, group_outputs - in_group);
+        store_tile((bf16 *)part.out + column, part.out_stride, sums, n_rows, group_outputs - in_group);
 }
 
 struct gated_params {
@@ -80,23 +77,17 @@ void run_linear(const void *untyped, const op_context *context)
         p.splits[i] = split_stream(n_tiles, matrix_row_bytes(part.weight), args.n_rows, context);
         p.end_blocks[i] = n_blocks += CEIL_DIV(n_tiles, p.splits[i].tiles_per_block());
     }
-    launch(stream_linear,
-           {dim3(n_blocks, CEIL_DIV(args.n_rows, STREAM_ROWS)), STREAM_THREADS, p.splits[0].shared_bytes()},
-           p, context);
+    launch(stream_linear, {dim3(n_blocks), STREAM_THREADS, p.splits[0].shared_bytes()}, p, context);
 }
 
-/* Each further 16 rows read the weights again. For a matrix as small as a router, that still beats the
- * handful of blocks that a tiled product would have. */
 const char *linear_unfit(const void *untyped, const op_context *context)
 {
-    const int64_t MOST_REREAD_BYTES = 32 << 20;
     const auto &args = *static_cast<const linear_args *>(untyped);
-    int64_t n_bytes = 0;
-    for (int i = 0; i < args.n_parts; i++)
-        n_bytes += args.parts[i].weight.n_out * matrix_row_bytes(args.parts[i].weight);
-    int n_passes = CEIL_DIV(args.n_rows, STREAM_ROWS);
-    if (n_passes > 16 || (n_passes - 1) * n_bytes > MOST_REREAD_BYTES)
+    if (args.n_rows > STREAM_ROWS)
         return "too many rows";
+    for (int i = 0; i < args.n_parts; i++)
+        if (const char *reason = unfit_stream(args.parts[i].weight))
+            return reason;
     return unfit_linear(args, context);
 }
 
@@ -116,6 +107,8 @@ void run_mlp(const void *untyped, const op_context *context)
 const char *mlp_unfit(const void *untyped, const op_context *context)
 {
     const auto &args = *static_cast<const mlp_args *>(untyped);
+    if (const char *reason = unfit_stream(args.gate, args.down))
+        return reason;
     return args.n_rows > STREAM_ROWS ? "too many rows" : unfit_mlp(args.gate, args.up, args.down, context);
 }
 

@@ -168,10 +168,16 @@ void run_grouped(const void *untyped, const op_context *context)
     combine_experts(p.args, p.groups, context);
 }
 
+const char *unfit_streamed(const experts_args &args, const op_context *context)
+{
+    const char *reason = unfit_stream(args.gate.arena, args.down.arena);
+    return reason ? reason : unfit_experts(args, context);
+}
+
 const char *direct_unfit(const void *untyped, const op_context *context)
 {
     const auto &args = *static_cast<const experts_args *>(untyped);
-    return args.n_rows > 1 ? "too many rows" : unfit_experts(args, context);
+    return args.n_rows > 1 ? "too many rows" : unfit_streamed(args, context);
 }
 
 /* Beyond this average, experts with more than one tile of rows become common. */
@@ -181,7 +187,7 @@ const char *grouped_unfit(const void *untyped, const op_context *context)
     const auto &args = *static_cast<const experts_args *>(untyped);
     if (args.n_rows > TILE_PLACES && args.n_rows * args.top_k > MOST_ROWS_AN_EXPERT * args.n_experts)
         return "too many rows";
-    return unfit_experts(args, context);
+    return unfit_streamed(args, context);
 }
 
 } // namespace

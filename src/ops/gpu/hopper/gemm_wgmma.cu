@@ -263,14 +263,23 @@ DEVICE void store_fp8(store_buffer &buffer, const float (&sums)[WIDE_HALF], cons
     buffer.flush<FP8_BLOCK>((uint8_t *)part.out + to.start, part.out_stride, to.n_rows, to.n_columns);
 }
 
-/* For F32 results, and rows that do not start and end on 16 bytes. Both are narrow. */
+/* For F32 results, and rows that do not start and end on 16 bytes. */
 template <int N>
-DEVICE void store_singly(const float (&sums)[N], const gemm_part &part, const destination &to)
+DEVICE void store_unbuffered(const float (&sums)[N], const gemm_part &part, const destination &to)
 {
+    bool has_whole_pairs = part.out_is_f32 && (to.start | part.out_stride | to.n_columns) % 2 == 0;
 #pragma unroll
     for (int h = 0; h < 2; h++) {
         int64_t start = to.start + sums_row(h) * part.out_stride + sums_column();
         int n_columns = sums_row(h) < to.n_rows ? to.n_columns - sums_column() : 0;
+        if (has_whole_pairs) {
+#pragma unroll
+            for (int j = 0; j < N / 4; j++)
+                if (8 * j < n_columns)
+                    *reinterpret_cast<float2 *>(static_cast<float *>(part.out) + start + 8 * j) =
+                        make_float2(sums[4 * j + 2 * h], sums[4 * j + 2 * h + 1]);
+            continue;
+        }
 #pragma unroll
         for (int i = 0; i < N / 2; i++) {
             int column = i / 2 * 8 + i % 2;
@@ -302,7 +311,7 @@ DEVICE void store_tile(store_buffer &buffer, float (&sums)[HALF], const gemm &pr
                                  part.out_scales + (int64_t)(t.column / FP8_BLOCK) * product.n_rows, to);
         buffer.store_bf16<HALF>(out, part.out_stride, sums, to.n_rows, to.n_columns);
     } else if (part.out_is_f32 || part.out_stride % 8 || group_columns(part) % 8) {
-        store_singly(sums, part, to);
+        store_unbuffered(sums, part, to);
     } else {
         buffer.store_bf16<2 * HALF>(out, part.out_stride, sums, to.n_rows, to.n_columns);
     }

@@ -35,6 +35,16 @@ DEVICE int sum_row(int n, int i)
     return 8 * n + 2 * (threadIdx.x % 4) + i;
 }
 
+inline const char *unfit_stream(const matrix &weight)
+{
+    return matrix_row_bytes(weight) % CHUNK_BYTES ? "a weight row must be a multiple of 128 bytes" : nullptr;
+}
+
+inline const char *unfit_stream(const matrix &gate, const matrix &down)
+{
+    return unfit_stream(gate) ? unfit_stream(gate) : unfit_stream(down);
+}
+
 /* How the warps of a block divide its work. */
 struct stream_split {
     int k_warps;        /* warps that share a tile; a power of two */
@@ -74,7 +84,7 @@ inline stream_split split_rows(int k_warps, int n_rows, const op_context *contex
     const int PREFETCHING_BLOCKS_PER_SM = STREAM_BLOCKS_PER_SM;
     return {k_warps, PREFETCH_BYTES_PER_BLOCK / (TILE_OUTPUTS * STREAM_WARPS / k_warps),
             PREFETCHING_BLOCKS_PER_SM * context->device->n_cores,
-            ROUND_UP(CHUNK_WEIGHT_BYTES + MIN(n_rows, STREAM_ROWS) * CHUNK_INPUT_BYTES, 128)};
+            ROUND_UP(CHUNK_WEIGHT_BYTES + n_rows * CHUNK_INPUT_BYTES, 128)};
 }
 
 /* Small blocks balance the load, but each starts with an empty pipeline: split rows finely only as
@@ -89,11 +99,13 @@ inline stream_split split_stream(int64_t n_tiles, int64_t row_bytes, int n_rows,
     return split_rows(k_warps, n_rows, context);
 }
 
+/* Rebiasing each code would take a quarter of the loop's instructions, so the scale does it. The tensor
+ * cores keep subnormal numbers, which leaves sums exact to 2^-29 of a code. */
 DEVICE void add_four_fp8(float (&sums)[4], uint32_t low, uint32_t high, uint32_t b0, uint32_t b1)
 {
     mma_bf16(sums,
-             {widen_fp8x2(__byte_perm(low, 0, 0x4140)), widen_fp8x2(__byte_perm(high, 0, 0x4140)),
-              widen_fp8x2(__byte_perm(low, 0, 0x4342)), widen_fp8x2(__byte_perm(high, 0, 0x4342))},
+             {shrunken_fp8x2(__byte_perm(low, 0, 0x4140)), shrunken_fp8x2(__byte_perm(high, 0, 0x4140)),
+              shrunken_fp8x2(__byte_perm(low, 0, 0x4342)), shrunken_fp8x2(__byte_perm(high, 0, 0x4342))},
              b0, b1);
 }
 
@@ -113,33 +125,43 @@ DEVICE void add_piece(float (&sums)[4], uint4 low, uint4 high, const uint4 (&x)[
 }
 
 /* Eight rows of one matrix and eight of another, which have the same format and width. In FP8, neither
- * run crosses a scale block. Rows past a matrix's end count as zeros. */
+ * run crosses a scale block. Rows past a matrix's end are read as its last.
+ *
+ * The loop is not far from being bound by its instructions, so every address in it is a running one. */
 class weight_stream
 {
   public:
     DEVICE weight_stream(const matrix &low, int low_row, const matrix &high, int high_row,
                          const stream_split &split, int turn)
-        : ring(split.ring(threadIdx.x / LANES)), stage_bytes(split.stage_bytes),
-          row_bytes((int)matrix_row_bytes(low)), step(split.k_warps), first_chunk(turn)
+        : stage_bytes(split.stage_bytes), ring(threadIdx.x / LANES * CHUNKS_IN_FLIGHT * stage_bytes),
+          step(split.k_warps), first_chunk(turn)
     {
-        int row = threadIdx.x % LANES / 8;
-        low_bytes = static_cast<const uint8_t *>(low.data) + (int64_t)(low_row + row) * row_bytes;
-        high_bytes = static_cast<const uint8_t *>(high.data) + (int64_t)(high_row + row) * row_bytes;
-        n_low = low.n_out - low_row - row, n_high = high.n_out - high_row - row;
+        int row_bytes = (int)matrix_row_bytes(low), lane = threadIdx.x % LANES;
+        n_turns = (row_bytes / CHUNK_BYTES - turn + step - 1) >> (__ffs(step) - 1);
+        /* Eight lanes copy a row's line, so a lane copies from rows 4 i + lane / 8 of the tile. */
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            const matrix &half = i < 2 ? low : high;
+            int row = min((i < 2 ? low_row : high_row) + i % 2 * 4 + lane / 8, half.n_out - 1);
+            next_weights[i] = static_cast<const uint8_t *>(half.data) + (int64_t)row * row_bytes +
+                              (turn * CHUNK_BYTES + lane % 8 * 16);
+        }
 #pragma unroll
         for (int stage = 0; stage < CHUNKS_IN_FLIGHT; stage++)
-            request_weights(stage, first_chunk + stage * step);
+            if (stage < n_turns)
+                request_weights(copied_weights() + stage * stage_bytes);
         if (low.format == FORMAT_FP8_BLOCK) {
-            scales = threadIdx.x % 2 ? scales_of_row(high, min(high_row, high.n_out - 1))
-                                     : scales_of_row(low, min(low_row, low.n_out - 1));
-            load_scales(first_chunk);
+            scales = lane % 2 ? scales_of_row(high, min(high_row, high.n_out - 1))
+                              : scales_of_row(low, min(low_row, low.n_out - 1));
+            load_scales(0);
         }
 
-        int requested = CHUNKS_IN_FLIGHT * step * CHUNK_BYTES, i = threadIdx.x % 8;
-        int ahead = min(row_bytes - requested, split.prefetch_bytes);
-        bool is_early = blockIdx.y * gridDim.x + blockIdx.x < (unsigned)split.first_blocks;
-        if (is_early && turn == 0 && ahead > 0 && i < 4 && has_row(i))
-            prefetch_range(copied_row(i) + requested, ahead);
+        int ahead = min(row_bytes - CHUNKS_IN_FLIGHT * step * CHUNK_BYTES, split.prefetch_bytes);
+        if (blockIdx.y * gridDim.x + blockIdx.x < (unsigned)split.first_blocks && turn == 0 && ahead > 0)
+#pragma unroll
+            for (int i = 0; i < 4; i++)
+                if (lane % 8 == 0)
+                    prefetch_range(next_weights[i], ahead);
     }
 
     /* x[n] is activation row 8 n + lane / 4, or null if there is none. */
@@ -152,119 +174,134 @@ class weight_stream
     }
 
   private:
-    static constexpr int TURNS_OF_SCALES = LANES / 2;
-
-    uint8_t *ring;
-    int stage_bytes, row_bytes, step, first_chunk;
-    const uint8_t *low_bytes, *high_bytes;
-    int n_low, n_high;
+    int stage_bytes, ring, step, first_chunk, n_turns;
+    const uint8_t *next_weights[4];
     const float *scales = nullptr;
     float held_scale = 0; /* of half lane % 2, lane / 2 turns after load_scales() */
 
-    /* Eight lanes copy a row's line, so a lane copies from rows 4 i + lane / 8 of the tile. */
-    DEVICE const uint8_t *copied_row(int i) const
+    static DEVICE uint4 *at(int offset)
     {
-        return (i / 2 ? high_bytes : low_bytes) + i % 2 * 4 * row_bytes;
-    }
-
-    DEVICE bool has_row(int i) const
-    {
-        return i % 2 * 4 < (i / 2 ? n_high : n_low);
+        return reinterpret_cast<uint4 *>(shared_memory<uint8_t>() + offset);
     }
 
     /* Odd rows swap their halves, since a quarter of the warp reads 64 bytes from each of two rows. */
-    DEVICE uint4 *weights_at(int stage, int row, int piece) const
+    DEVICE int weights_offset(int row, int piece) const
     {
-        return reinterpret_cast<uint4 *>(ring + stage * stage_bytes + row * CHUNK_BYTES) +
-               (piece ^ row % 2 * 4);
+        return ring + row * CHUNK_BYTES + (piece ^ row % 2 * 4) * 16;
     }
 
-    DEVICE uint4 *inputs_at(int stage, int n) const
+    DEVICE int copied_weights() const
     {
-        return reinterpret_cast<uint4 *>(ring + stage * stage_bytes + CHUNK_WEIGHT_BYTES +
-                                         (8 * n + lane_group()) * CHUNK_INPUT_BYTES);
+        return weights_offset(threadIdx.x % LANES / 8, threadIdx.x % 8);
     }
 
-    DEVICE void load_scales(int chunk)
+    DEVICE void load_scales(int first_turn)
     {
-        chunk += threadIdx.x % LANES / 2 * step;
-        held_scale = chunk * CHUNK_BYTES < row_bytes ? scales[chunk] : 0;
+        int turn = first_turn + threadIdx.x % LANES / 2;
+        held_scale = turn < n_turns ? scales[first_chunk + turn * step] : 0;
     }
 
-    DEVICE void request_weights(int stage, int chunk) const
-    {
-        int piece = threadIdx.x % 8, offset = chunk * CHUNK_BYTES + piece * 16;
-        if (chunk * CHUNK_BYTES < row_bytes)
-#pragma unroll
-            for (int i = 0; i < 4; i++)
-                copy_async_once(weights_at(stage, 4 * i + threadIdx.x % LANES / 8, piece),
-                                copied_row(i) + offset, offset < row_bytes && has_row(i));
-    }
-
-    /* VECTORS is how many times the weights' bytes the inputs take. */
-    template <int VECTORS, int N>
-    DEVICE void request_inputs(int stage, int chunk, const bf16 *const (&x)[2]) const
+    DEVICE void request_weights(int to)
     {
 #pragma unroll
-        for (int i = 0; i < N * 2 * VECTORS; i++) {
-            int n = i / (2 * VECTORS), piece = i % (2 * VECTORS) * 4 + threadIdx.x % 4;
-            int offset = VECTORS * chunk * CHUNK_BYTES + piece * 16;
-            if (x[n] && chunk * CHUNK_BYTES < row_bytes)
-                copy_async(inputs_at(stage, n) + piece, x[n] + offset / 2, offset < VECTORS * row_bytes);
+        for (int i = 0; i < 4; i++) {
+            copy_async_once(at(to + 4 * i * CHUNK_BYTES), next_weights[i]);
+            next_weights[i] += step * CHUNK_BYTES;
         }
     }
 
-    template <int VECTORS, int N>
-    DEVICE void add_chunk(tile_sums &sums, int stage, const bf16 *const (&x)[2]) const
-    {
-#pragma unroll
-        for (int half = 0; half < 2; half++) {
-            int piece = 4 * half + threadIdx.x % 4;
-            uint4 low = *weights_at(stage, lane_group(), piece);
-            uint4 high = *weights_at(stage, 8 + lane_group(), piece);
-#pragma unroll
-            for (int n = 0; n < N; n++) {
-                uint4 inputs[VECTORS];
-#pragma unroll
-                for (int i = 0; i < VECTORS; i++)
-                    inputs[i] = x[n] ? inputs_at(stage, n)[VECTORS * piece + i] : uint4{};
-                add_piece(sums[n], low, high, inputs);
-            }
+    /* A quad copies its row of x, whose bytes are VECTORS times the weights'. A quad without a row copies
+     * nothing and reads the first one, for a column of sums that nobody stores. */
+    template <int VECTORS>
+    struct input_row {
+        const uint4 *next;
+        int copied, read;
+        bool exists;
+
+        DEVICE void start(const bf16 *x, int n, const weight_stream &s)
+        {
+            int lane = threadIdx.x % 4;
+            exists = x != nullptr;
+            int row = s.ring + CHUNK_WEIGHT_BYTES + (exists ? 8 * n + lane_group() : 0) * CHUNK_INPUT_BYTES;
+            next = reinterpret_cast<const uint4 *>(x) + (exists ? s.first_chunk * 8 * VECTORS + lane : 0);
+            copied = row + 16 * lane, read = row + 16 * VECTORS * lane;
         }
-    }
+
+        DEVICE void request(int stage_offset, int step)
+        {
+            if (!exists)
+                return;
+#pragma unroll
+            for (int i = 0; i < 2 * VECTORS; i++)
+                copy_async(at(copied + stage_offset + 64 * i), next + 4 * i);
+            next += step * 8 * VECTORS;
+        }
+    };
 
     template <bool IS_FP8, int N>
     DEVICE void run(tile_sums &sums, const bf16 *const (&x)[2])
     {
         constexpr int VECTORS = IS_FP8 ? 2 : 1;
+        input_row<VECTORS> inputs[N];
 #pragma unroll
-        for (int stage = 0; stage < CHUNKS_IN_FLIGHT; stage++)
-            request_inputs<VECTORS, N>(stage, first_chunk + stage * step, x);
+        for (int n = 0; n < N; n++) {
+            inputs[n].start(x[n], n, *this);
+#pragma unroll
+            for (int stage = 0; stage < CHUNKS_IN_FLIGHT; stage++)
+                if (stage < n_turns)
+                    inputs[n].request(stage * stage_bytes, step);
+        }
         commit_copies();
+        int copied = copied_weights(), read = weights_offset(lane_group(), threadIdx.x % 4);
         await_copies<0>();
 #pragma unroll 1
-        for (int chunk = first_chunk, stage = 0, turn = 0; chunk * CHUNK_BYTES < row_bytes; chunk += step) {
+        for (int turn = 0, stage = 0; turn < n_turns; turn++) {
             await_copies<CHUNKS_IN_FLIGHT - 1>();
             warp_barrier();
-            if constexpr (IS_FP8) {
-                float low_scale = shuffle(held_scale, 2 * turn),
-                      high_scale = shuffle(held_scale, 2 * turn + 1);
-                if (++turn == TURNS_OF_SCALES)
-                    turn = 0, load_scales(chunk + step);
-                tile_sums unscaled = {};
-                add_chunk<VECTORS, N>(unscaled, stage, x);
+            tile_sums unscaled = {};
 #pragma unroll
-                for (int i = 0; i < 4 * N; i++)
-                    sums[i / 4][i % 4] += unscaled[i / 4][i % 4] * (i % 4 < 2 ? low_scale : high_scale);
-            } else {
-                add_chunk<VECTORS, N>(sums, stage, x);
+            for (int half = 0; half < 2; half++) {
+                const uint4 *weights = at(read ^ 64 * half);
+#pragma unroll
+                for (int n = 0; n < N; n++) {
+                    uint4 vectors[VECTORS];
+#pragma unroll
+                    for (int i = 0; i < VECTORS; i++)
+                        vectors[i] = at(inputs[n].read)[4 * VECTORS * half + i];
+                    add_piece(IS_FP8 ? unscaled[n] : sums[n], weights[0], weights[8 * CHUNK_BYTES / 16],
+                              vectors);
+                }
             }
             warp_barrier();
-            request_weights(stage, chunk + CHUNKS_IN_FLIGHT * step);
-            request_inputs<VECTORS, N>(stage, chunk + CHUNKS_IN_FLIGHT * step, x);
+            if (turn + CHUNKS_IN_FLIGHT < n_turns) {
+                request_weights(copied);
+#pragma unroll
+                for (int n = 0; n < N; n++)
+                    inputs[n].request(0, step);
+            }
             commit_copies();
+            if constexpr (IS_FP8)
+                add_scaled<N>(sums, unscaled, turn);
+
             stage = stage + 1 == CHUNKS_IN_FLIGHT ? 0 : stage + 1;
+            int advance = stage ? stage_bytes : (1 - CHUNKS_IN_FLIGHT) * stage_bytes;
+            copied += advance, read += advance;
+#pragma unroll
+            for (int n = 0; n < N; n++)
+                inputs[n].copied += advance, inputs[n].read += advance;
         }
+    }
+
+    template <int N>
+    DEVICE void add_scaled(tile_sums &sums, const tile_sums &unscaled, int turn)
+    {
+        int lane = 2 * turn & (LANES - 1);
+        float scale = held_scale * FP8_SHRINKAGE, low = shuffle(scale, lane), high = shuffle(scale, lane + 1);
+#pragma unroll
+        for (int i = 0; i < 4 * N; i++)
+            sums[i / 4][i % 4] += unscaled[i / 4][i % 4] * (i % 4 < 2 ? low : high);
+        if (lane == LANES - 2)
+            load_scales(turn + 1);
     }
 };
 

@@ -49,13 +49,12 @@ DEVICE void copy_async(void *to_shared, const void *from, bool is_present = true
 }
 
 /* The same for data that no other block wants, which L2 should drop before anything else. */
-DEVICE void copy_async_once(void *to_shared, const void *from, bool is_present = true)
+DEVICE void copy_async_once(void *to_shared, const void *from)
 {
-    uint64_t policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(
+    constexpr uint64_t EVICT_FIRST = 0x12F0000000000000; /* what createpolicy gives */
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2;" ::"r"(
                      shared_address(to_shared)),
-                 "l"(from), "r"(is_present ? 16 : 0), "l"(policy)
+                 "l"(from), "l"(EVICT_FIRST)
                  : "memory");
 }
 
@@ -139,11 +138,18 @@ DEVICE void await_mailbox(uint64_t *mailbox)
 
 #endif
 
-/* Two E4M3 codes, each in the low byte of a half, to BF16. The addition carries the sign to the top bit;
- * the exponent then lacks 120, which the product restores, subnormals included. */
+constexpr float FP8_SHRINKAGE = 0x1p120F;
+
+/* Two E4M3 codes, each in the low byte of a half, as BF16 values that are FP8_SHRINKAGE times too small,
+ * subnormals included. The addition carries the sign to the top bit. */
+DEVICE uint32_t shrunken_fp8x2(uint32_t codes)
+{
+    return (codes * 16 + 0x78007800U) & 0x87F087F0U;
+}
+
 DEVICE uint32_t widen_fp8x2(uint32_t codes)
 {
-    return multiply_bf16x2((codes * 16 + 0x78007800U) & 0x87F087F0U, 0x7B807B80U);
+    return multiply_bf16x2(shrunken_fp8x2(codes), 0x7B807B80U);
 }
 
 inline const char *unless_hopper(const op_context *context)
