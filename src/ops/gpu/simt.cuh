@@ -4,9 +4,9 @@
  * Launches overlap: a kernel may start while earlier ones still run. So every thread calls
  * await_inputs() before it writes anything, reads what this step computed, or returns. Weights and the
  * batch's description can be read before that. So can anything that was written before the latest
- * matrix kernel (linear, mlp, experts) began, since those release the next launch only after their own
- * wait. Kernels that are short and bound by latency call release_next() first of all, so that the next
- * matrix starts streaming its weights. */
+ * matrix operation (linear, mlp, experts) began, since each has a kernel that releases the next launch
+ * only after its own wait. Kernels that are short and bound by latency call release_next() first of all,
+ * so that the next matrix starts streaming its weights. */
 #pragma once
 
 #include "ops/kernel.h"

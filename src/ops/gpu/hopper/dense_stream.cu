@@ -9,11 +9,14 @@ struct linear_params {
     stream_split splits[MAX_PROJECTIONS];
     int end_blocks[MAX_PROJECTIONS];
     int n_rows;
+    bool releases_early; /* allowed when it is not its operation's only kernel */
 };
 
 __global__ void __launch_bounds__(STREAM_THREADS, STREAM_BLOCKS_PER_SM)
     stream_linear(const __grid_constant__ linear_params p)
 {
+    if (p.releases_early)
+        release_next();
     int index = 0;
     while ((int)blockIdx.x >= p.end_blocks[index])
         index++;
@@ -65,10 +68,9 @@ __global__ void __launch_bounds__(STREAM_THREADS, STREAM_BLOCKS_PER_SM)
         store_gated_tile(p.inner + column, width, sums, mlp.n_rows, width - column, mlp.limit);
 }
 
-void run_linear(const void *untyped, const op_context *context)
+void launch_linear(const linear_args &args, bool releases_early, const op_context *context)
 {
-    const auto &args = *static_cast<const linear_args *>(untyped);
-    linear_params p = {.n_rows = args.n_rows};
+    linear_params p = {.n_rows = args.n_rows, .releases_early = releases_early};
     int n_blocks = 0;
     for (int i = 0; i < args.n_parts; i++) {
         projection &part = p.parts[i] = args.parts[i];
@@ -78,6 +80,11 @@ void run_linear(const void *untyped, const op_context *context)
         p.end_blocks[i] = n_blocks += CEIL_DIV(n_tiles, p.splits[i].tiles_per_block());
     }
     launch(stream_linear, {dim3(n_blocks), STREAM_THREADS, p.splits[0].shared_bytes()}, p, context);
+}
+
+void run_linear(const void *args, const op_context *context)
+{
+    launch_linear(*static_cast<const linear_args *>(args), false, context);
 }
 
 const char *linear_unfit(const void *untyped, const op_context *context)
@@ -101,7 +108,7 @@ void run_mlp(const void *untyped, const op_context *context)
            {dim3(CEIL_DIV(n_tiles, p.split.tiles_per_block())), STREAM_THREADS, p.split.shared_bytes()}, p,
            context);
     linear_args down = {args.n_rows, 1, {{args.down, p.inner, args.out, args.down.n_in, args.down.n_out}}};
-    run_linear(&down, context);
+    launch_linear(down, true, context);
 }
 
 const char *mlp_unfit(const void *untyped, const op_context *context)

@@ -22,6 +22,7 @@ struct experts_params {
 __global__ void __launch_bounds__(STREAM_THREADS, STREAM_BLOCKS_PER_SM)
     direct_gated(const __grid_constant__ experts_params p)
 {
+    release_next();
     const experts_args &args = p.args;
     int64_t pair = blockIdx.y, width = args.gate.arena.n_out, n_in = args.gate.arena.n_in;
     int expert = args.ids[pair], column = p.split.tile(blockIdx.x) * GATED_TILE_OUTPUTS;
@@ -34,7 +35,6 @@ __global__ void __launch_bounds__(STREAM_THREADS, STREAM_BLOCKS_PER_SM)
     }
     /* Only now: x is as old as the routing, but the shared expert may still be reading the scratch. */
     await_inputs();
-    release_next();
     if (gather_sums(sums, p.split, p.split.k_warps))
         store_gated_tile(p.inner + pair * width + column, 0, sums, 1, (int)width - column, args.limit);
 }
