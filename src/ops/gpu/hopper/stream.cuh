@@ -20,7 +20,8 @@ constexpr int GATED_TILE_OUTPUTS = 8; /* eight rows of gate and the same eight o
 constexpr int CHUNK_BYTES = 128;      /* of one row; in FP8, one scale's worth */
 constexpr int CHUNKS_IN_FLIGHT = 3;
 constexpr int CHUNK_WEIGHT_BYTES = TILE_OUTPUTS * CHUNK_BYTES;
-constexpr int CHUNK_INPUT_BYTES = 2 * CHUNK_BYTES + 16; /* of one row, padded to spread over the banks */
+constexpr int INPUT_PADDING = 16; /* between rows, to spread them over the banks */
+constexpr int CHUNK_INPUT_BYTES = 2 * CHUNK_BYTES + INPUT_PADDING;
 
 /* sums[n][2 * half + i] belongs to weight row lane / 4 of that half, and activation row sum_row(n, i). */
 typedef float tile_sums[2][4];
@@ -84,7 +85,7 @@ inline stream_split split_rows(int k_warps, int n_rows, const op_context *contex
     const int PREFETCHING_BLOCKS_PER_SM = STREAM_BLOCKS_PER_SM;
     return {k_warps, PREFETCH_BYTES_PER_BLOCK / (TILE_OUTPUTS * STREAM_WARPS / k_warps),
             PREFETCHING_BLOCKS_PER_SM * context->device->n_cores,
-            ROUND_UP(CHUNK_WEIGHT_BYTES + n_rows * CHUNK_INPUT_BYTES, 128)};
+            ROUND_UP(CHUNK_WEIGHT_BYTES + n_rows * CHUNK_INPUT_BYTES - INPUT_PADDING, CHUNK_BYTES)};
 }
 
 /* Small blocks balance the load, but each starts with an empty pipeline: split rows finely only as
