@@ -117,9 +117,10 @@ typedef struct {
     /* Null, or what the output must match once any reasoning has ended. The engine takes a reference. */
     struct grammar *grammar;
     /* If the prompt leaves the model reasoning, that lasts up to and including reasoning_end_id, which is
-     * forced after thinking_token_budget tokens unless that is GLIM_NO_BUDGET. */
+     * forced after thinking_token_budget tokens unless that is GLIM_NO_BUDGET. It also ends just before
+     * answer_start_id, unless that is GLIM_NO_TOKEN; a grammar that cannot start so bars that token. */
     bool starts_in_reasoning;
-    int32_t reasoning_end_id, thinking_token_budget;
+    int32_t reasoning_end_id, answer_start_id, thinking_token_budget;
 
     const glim_text *stop; /* the output's text ends before the first of these */
     size_t n_stop;

@@ -173,7 +173,7 @@ static void take_text(reply_parser *p, span text)
 
 static bool take_tag_in_reasoning(reply_parser *p, reply_tag tag)
 {
-    if (tag == TAG_THINK_END || (tag == TAG_CALL && !p->setup->needs_end_of_thought)) {
+    if (tag == TAG_THINK_END || tag == TAG_CALL) {
         reply_close_block(&p->reply);
         enter(p, tag == TAG_CALL ? IN_NAME : IN_TEXT);
     }

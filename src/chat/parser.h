@@ -4,8 +4,8 @@
  *     call   = "<tool_call>" name { "<arg_key>" key "</arg_key>" "<arg_value>" value "</arg_value>" }
  *              "</tool_call>"
  *
- * Tags are known by their ids, so text that merely spells one stays text. The reply is the same however the
- * output is split. Markup that is no call of a listed tool becomes text. */
+ * A call ends the thinking too. Tags are known by their ids, so text that merely spells one stays text. The
+ * reply is the same however the output is split. Markup that is no call of a listed tool becomes text. */
 #pragma once
 
 #include "chat/arguments.h"
@@ -28,8 +28,7 @@ typedef struct {
     const tokenizer *tokenizer;
     bool skips_special_tokens; /* as the engine was told to */
     bool starts_in_reasoning;
-    bool needs_end_of_thought; /* a call does not end the reasoning, as it otherwise does */
-    json_object *tools;        /* a conversation's; null if no calls are to be read */
+    json_object *tools; /* a conversation's; null if no calls are to be read */
 } parser_setup;
 
 typedef enum { IN_REASONING, IN_TEXT, IN_NAME, IN_CALL, IN_KEY, IN_VALUE, IN_STRING } parser_state;

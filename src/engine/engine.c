@@ -323,6 +323,7 @@ glim_request glim_request_defaults(const glim_engine *engine)
         .sampling = engine->model.facts.sampling,
         .repetition_penalty = 1,
         .reasoning_end_id = GLIM_NO_TOKEN,
+        .answer_start_id = GLIM_NO_TOKEN,
         .thinking_token_budget = GLIM_NO_BUDGET,
         .skip_special_tokens = true,
         .logprobs = GLIM_NO_LOGPROBS,

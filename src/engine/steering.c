@@ -14,6 +14,14 @@ static void settle_masks(const steering *s, sequence *seq)
             s->is_reasoning ? (int32_t)MIN(s->forced_end_position, NEVER_MASKED) : NEVER_MASKED;
 }
 
+static bool may_start_with(grammar_matcher *matcher, int32_t id)
+{
+    bool is_allowed = grammar_matcher_accept(matcher, id);
+    if (is_allowed)
+        grammar_matcher_roll_back(matcher, 1);
+    return is_allowed;
+}
+
 void steering_init(steering *s, sequence *seq, const glim_request *asked, int32_t vocab_size,
                    const generation_config *generation)
 {
@@ -23,11 +31,14 @@ void steering_init(steering *s, sequence *seq, const glim_request *asked, int32_
         .generation = generation,
         .is_reasoning = asked->starts_in_reasoning,
         .reasoning_end_id = asked->reasoning_end_id,
+        .answer_start_id = asked->answer_start_id,
         .forced_end_position = has_budget ? (int64_t)seq->n_prompt + asked->thinking_token_budget : INT64_MAX,
     };
     if (asked->grammar)
         s->matcher = grammar_matcher_create(asked->grammar, vocab_size, generation->eos_ids,
                                             (size_t)generation->n_eos_ids);
+    s->bars_answer_start =
+        s->matcher && s->answer_start_id != GLIM_NO_TOKEN && !may_start_with(s->matcher, s->answer_start_id);
     settle_masks(s, seq);
 }
 
@@ -89,6 +100,8 @@ bool steering_fill_mask(steering *s, const sequence *seq, uint32_t *mask, error 
     /* An output that ended while reasoning would not match its grammar. */
     for (int32_t i = 0; s->matcher && i < s->generation->n_eos_ids; i++)
         mask[s->generation->eos_ids[i] / 32] &= ~bit_of(s->generation->eos_ids[i]);
+    if (s->bars_answer_start)
+        mask[s->answer_start_id / 32] &= ~bit_of(s->answer_start_id);
     if (s->is_reasoning)
         mask[s->reasoning_end_id / 32] |= bit_of(s->reasoning_end_id);
     return true;
@@ -98,9 +111,10 @@ bool steering_follow(steering *s, sequence *seq, error *err)
 {
     int32_t id = seq->tokens[seq->n_known - 1];
     if (s->is_reasoning) {
-        s->is_reasoning = id != s->reasoning_end_id;
+        s->is_reasoning = id != s->reasoning_end_id && id != s->answer_start_id;
         settle_masks(s, seq);
-        return true;
+        if (id != s->answer_start_id)
+            return true;
     }
     return !s->matcher || grammar_matcher_accept(s->matcher, id) ||
            fail(err, "token %d was chosen, which the grammar does not allow", id);

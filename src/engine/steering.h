@@ -12,7 +12,8 @@ typedef struct {
     const generation_config *generation;
     grammar_matcher *matcher; /* may be null */
     bool is_reasoning;
-    int32_t reasoning_end_id;
+    int32_t reasoning_end_id, answer_start_id;
+    bool bars_answer_start;      /* which the grammar cannot begin with */
     int64_t forced_end_position; /* where reasoning ends at the latest */
 } steering;
 

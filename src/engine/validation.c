@@ -100,6 +100,9 @@ static bool validate_reasoning(const glim_request *asked, const glim_model *mode
     if (asked->thinking_token_budget < GLIM_NO_BUDGET)
         return refuse(err, "thinking_token_budget", "thinking_token_budget must be at least 0, not %d",
                       asked->thinking_token_budget);
+    if (asked->answer_start_id != GLIM_NO_TOKEN &&
+        !validate_ids("answer_start_id", &asked->answer_start_id, 1, model, err))
+        return false;
     return !asked->starts_in_reasoning ||
            validate_ids("reasoning_end_id", &asked->reasoning_end_id, 1, model, err);
 }

@@ -185,6 +185,9 @@ glim_request job_request(const job *j, const choice *c)
         request.reasoning_end_id = format->ids[TAG_THINK_END];
     else
         request.thinking_token_budget = GLIM_NO_BUDGET;
+    /* The parser takes a call for the end of the thought, and the engine must agree. */
+    if (j->parsing.tools)
+        request.answer_start_id = format->ids[TAG_CALL];
     /* Samples of one prompt must differ. */
     request.seed += c->index % (size_t)j->n_samples;
     return request;

@@ -154,18 +154,18 @@ static bool set_up_calls(const turn *t, fields f)
     return true;
 }
 
-static void set_up_reasoning(job *j, token_list *prompt)
+static void set_up_reasoning(const turn *t, token_list *prompt)
 {
+    job *j = t->job;
     const reply_format *format = &j->service->format;
     thought_state thought = thought_after(format, j->tokenizer, prompt);
     /* The engine counts a budget from the start of the output, so the thought must be open by then. */
-    if (thought == THOUGHT_UNDECIDED && j->request.thinking_token_budget != GLIM_NO_BUDGET) {
+    if (thought == THOUGHT_UNDECIDED && t->conversation.end == CONVERSATION_ASKS &&
+        j->request.thinking_token_budget != GLIM_NO_BUDGET) {
         token_list_append(prompt, format->ids[TAG_THINK]);
         thought = THOUGHT_OPEN;
     }
     j->parsing.starts_in_reasoning = thought == THOUGHT_OPEN;
-    /* Otherwise a call could escape its grammar, which starts only after the thought. */
-    j->parsing.needs_end_of_thought = j->constraint.kind != CONSTRAINT_NONE;
 }
 
 static bool render(turn *t, fields f, const char *key)
@@ -175,7 +175,7 @@ static bool render(turn *t, fields f, const char *key)
     token_list *prompt = job_add_prompt(j);
     if (!chat_template_encode(j->service->template, &t->conversation, j->tokenizer, prompt, err))
         return error_prefix(err, "%s", key);
-    set_up_reasoning(j, prompt);
+    set_up_reasoning(t, prompt);
     return true;
 }
 

@@ -254,9 +254,8 @@ static void only_the_parts_of_the_format_are_parsed(void **state)
 {
     (void)state;
     parser_setup s = usual;
-    s.needs_end_of_thought = true;
-    expect_of(&s, (sample){0}, CALL("f") "</think>" CALL("f"), "thought[" CALL("f") "] f[{}]");
     s.tools = NULL;
+    expect_of(&s, (sample){0}, CALL("f") "</think>a", "thought[" CALL("f") "] text[a]");
     s.starts_in_reasoning = false;
     expect_of(&s, (sample){0}, "<think>a</think>" CALL("f"), "thought[a] text[" CALL("f") "]");
     s.format.has_thinking = false;

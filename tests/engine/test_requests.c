@@ -230,6 +230,7 @@ static void test_invalid_requests_are_refused_by_name(void **state)
     EXPECT_REFUSAL((r.logit_bias = biases + 2, r.n_logit_bias = 1), "logit_bias must be from -100");
     EXPECT_REFUSAL((r.logit_bias = biases + 3, r.n_logit_bias = 1), "token id 960 in logit_bias");
     EXPECT_REFUSAL(r.starts_in_reasoning = true, "reasoning_end_id");
+    EXPECT_REFUSAL(r.answer_start_id = -2, "answer_start_id");
     EXPECT_REFUSAL(r.thinking_token_budget = -2, "thinking_token_budget");
     EXPECT_REFUSAL(r.logprobs = 21, "logprobs");
     EXPECT_REFUSAL(r.prompt_logprobs = -2, "prompt_logprobs");

@@ -181,3 +181,28 @@ def test_tool_choice_none_makes_no_call(ask):
 def test_a_forced_call_is_of_the_named_tool(ask):
     reply = essence(ask(**WEATHER, tool_choice={"type": "function", "function": {"name": "get_time"}}))
     assert (reply["calls"], reply["finish"]) == ([("get_time", "{}")], "tool_calls")
+
+
+@pytest.fixture
+def calls_at_once(server):
+    """Fields with which the model opens a call whenever it may, and so without closing its thought."""
+    (call,) = server.post("/tokenize", prompt="<tool_call>")["tokens"]
+    return WEATHER | {"logit_bias": {str(call): 100}, "max_tokens": 12}
+
+
+def test_a_budget_does_not_close_a_thought_that_a_call_has_ended(ask, calls_at_once):
+    reply = ask(**calls_at_once, logprobs=True, extra_body={"thinking_token_budget": 3})
+    assert {entry.token for entry in reply.choices[0].logprobs.content} == {"<tool_call>"}
+
+
+def test_a_forced_call_that_ends_the_thought_follows_its_grammar(ask, calls_at_once):
+    reply = essence(ask(**calls_at_once, tool_choice={"type": "function", "function": {"name": "get_time"}}))
+    assert reply["reasoning"] == (None, None)
+    assert (reply["calls"], reply["finish"]) == ([("get_time", "{}")], "tool_calls")
+
+
+def test_a_call_cannot_end_the_thought_before_another_format(ask, calls_at_once):
+    fields = {"structured_outputs": {"choice": ["no"]}, "thinking_token_budget": 3}
+    reply = essence(ask(**calls_at_once, extra_body=fields))
+    assert (reply["content"], reply["calls"], reply["finish"]) == ("no", [], "stop")
+    assert "<tool_call>" not in reply["reasoning"][0]
