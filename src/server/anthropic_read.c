@@ -164,8 +164,10 @@ static bool fit_in_context(job *j, fields f)
 
 bool anthropic_read_request(job *j, json_object *body, refusal *why)
 {
+    static const unsupported_field unsupported[] = {{"mcp_servers", "[]"}, {"container", NULL}};
     fields f = {body, why};
-    return read_generation(j, f) && json_require(body, "max_tokens", blame(f, "max_tokens")) &&
+    return read_generation(j, f) && refuse_unsupported(f, unsupported, COUNT_OF(unsupported)) &&
+           json_require(body, "max_tokens", blame(f, "max_tokens")) &&
            read_max_tokens(j, f, "max_tokens", 1) && read_stop_strings(j, f, "stop_sequences") &&
            read_turn(j, f, "messages", read_whole_turn) && fit_in_context(j, f);
 }

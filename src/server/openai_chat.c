@@ -5,7 +5,10 @@
 #include "server/openai.h"
 #include "server/wire.h"
 
-static const unsupported_field unsupported[] = {{"documents", "[]"}, {"functions", "[]"}, {"echo", "false"}};
+static const unsupported_field unsupported[] = {
+    {"documents", "[]"},          {"functions", "[]"}, {"function_call", "\"none\""}, {"echo", "false"},
+    {"modalities", "[\"text\"]"}, {"audio", NULL},     {"web_search_options", NULL},
+};
 
 /* ---- Reading ---- */
 
