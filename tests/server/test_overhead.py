@@ -3,7 +3,10 @@
 import json
 import selectors
 import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -63,13 +66,18 @@ def test_the_http_thread_keeps_up_with_256_streams(wide):
     assert microseconds < 20
 
 
-def test_a_megabyte_of_conversation_is_rendered_quickly_and_off_the_http_thread(wide):
+def megabyte_of_conversation():
     page = (TINY / "recipe" / "corpus.py").read_text()
     messages = user("Read the files.")
     while len(json.dumps(messages)) < 1 << 20:
         call = {"id": str(len(messages)), "function": {"name": "save_note", "arguments": '{"body": "next"}'}}
         messages.append({"role": "assistant", "reasoning": page[:400], "tool_calls": [call]})
         messages.append({"role": "tool", "tool_call_id": call["id"], "content": page[len(messages) :][:4000]})
+    return messages
+
+
+def test_a_megabyte_of_conversation_is_rendered_quickly_and_off_the_http_thread(wide):
+    messages = megabyte_of_conversation()
     runs = []
     for _ in range(3):
         before = cpu_seconds(wide)
@@ -81,3 +89,37 @@ def test_a_megabyte_of_conversation_is_rendered_quickly_and_off_the_http_thread(
     )
     assert in_all < 200
     assert on_http_thread < in_all / 5
+
+
+def longest_pause_of_a_stream(server, body):
+    """In seconds, while `body` is tokenised."""
+
+    def tokenise():
+        start = time.monotonic()
+        assert server.http.post("/tokenize", content=body).status_code == 200
+        return start, time.monotonic()
+
+    request = {"prompt": "1 2 3", "temperature": 0, "ignore_eos": True, "max_tokens": 250, "stream": True}
+    with ThreadPoolExecutor(1) as pool, server.http.stream("POST", "/v1/completions", json=request) as reply:
+        chunks, arrivals = reply.iter_raw(), []
+        next(chunks)
+        tokenising = pool.submit(tokenise)
+        while not tokenising.done() and next(chunks, None):
+            arrivals.append(time.monotonic())
+        start, end = tokenising.result()
+    moments = [start, *(arrival for arrival in arrivals if start < arrival < end), end]
+    return max(later - earlier for earlier, later in pairwise(moments))
+
+
+def test_a_stream_flows_while_a_megabyte_of_conversation_is_rendered(wide):
+    """This needs the clock. A busy machine may spoil some runs, but a stall would show in all."""
+    body = json.dumps({"messages": megabyte_of_conversation(), "tools": CHAT_TOOLS}).encode()
+    _, before = cpu_seconds(wide)
+    assert wide.http.post("/tokenize", content=body).status_code == 200
+    work = cpu_seconds(wide)[1] - before
+    for _ in range(10):
+        pause = longest_pause_of_a_stream(wide, body)
+        print(f"\nthe stream paused for at most {pause * 1e3:.0f} ms, beside {work * 1e3:.0f} ms of work")
+        if pause < work / 3:
+            break
+    assert pause < work / 3
