@@ -24,3 +24,9 @@ def glim(pytestconfig: pytest.Config) -> Glim:
         pytest.fail(f"{program} is not built", pytrace=False)
     prefix = shlex.split(pytestconfig.getoption("--command-prefix"))
     return Glim([*prefix, str(program)], pytestconfig.getoption("--device"))
+
+
+@pytest.fixture(scope="session")
+def faulty_glim(glim: Glim) -> Glim:
+    """The program with the kernels of cli/faulty_kernels.c."""
+    return Glim([str(Path(glim.command[-1]).parent / "tests/cli/faulty_glim")], "cpu")

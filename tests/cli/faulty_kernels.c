@@ -4,9 +4,9 @@
 
 #include <stdlib.h>
 
-enum { ROWS_KEPT = PAGE_TOKENS / 4, MAX_KERNELS = 64 };
+enum { ROWS_KEPT = PAGE_TOKENS / 4, MAX_KERNELS = 64, FATAL_TOKEN = 7 };
 
-extern const kernel cpu_select, cpu_store_latent, cpu_store_keys, cpu_attend;
+extern const kernel cpu_embed, cpu_select, cpu_store_latent, cpu_store_keys, cpu_attend;
 
 static bool is_padding(const batch_view *batch, int32_t row)
 {
@@ -70,6 +70,23 @@ static void attend_with_wrong_scale(const void *args, const op_context *context)
     cpu_attend.run(&a, context);
 }
 
+static bool is_device_lost;
+
+/* As on a GPU, the failure shows only when the host next waits. */
+static void embed_until_fatal_token(const void *args, const op_context *context)
+{
+    const embed_args *a = args;
+    cpu_embed.run(args, context);
+    for (int32_t row = a->batch.n_generating; row < a->batch.n_rows; row++)
+        is_device_lost |= !is_padding(&a->batch, row) && a->tokens[row] == FATAL_TOKEN;
+}
+
+static bool wait_unless_lost(device *d, device_event *event, error *err)
+{
+    (void)d, (void)event;
+    return !is_device_lost || fail(err, "it has fallen off the bus");
+}
+
 static const struct {
     const char *name;
     const kernel *sound;
@@ -79,6 +96,7 @@ static const struct {
     {"faulty/lost-rows", &cpu_store_latent, store_start_of_page},
     {"faulty/stale-scales", &cpu_store_keys, store_keys_without_scales},
     {"faulty/softmax-scale", &cpu_attend, attend_with_wrong_scale},
+    {"faulty/lost-device", &cpu_embed, embed_until_fatal_token},
 };
 
 device *open_soundly(void) __asm__("__real_cpu_device_open");
@@ -102,6 +120,7 @@ device *open_with_faults(void)
     device *dev = open_soundly();
     backend = *dev->backend;
     backend.kernels = kernels;
+    backend.event_wait = wait_unless_lost;
     dev->backend = &backend;
     return dev;
 }

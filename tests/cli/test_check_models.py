@@ -1,8 +1,6 @@
 """`glim check` against the tiny models, on sound kernels and on those of faulty_kernels.c."""
 
-import dataclasses
 import re
-from pathlib import Path
 
 import pytest
 
@@ -17,10 +15,8 @@ def verdicts(result):
 
 
 @pytest.fixture
-def serve_with_fault(glim):
-    program = Path(glim.command[-1]).parent / "tests/cli/faulty_glim"
-    faulty = dataclasses.replace(glim, command=[str(program)], device="cpu")
-    return lambda model, fault, *flags: faulty.serve(
+def serve_with_fault(faulty_glim):
+    return lambda model, fault, *flags: faulty_glim.serve(
         TINY / model, *SMALL, "--kernels", f"faulty/{fault}", *flags
     )
 
