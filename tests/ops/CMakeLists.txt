@@ -33,7 +33,7 @@ add_test(NAME twins_emulated COMMAND twins_emulated)
 
 # The whole program on the emulator, to try a forward pass of GPU kernels where there is no GPU.
 if(TARGET glim)
-  add_executable(glim_emulated EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/src/cli/main.c)
+  add_executable(glim_emulated ${PROJECT_SOURCE_DIR}/src/cli/main.c)
   target_link_libraries(glim_emulated PRIVATE glim_host emulated_gpu)
 endif()
 
