@@ -1,4 +1,4 @@
-"""What serving costs the host, in CPU time, which a busy machine does not inflate. Run with -s for the figures."""
+"""What serving costs the host, mostly in CPU time, which a busy machine does not inflate. -s shows the figures."""
 
 import json
 import selectors
