@@ -162,6 +162,13 @@ def test_a_thinking_budget_ends_the_thought(ask):
     assert reply.choices[0].message.content
 
 
+def test_a_budget_opens_no_thought_in_a_turn_that_is_continued(ask):
+    begun, fields = user("What is the capital of"), {"continue_final_message": True}
+    plain = ask(messages=begun, max_tokens=1, extra_body=fields)
+    budgeted = ask(messages=begun, max_tokens=1, extra_body=fields | {"thinking_token_budget": 5})
+    assert essence(budgeted) == essence(plain)
+
+
 def test_the_last_message_can_be_continued(ask):
     begun = {"role": "assistant", "reasoning": "I stop at 6.", "content": "1 2 3"}
     reply = ask(messages=[*user("Count to 6"), begun], extra_body={"continue_final_message": True})
