@@ -97,6 +97,7 @@ def test_a_recipe_for_one_device_is_accepted_with_one_notice(glim, monkeypatch):
             ["--speculative-config", '{"method":"dflash"}'],
             '"dflash"} is refused: speculative decoding is not built',
         ),
+        (["--tokenizer", "other"], "the tokenizer is always the checkpoint's own"),
         (["--enable-lora"], "LoRA adapters are not built"),
         (["--lora-modules", "a=b", "c=d"], "LoRA adapters are not built"),
         (["--kv-events-config", "{}"], "no cache events"),

@@ -168,6 +168,7 @@ const option option_table[] = {
     FIXED("kv-events-config", OPTION_OBJECT, NULL, "no cache events are published", .value = "JSON"),
     FIXED("enable-lora", OPTION_SWITCH, "false", no_adapters),
     FIXED("lora-modules", OPTION_WORDS, NULL, no_adapters, .value = "MODULE..."),
+    FIXED("tokenizer", OPTION_TEXT, NULL, "the tokenizer is always the checkpoint's own", .value = "NAME"),
     FIXED("ssl-certfile", OPTION_TEXT, NULL, no_tls, .value = "FILE"),
     FIXED("ssl-keyfile", OPTION_TEXT, NULL, no_tls, .value = "FILE"),
 };
