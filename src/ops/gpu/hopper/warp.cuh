@@ -51,10 +51,13 @@ DEVICE void copy_async(void *to_shared, const void *from, bool is_present = true
 /* The same for data that no other block wants, which L2 should drop before anything else. */
 DEVICE void copy_async_once(void *to_shared, const void *from)
 {
-    constexpr uint64_t EVICT_FIRST = 0x12F0000000000000; /* what createpolicy gives */
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2;" ::"r"(
-                     shared_address(to_shared)),
-                 "l"(from), "l"(EVICT_FIRST)
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    /* The mask changes nothing, but keeps the address in one register. Given a policy and an address with
+     * a uniform part, CUDA 13.0's assembler emits an illegal instruction, which names desc[UR1]. */
+    uint32_t to = shared_address(to_shared) & ~1U;
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                 "l"(policy)
                  : "memory");
 }
 
