@@ -45,11 +45,6 @@ inline void copy_async(void *to_shared, const void *from, bool is_present = true
     emulator::start_copy(to_shared, is_present ? from : nullptr);
 }
 
-inline void copy_async_once(void *to_shared, const void *from)
-{
-    copy_async(to_shared, from);
-}
-
 inline void commit_copies()
 {
     emulator::commit_copies();

@@ -206,7 +206,7 @@ class weight_stream
     {
 #pragma unroll
         for (int i = 0; i < 4; i++) {
-            copy_async_once(at(to + 4 * i * CHUNK_BYTES), next_weights[i]);
+            copy_async(at(to + 4 * i * CHUNK_BYTES), next_weights[i]);
             next_weights[i] += step * CHUNK_BYTES;
         }
     }

@@ -40,24 +40,13 @@ DEVICE void load_matrices_transposed(uint32_t (&m)[4], const void *row)
                  : "memory");
 }
 
-/* Starts copying 16 bytes to shared memory, or writing zeros there without reading `from`. */
+/* Starts copying 16 bytes to shared memory, or writing zeros there without reading `from`.
+ * It has no L2 policy, though evict-first gains up to 3% on weights: with one, CUDA 13.0's assembler emits
+ * an illegal instruction whenever it finds a uniform part in the address. */
 DEVICE void copy_async(void *to_shared, const void *from, bool is_present = true)
 {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to_shared)), "l"(from),
                  "r"(is_present ? 16 : 0)
-                 : "memory");
-}
-
-/* The same for data that no other block wants, which L2 should drop before anything else. */
-DEVICE void copy_async_once(void *to_shared, const void *from)
-{
-    uint64_t policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    /* The mask changes nothing, but keeps the address in one register. Given a policy and an address with
-     * a uniform part, CUDA 13.0's assembler emits an illegal instruction, which names desc[UR1]. */
-    uint32_t to = shared_address(to_shared) & ~1U;
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-                 "l"(policy)
                  : "memory");
 }
 
