@@ -321,7 +321,8 @@ glim_request glim_request_defaults(const glim_engine *engine)
     return (glim_request){
         .max_tokens = GLIM_REST_OF_CONTEXT,
         .sampling = engine->model.facts.sampling,
-        .repetition_penalty = 1,
+        .min_p = engine->model.config.generation.min_p,
+        .repetition_penalty = engine->model.config.generation.repetition_penalty,
         .reasoning_end_id = GLIM_NO_TOKEN,
         .answer_start_id = GLIM_NO_TOKEN,
         .thinking_token_budget = GLIM_NO_BUDGET,

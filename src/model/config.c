@@ -2,7 +2,6 @@
 #include "model/config.h"
 
 #include "base/json.h"
-#include "base/log.h"
 #include "ops/ops.h"
 
 #include <errno.h>
@@ -51,7 +50,7 @@ static model_config default_dense_config(architecture which)
         .residual = {.n_streams = 1},
         .gqa = is_qwen ? (gqa_config){32, 32, 128, .has_norms = true} : (gqa_config){.n_heads = 32},
         .rope = {.theta = 10000},
-        .generation = {.temperature = 1, .top_p = 1},
+        .generation = {.temperature = 1, .top_p = 1, .repetition_penalty = 1},
         .n_layers = 32,
     };
 }
@@ -68,7 +67,7 @@ static model_config default_config(architecture which)
         .mla = {.n_heads = 64, .kv_rank = 512, .v_dim = 256},
         .indexer = {.n_heads = 32, .head_dim = 128, .top_k = 2048, .pool = 1, .norm_eps = 1e-6F},
         .moe = {.top_k = 8, .width = 2048, .normalise = true, .scale = 2.5F},
-        .generation = {.temperature = 1, .top_p = 1},
+        .generation = {.temperature = 1, .top_p = 1, .repetition_penalty = 1},
     };
     if (which == ARCHITECTURE_FLASH) {
         c.n_layers = 45;
@@ -467,16 +466,13 @@ static bool read_eos_ids(model_config *c, const json_object *object, error *err)
 static bool read_generation(model_config *c, const json_object *root, error *err)
 {
     generation_config *g = &c->generation;
-    float penalty = 1, min_p = 0;
     if (!read_eos_ids(c, root, err) || !get_float(root, "temperature", 0, FLT_MAX, &g->temperature, err) ||
         !get_float(root, "top_p", FLT_MIN, 1, &g->top_p, err) ||
         !json_get_int32(root, "top_k", -1, INT32_MAX, &g->top_k, err) ||
-        !get_float(root, "repetition_penalty", 0, FLT_MAX, &penalty, err) ||
-        !get_float(root, "min_p", 0, 1, &min_p, err))
+        !get_float(root, "repetition_penalty", FLT_MIN, FLT_MAX, &g->repetition_penalty, err) ||
+        !get_float(root, "min_p", 0, 1, &g->min_p, err))
         return false;
     g->top_k = MAX(g->top_k, 0);
-    if (penalty != 1 || min_p != 0)
-        log_warning("generation_config.json sets repetition_penalty or min_p, which glim does not apply");
     return true;
 }
 

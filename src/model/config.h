@@ -77,9 +77,11 @@ typedef struct {
 /* For requests that do not say. */
 typedef struct {
     int32_t eos_ids[MAX_EOS_IDS], n_eos_ids;
-    float temperature; /* 0 for the most likely token */
-    float top_p;       /* 1 for all */
-    int32_t top_k;     /* 0 for all */
+    float temperature;        /* 0 for the most likely token */
+    float top_p;              /* 1 for all */
+    int32_t top_k;            /* 0 for all */
+    float min_p;              /* 0 for all */
+    float repetition_penalty; /* 1 for none */
 } generation_config;
 
 typedef struct {

@@ -201,3 +201,21 @@ def test_a_faulty_generation_config_is_named(glim, tmp_path):
     write_checkpoint(tmp_path, *read_tiny("tiny-dsa"))
     (tmp_path / "generation_config.json").write_text('{"top_p": 2}')
     assert "generation_config.json: " in refusal(glim, tmp_path)
+
+
+@pytest.mark.parametrize(("field", "value", "neutral"), [("min_p", 1, 0), ("repetition_penalty", 0.01, 1)])
+def test_the_generation_config_gives_sampling_defaults(glim, tmp_path, field, value, neutral):
+    write_checkpoint(tmp_path, *read_tiny("tiny-dsa"))
+    (tmp_path / "generation_config.json").write_text(json.dumps({field: value, "temperature": 2}))
+    with glim.serve(tmp_path, "--skip-tokenizer-init", "--max-num-seqs", 2) as server:
+
+        def sample(**fields):
+            request = {
+                "prompt": list(range(300, 320)),
+                "seed": 1,
+                "ignore_eos": True,
+                "return_token_ids": True,
+            }
+            return server.post("/v1/completions", **request, **fields)["choices"][0]["token_ids"]
+
+        assert sample() == sample(**{field: value}) != sample(**{field: neutral})
