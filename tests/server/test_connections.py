@@ -142,6 +142,8 @@ def test_a_signal_tells_every_client_and_exits_cleanly(glim, how):
     with glim.serve(TINY / "tiny-dsa", *ONE_AT_A_TIME) as server:
         streamed = send(server, encode(ENDLESS | {"stream": True}))
         wait_for_state(server, lambda state: state["running"] == 1)
+        # The engine may run a request before its stream has begun, and until then it would get a plain 503.
+        assert streamed.recv(12, socket.MSG_PEEK) == b"HTTP/1.1 200"
         plain = send(server, encode(ENDLESS))
         wait_for_state(server, lambda state: state["waiting"] == 1)
         with streamed, plain, send(server, b"POST /v1/comp"), ThreadPoolExecutor(1) as pool:
