@@ -25,8 +25,12 @@ if(GLIM_WERROR)
 endif()
 if(GLIM_SANITIZE)
   set(GLIM_CUDA OFF)
-  add_compile_options(-g -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_compile_options(-g1 -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_link_options(-fsanitize=address,undefined)
+  # The vector loops keep the checks of their addresses. The others would push their sums out of registers.
+  file(GLOB vector_loops src/ops/cpu/vector_*.c)
+  set_property(SOURCE ${vector_loops} PROPERTY COMPILE_OPTIONS -fno-sanitize=undefined
+                                                               -fno-sanitize-address-use-after-scope)
 else() # the sanitizers intercept exceptions, which takes the shared libraries
   add_link_options("$<$<STREQUAL:$<TARGET_PROPERTY:TYPE>,EXECUTABLE>:-static-libstdc++;-static-libgcc;LINKER:--gc-sections>")
 endif()
