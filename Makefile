@@ -28,4 +28,4 @@ format:
 	scripts/lint --format
 
 clean:
-	rm -rf build build-asan
+	rm -rf build build-asan build-lint

@@ -3,7 +3,14 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 heading() {
-    printf '\n== %s (%d s in)\n' "$1" "$SECONDS"
+    printf '\n== %s\n' "$1"
+}
+
+# usage: stage NAME COMMAND...
+stage() {
+    local TIMEFORMAT="-- $1: %0R s (CPU: %0U s user, %0S s system)"
+    heading "$1"
+    time "${@:2}"
 }
 
 need_packages() {
@@ -32,10 +39,13 @@ need_build_tools() {
 
 need_test_tools() {
     need_build_tools libcmocka-dev python3-venv "$@"
+}
+
+need_python_tools() {
     if ! cmp -s tests/requirements.txt .venv/requirements.txt; then
-        heading "Installing the Python tools into .venv"
+        echo "Installing the Python tools into .venv"
         python3 -m venv .venv
-        .venv/bin/pip install --quiet --disable-pip-version-check -r tests/requirements.txt
+        .venv/bin/pip install --quiet --disable-pip-version-check --no-compile -r tests/requirements.txt
         cp tests/requirements.txt .venv/
     fi
 }

@@ -7,6 +7,8 @@ import pytest
 from support import TINY
 from support.expected import MODELS
 
+pytestmark = pytest.mark.heavy
+
 SMALL = ["--max-model-len", "2K", "--max-num-seqs", 2, "--num-gpu-blocks-override", 64]
 
 

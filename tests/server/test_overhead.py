@@ -14,6 +14,8 @@ import pytest
 from support import TINY
 from support.tools import CHAT_TOOLS, user
 
+pytestmark = pytest.mark.timed
+
 N_CLIENTS, N_TOKENS = 256, 48
 
 

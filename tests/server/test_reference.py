@@ -106,6 +106,7 @@ def check(glim, model, dtype):
     return run
 
 
+@pytest.mark.heavy
 def test_alone_and_all_at_once(glim, model, dtype, check):
     with glim.serve(TINY / model, "--dtype", dtype, *ROOMY) as server:
         alone = check(server, "alone", at_once=False)["steps"]
@@ -113,6 +114,7 @@ def test_alone_and_all_at_once(glim, model, dtype, check):
     assert together < alone, "the requests never shared a step"
 
 
+@pytest.mark.heavy
 def test_with_37_tokens_a_step(glim, model, dtype, check):
     with glim.serve(TINY / model, "--dtype", dtype, *ROOMY, "--max-num-batched-tokens", 37) as server:
         steps = check(server, "37 tokens a step", at_once=True)["steps"]
@@ -126,6 +128,7 @@ def test_with_an_fp8_cache(glim, model, dtype, check):
         check(server, "FP8 cache", at_once=True)
 
 
+@pytest.mark.heavy
 def test_under_forced_preemption(glim, model, dtype, check):
     # Each count enters on one page and grows to four, so twelve of them cannot all finish in the cache.
     # Their salts keep them from sharing pages.

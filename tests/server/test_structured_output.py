@@ -156,6 +156,7 @@ def test_a_keyword_that_would_be_ignored_is_a_400(server):
     assert "tags: `uniqueItems` is not supported" in reply.json()["error"]["message"]
 
 
+@pytest.mark.timed
 def test_slow_compilations_stall_neither_plain_requests_nor_other_grammars(server):
     def timed(**fields):
         start = time.monotonic()
