@@ -41,6 +41,7 @@ def listed_tensors(listing, named_layers, n_experts, is_bf16):
     return tensors
 
 
+@pytest.mark.timed
 @pytest.mark.parametrize("model", MODELS)
 def test_every_tensor_is_accounted_for_and_the_need_is_stated(glim, tmp_path, model):
     listing, named_layers, n_shards, n_experts = MODELS[model]
@@ -71,5 +72,5 @@ def test_every_tensor_is_accounted_for_and_the_need_is_stated(glim, tmp_path, mo
     assert need, result.stderr
     widened = sum(t.n_bytes for name, t in used.items() if "kv_b_proj" in name and t.dtype == "F8_E4M3")
     assert float(need[1]) == pytest.approx((sum(t.n_bytes for t in used.values()) + widened) / 1e9, abs=0.1)
-    assert seconds < 30  # with sanitizers, on a busy machine
+    assert seconds < 30
     print(f"{model}: {need[1]} GB of weights, after {seconds:.1f} s")

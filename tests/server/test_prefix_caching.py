@@ -60,6 +60,7 @@ def assert_matches_cold(glim, server, reply, messages, **fields):
 
 
 @pytest.mark.parametrize("keeps_reasoning", ["always", "within a tool loop", "never"])
+@pytest.mark.heavy
 def test_a_turn_recomputes_at_most_a_page_of_what_came_before(glim, served, keeps_reasoning):
     tools = [{"type": "function", "function": WEATHER}]
     questions = itertools.cycle(QUESTIONS)
