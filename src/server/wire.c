@@ -8,11 +8,24 @@ void write_text_field(buffer *out, const char *opening, span text)
     json_write_string(out, text);
 }
 
+/* For a long prompt, printf would take longer than tokenising it did. */
+static void write_id(buffer *out, bool follows_another, uint32_t id)
+{
+    char text[sizeof ",4294967295"], *end = text + sizeof text, *start = end;
+    do {
+        *--start = (char)('0' + id % 10);
+        id /= 10;
+    } while (id > 0);
+    if (follows_another)
+        *--start = ',';
+    buffer_append(out, start, (size_t)(end - start));
+}
+
 void write_ids_field(buffer *out, const char *opening, const token_list *ids)
 {
     buffer_printf(out, "%s[", opening);
     for (size_t i = 0; i < ids->count; i++)
-        buffer_printf(out, "%s%d", i ? "," : "", ids->ids[i]);
+        write_id(out, i > 0, (uint32_t)ids->ids[i]);
     buffer_append_byte(out, ']');
 }
 
