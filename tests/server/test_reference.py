@@ -4,6 +4,7 @@ Run with -s to see the measured errors.
 """
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from statistics import fmean
 
 import pytest
@@ -33,7 +34,15 @@ def tolerances(device, model, dtype):
     return 0.15, 0.6
 
 
-def generate(server, case):
+def logprob_beyond_the_listed(server, case, index, token, row):
+    """Rounding activations to FP8 can push one of the best five out of the best twenty. That token is scored
+    by a request of its own, and counts as no more likely than the last that was listed."""
+    prompt = [*case["prompt_ids"], *case["output_ids"][:index], token]
+    reply = server.post("/v1/completions", prompt=prompt, echo=True, logprobs=0, max_tokens=0)
+    return min(reply["choices"][0]["logprobs"]["token_logprobs"][-1], *row.values())
+
+
+def generate(server, case, *, rounds_to_fp8):
     """Sends the case's own request, checks its ids and text, and returns the error of its alternatives."""
     request = case["request"] | {
         "temperature": 0,
@@ -61,11 +70,17 @@ def generate(server, case):
     assert prompt_ids == case["prompt_ids"], case["name"]
     assert (text, choice["token_ids"]) == (expected_text, case["output_ids"]), case["name"]
     assert choice["finish_reason"] == ("tool_calls" if "<tool_call>" in text else "stop"), case["name"]
-    return fmean(
-        abs(row[f"token_id:{token}"] - logprob)
-        for row, best in zip(rows, case["top_logprobs"], strict=True)
-        for token, logprob in best
-    )
+    errors = []
+    for index, (row, best) in enumerate(zip(rows, case["top_logprobs"], strict=True)):
+        for token, logprob in best:
+            ours = row.get(f"token_id:{token}")
+            if ours is None:
+                assert rounds_to_fp8, (
+                    f"{case['name']}: token {token} is not among the alternatives at {index}"
+                )
+                ours = logprob_beyond_the_listed(server, case, index, token, row)
+            errors.append(abs(ours - logprob))
+    return fmean(errors)
 
 
 def score(server, case):
@@ -78,10 +93,12 @@ def score(server, case):
 
 @pytest.fixture
 def check(glim, model, dtype):
+    answer = partial(generate, rounds_to_fp8=glim.device == "cuda")
+
     def run(server, label, *, at_once, ballast=()):
         cases = list(text_cases(model).values())
         assert len(cases) == 19
-        work = [(generate, case) for case in [*ballast, *cases]] + [(score, case) for case in cases]
+        work = [(answer, case) for case in [*ballast, *cases]] + [(score, case) for case in cases]
         with ThreadPoolExecutor(len(work) if at_once else 1) as pool:
             errors = list(pool.map(lambda item: item[0](server, item[1]), work))
         worst_output, worst_prompt = (
@@ -90,7 +107,7 @@ def check(glim, model, dtype):
                 for (step, case), error in zip(work, errors, strict=True)
                 if step is kind
             )
-            for kind in (generate, score)
+            for kind in (answer, score)
         )
         state = server.http.get("/health").json()
         print(
