@@ -35,6 +35,8 @@ typedef enum { GLIM_CACHE_AUTO, GLIM_CACHE_FP8 } glim_cache_dtype;
 /* DUMMY makes random weights on the device, and reads none. */
 typedef enum { GLIM_LOAD_AUTO, GLIM_LOAD_SAFETENSORS, GLIM_LOAD_DUMMY } glim_load_format;
 
+enum { GLIM_MAX_DRAFTS = 7 };
+
 /* Give `model` or `config_json`. Zero is the default of every other field. */
 typedef struct {
     const char *model;       /* a checkpoint's folder */
@@ -54,6 +56,8 @@ typedef struct {
     bool disable_prefix_caching;    /* every prompt is then computed from its start */
     int64_t host_cache_bytes;       /* host memory for cached prefixes that the device has no room for */
     uint64_t seed;                  /* decides the seeds of requests that bring none */
+    int32_t num_speculative_tokens; /* the most that the MTP layer drafts in a step; to GLIM_MAX_DRAFTS */
+    bool fixed_draft_length;        /* always that many, even where fewer measure faster */
 } glim_options;
 
 /* Loads the model, logs the kernels and the memory plan, and starts the thread. Null on failure. */

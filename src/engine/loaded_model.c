@@ -42,6 +42,13 @@ static bool read_config(model_config *config, const glim_options *options, error
     if (config->has_fp8_cache && config_is_dense(config))
         return fail(err, "kv_cache_dtype is fp8, but %s has no FP8 cache",
                     architecture_name(config->architecture));
+    config->max_drafts = options->num_speculative_tokens;
+    if (config->max_drafts < 0 || config->max_drafts > GLIM_MAX_DRAFTS)
+        return fail(err, "num_speculative_tokens must be from 0 to %d, not %d", GLIM_MAX_DRAFTS,
+                    config->max_drafts);
+    if (config->max_drafts > 0 && config_is_dense(config))
+        return fail(err, "speculative decoding needs an MTP layer, and %s has none",
+                    architecture_name(config->architecture));
     return true;
 }
 

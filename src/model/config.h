@@ -104,9 +104,22 @@ typedef struct {
     generation_config generation;
 
     int32_t n_layers;
-    int32_t n_mtp_layers; /* declared to follow the others; not run */
+    int32_t n_mtp_layers; /* declared to follow the others; at most the first is run */
+    int32_t max_drafts;   /* the operator's choice; above 0, layer number n_layers is run to draft tokens */
     layer_config layers[MAX_LAYERS];
 } model_config;
+
+/* The layers that are loaded and that hold state: the model's own, and then perhaps the MTP layer. */
+static inline int32_t config_count_layers(const model_config *config)
+{
+    return config->n_layers + (config->max_drafts > 0);
+}
+
+static inline layer_config config_layer(const model_config *config, int32_t layer)
+{
+    return layer < config->n_layers ? config->layers[layer]
+                                    : (layer_config){MIXER_MLA, FEED_FORWARD_EXPERTS, .has_indexer = true};
+}
 
 /* Reads FOLDER/config.json, and FOLDER/generation_config.json if there is one. Absent fields take the
  * defaults of transformers. A setting whose arithmetic glim lacks is an error that names it. */

@@ -110,19 +110,25 @@ static bool claim_list(inventory *inv, tensor_list *list, tensor_fate fate, erro
     return true;
 }
 
-/* An MTP layer is whole or absent. One is recognised even if the config does not declare it. */
+static bool has_layer(const model_config *config, const checkpoint *files, int32_t layer)
+{
+    char prefix[MAX_TENSOR_NAME];
+    tensor_layer_prefix(prefix, config, layer);
+    return checkpoint_has_prefix(files, prefix);
+}
+
+/* An MTP layer that is not run is whole or absent. One is recognised even if the config does not declare it.
+ */
 static bool claim_mtp_layers(inventory *inv, error *err)
 {
     const model_config *config = inv->config;
     if (config_is_dense(config))
         return true;
     tensor_list list = {0};
-    for (int32_t i = 0; i < MAX(config->n_mtp_layers, 1); i++) {
-        char prefix[MAX_TENSOR_NAME];
-        tensor_layer_prefix(prefix, config, config->n_layers + i);
-        if (checkpoint_has_prefix(inv->files, prefix))
-            tensors_add_mtp_layer(&list, config, config->n_layers + i);
-    }
+    int32_t end = config->n_layers + MAX(config->n_mtp_layers, 1);
+    for (int32_t layer = config_count_layers(config); layer < end; layer++)
+        if (has_layer(config, inv->files, layer))
+            tensors_add_mtp_layer(&list, config, layer);
     bool ok = claim_list(inv, &list, FATE_MTP, err);
     tensor_list_free(&list);
     return ok;
@@ -168,6 +174,8 @@ static bool settle(const inventory *inv, error *err)
 
 bool inventory_take(tensor_list *list, const model_config *config, const checkpoint *files, error *err)
 {
+    if (config->max_drafts > 0 && !has_layer(config, files, config->n_layers))
+        return fail(err, "speculative decoding needs an MTP layer, and the checkpoint has none");
     inventory inv = {config, files, .fates = xcalloc(files->n_tensors + 1, sizeof(tensor_fate))};
     /* As in transformers, a head that is stored is used, whatever the config says of tying. */
     tensors_add_model(list, config, !config->ties_embeddings || checkpoint_find(files, HEAD_TENSOR) >= 0);

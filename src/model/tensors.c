@@ -146,10 +146,10 @@ static const tensor_rule rules[] = {
 {IN_MOE,     "mlp.experts.#.up_proj.weight",        {ROUTED, HIDDEN},     KEEP_EXPERTS,   AT(moe.up),               FP8_ALL,   UNIT},
 {IN_MOE,     "mlp.experts.#.down_proj.weight",      {HIDDEN, ROUTED},     KEEP_EXPERTS,   AT(moe.down),             FP8_ALL,   FAINT},
 
-{IN_MTP,     "enorm.weight",                        {HIDDEN},             .keeping = KEEP_NOTHING},
-{IN_MTP,     "hnorm.weight",                        {HIDDEN},             .keeping = KEEP_NOTHING},
-{IN_MTP,     "eh_proj.weight",                      {HIDDEN, HIDDEN_2},   .keeping = KEEP_NOTHING},
-{IN_MTP,     "shared_head.norm.weight",             {HIDDEN},             .keeping = KEEP_NOTHING},
+{IN_MTP,     "enorm.weight",                        {HIDDEN},             KEEP_FLOATS,    AT(mtp.token_norm),       FP8_NEVER, NORM},
+{IN_MTP,     "hnorm.weight",                        {HIDDEN},             KEEP_FLOATS,    AT(mtp.hidden_norm),      FP8_NEVER, NORM},
+{IN_MTP,     "eh_proj.weight",                      {HIDDEN, HIDDEN_2},   KEEP_MATRIX,    AT(mtp.join),             FP8_NEVER, UNIT},
+{IN_MTP,     "shared_head.norm.weight",             {HIDDEN},             KEEP_FLOATS,    AT(mtp.final_norm),       FP8_NEVER, NORM},
 };
 
 /* Recognised by name alone, after VISION_PREFIX. A # stands for a block's number. */
@@ -233,8 +233,9 @@ static void add_scopes(tensor_list *list, const model_config *c, int32_t layer, 
     }
 }
 
-static void add_layer(tensor_list *list, const model_config *c, int32_t layer, layer_config kind)
+static void add_layer(tensor_list *list, const model_config *c, int32_t layer)
 {
+    layer_config kind = config_layer(c, layer);
     bool is_mtp = layer >= c->n_layers;
     const bool has[N_SCOPES] = {
         [IN_LAYER] = true,
@@ -255,13 +256,13 @@ static void add_layer(tensor_list *list, const model_config *c, int32_t layer, l
 void tensors_add_model(tensor_list *list, const model_config *config, bool has_head)
 {
     add_scopes(list, config, NO_LAYER, (const bool[N_SCOPES]){[IN_MODEL] = true, [IN_HEAD] = has_head});
-    for (int32_t layer = 0; layer < config->n_layers; layer++)
-        add_layer(list, config, layer, config->layers[layer]);
+    for (int32_t layer = 0; layer < config_count_layers(config); layer++)
+        add_layer(list, config, layer);
 }
 
 void tensors_add_mtp_layer(tensor_list *list, const model_config *config, int32_t layer)
 {
-    add_layer(list, config, layer, (layer_config){MIXER_MLA, FEED_FORWARD_EXPERTS, .has_indexer = true});
+    add_layer(list, config, layer);
 }
 
 void tensor_list_free(tensor_list *list)

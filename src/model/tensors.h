@@ -15,7 +15,6 @@ typedef enum {
     KEEP_TAPS,      /* F32 values, in three parts: q, k and v */
     KEEP_K_UP,      /* a matrix of each head's key rows of kv_b_proj, transposed, in the activation type */
     KEEP_V_UP,      /* likewise its value rows, as they are */
-    KEEP_NOTHING,   /* checked, and left on disk */
 } tensor_keeping;
 
 /* Dummy values are uniform within `spread` of `centre`. A matrix's spread is then multiplied by
@@ -57,7 +56,7 @@ typedef struct {
     size_t count;
 } tensor_list;
 
-/* Each of these appends to the list. */
+/* Each of these appends to the list. A model that drafts includes its first MTP layer. */
 void tensors_add_model(tensor_list *list, const model_config *config, bool has_head);
 void tensors_add_mtp_layer(tensor_list *list, const model_config *config, int32_t layer);
 void tensor_list_free(tensor_list *list);

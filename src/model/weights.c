@@ -98,7 +98,7 @@ static bool list_tensors(weights_source *source, const char *folder, error *err)
 model_weights *weights_describe(const model_config *config, const char *folder, dtype activations, error *err)
 {
     model_weights *w = xcalloc(1, sizeof *w);
-    w->layers = xcalloc((size_t)config->n_layers, sizeof *w->layers);
+    w->layers = xcalloc((size_t)config_count_layers(config), sizeof *w->layers);
     weights_source *source = w->source = xcalloc(1, sizeof *source);
     source->config = *config;
     if (!list_tensors(source, folder, err)) {

@@ -65,6 +65,13 @@ typedef struct {
     expert_matrices gate, up, down;
 } moe_weights;
 
+/* What the MTP layer has around its blocks. */
+typedef struct {
+    const float *token_norm, *hidden_norm; /* [hidden] */
+    matrix join;                           /* [hidden, 2 hidden]: of the embedding, then the hidden state */
+    const float *final_norm;               /* [hidden] */
+} mtp_weights;
+
 typedef struct {
     mix_weights before_mixer;
     kda_weights kda;
@@ -74,6 +81,7 @@ typedef struct {
     mix_weights before_feed_forward;
     mlp_weights mlp; /* the dense block, or the shared expert */
     moe_weights moe;
+    mtp_weights mtp;
 } layer_weights;
 
 typedef struct {
@@ -81,7 +89,7 @@ typedef struct {
     matrix head;                   /* [vocab, hidden]; the embedding itself when they are tied */
     const float *final_norm;       /* [hidden] */
     const float *rope_frequencies; /* [rope.width / 2]; null without RoPE */
-    layer_weights *layers;         /* [n_layers], in host memory */
+    layer_weights *layers;         /* [config_count_layers()], in host memory */
     size_t device_bytes;           /* what loading allocates */
     struct weights_source *source; /* private */
 } model_weights;

@@ -33,8 +33,8 @@ def refusal(glim):
 
 @pytest.fixture
 def object_of(refusal):
-    """The JSON that flags make, read back from the refusal of --speculative-config."""
-    return lambda *flags: json.loads(re.search(r"--speculative-config (.*) is refused", refusal(*flags))[1])
+    """The JSON that flags make, read back from the refusal of --kv-events-config."""
+    return lambda *flags: json.loads(re.search(r"--kv-events-config (.*) is refused", refusal(*flags))[1])
 
 
 @pytest.fixture
@@ -93,10 +93,10 @@ def test_a_recipe_for_one_device_is_accepted_with_one_notice(glim, monkeypatch):
         (["--nnodes", 2], "--nnodes 2 is refused"),
         (["--master-addr", "leader"], "--master-addr leader is refused"),
         (["--headless"], "--headless is refused"),
-        (
-            ["--speculative-config", '{"method":"dflash"}'],
-            '"dflash"} is refused: speculative decoding is not built',
-        ),
+        (["--speculative-config", '{"method":"dflash"}'], "the method dflash is refused"),
+        (["--speculative-config.model", "a/b"], "the draft model a/b is refused"),
+        (["--speculative-config", '{"method":"mtp","num_speculative_tokens":8}'], "num_speculative_tokens"),
+        (["--speculative-config", '{"method":"mtp","prompt_lookup_max":4}'], "prompt_lookup_max is not"),
         (["--tokenizer", "other"], "the tokenizer is always the checkpoint's own"),
         (["--enable-lora"], "LoRA adapters are not built"),
         (["--lora-modules", "a=b", "c=d"], "LoRA adapters are not built"),
@@ -170,15 +170,15 @@ def test_allowed_origins_may_be_a_json_array(glim):
 
 
 def test_dotted_keys_build_an_object(object_of):
-    flags = ["--speculative_config.draft_model", "a_b", "--speculative-config.n=5", "--specul.size", "2K"]
-    flags += ["--speculative-config.a.b", '{"c": null}', "--speculative-config.a.d", "-1.5"]
-    flags += ["--speculative-config.list+", "x,y", "--speculative-config.list+=z=1"]
+    flags = ["--kv_events_config.draft_model", "a_b", "--kv-events-config.n=5", "--kv-ev.size", "2K"]
+    flags += ["--kv-events-config.a.b", '{"c": null}', "--kv-events-config.a.d", "-1.5"]
+    flags += ["--kv-events-config.list+", "x,y", "--kv-events-config.list+=z=1"]
     expected = {"draft_model": "a_b", "n": 5, "size": 2048, "a": {"b": {"c": None}, "d": -1.5}}
     assert object_of(*flags) == expected | {"list": ["x", "y", "z=1"]}
 
 
 def test_dotted_keys_replace_a_whole_value_on_either_side(object_of):
-    whole, dotted = ["--speculative-config", '{"a": 1}'], ["--speculative-config.b", 2]
+    whole, dotted = ["--kv-events-config", '{"a": 1}'], ["--kv-events-config.b", 2]
     assert object_of(*whole, *dotted) == object_of(*dotted, *whole) == {"b": 2}
 
 
@@ -210,9 +210,9 @@ def test_the_config_file_may_name_the_model(glim, config, tmp_path):
 
 def test_a_map_in_the_config_file_becomes_json(object_of, config):
     yaml = pytest.importorskip("yaml")
-    text = 'speculative-config: {a: &x [1, 2.5, "3", true, Off, ~, "no"], b: {c: 茶 "x", d: *x}, e: null}'
-    assert object_of(*config(text)) == yaml.safe_load(text)["speculative-config"]
-    assert object_of(*config("speculative-config.n: 5\nspeculative-config.l+: [a, b]")) == {
+    text = 'kv-events-config: {a: &x [1, 2.5, "3", true, Off, ~, "no"], b: {c: 茶 "x", d: *x}, e: null}'
+    assert object_of(*config(text)) == yaml.safe_load(text)["kv-events-config"]
+    assert object_of(*config("kv-events-config.n: 5\nkv-events-config.l+: [a, b]")) == {
         "n": 5,
         "l": ["a", "b"],
     }

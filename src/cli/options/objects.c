@@ -113,3 +113,33 @@ bool read_transfer_config(json_object *config, settings *s, error *err)
            json_get_object(config, "kv_connector_extra_config", &extra, err) &&
            (read_host_tier(extra, s, err) || error_prefix(err, "kv_connector_extra_config"));
 }
+
+/* ---- --speculative-config ---- */
+
+/* vLLM also names the method after the family, as in deepseek_mtp. */
+static bool is_mtp(span method)
+{
+    const char *last_word = strrchr(method.data, '_');
+    return strcmp(last_word ? last_word + 1 : method.data, "mtp") == 0;
+}
+
+bool read_speculative_config(json_object *config, settings *s, error *err)
+{
+    static const char *const keys[] = {"method", "num_speculative_tokens", "adaptive", NULL};
+    static const char only_mtp[] = "the only drafter is the checkpoint's own MTP layer, method mtp";
+    span method = {0}, model = {0};
+    if (!json_get_string(config, "method", &method, err) || !json_get_string(config, "model", &model, err))
+        return false;
+    if (method.data && !is_mtp(method))
+        return fail(err, "the method %s is refused: %s", method.data, only_mtp);
+    if (model.data)
+        return fail(err, "the draft model %s is refused: %s", model.data, only_mtp);
+    bool adapts = true;
+    s->engine.num_speculative_tokens = 1;
+    bool ok = json_require(config, "method", err) && check_keys(config, keys, err) &&
+              json_get_int32(config, "num_speculative_tokens", 1, GLIM_MAX_DRAFTS,
+                             &s->engine.num_speculative_tokens, err) &&
+              json_get_bool(config, "adaptive", &adapts, err);
+    s->engine.fixed_draft_length = !adapts;
+    return ok;
+}

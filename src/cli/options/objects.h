@@ -9,3 +9,6 @@ bool object_set_path(json_object *object, span path, const char *text, error *er
 
 /* --kv-transfer-config. */
 bool read_transfer_config(json_object *config, settings *s, error *err);
+
+/* --speculative-config. */
+bool read_speculative_config(json_object *config, settings *s, error *err);

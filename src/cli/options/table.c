@@ -123,6 +123,10 @@ const option option_table[] = {
     {"kv-transfer-config", COMMAND_SERVE, OPTION_OBJECT, .value = "JSON", .read_object = read_transfer_config,
      .help = "With OffloadingConnector, kv_connector_extra_config.cpu_bytes_to_use is the host memory for "
              "cached prefixes"},
+    {"speculative-config", MODEL_COMMANDS, OPTION_OBJECT, .value = "JSON",
+     .read_object = read_speculative_config,
+     .help =
+         "With method mtp, drafts up to num_speculative_tokens in a step; adaptive false fixes the length"},
     {"kernels", ENGINE_COMMANDS, OPTION_TEXT, FIELD(engine.kernels), "OPERATION=NAME,...",
      .help = "Forces kernels, or tiers such as portable; a bare NAME counts for each operation that has it"},
     {"enforce-eager", ENGINE_COMMANDS, OPTION_SWITCH, FIELD(engine.enforce_eager),
@@ -164,7 +168,6 @@ const option option_table[] = {
     FIXED("node-rank", OPTION_TEXT, "0", one_device, .value = "N"),
     FIXED("master-addr", OPTION_TEXT, NULL, one_device, .value = "ADDRESS"),
     FIXED("headless", OPTION_SWITCH, "false", one_device),
-    FIXED("speculative-config", OPTION_OBJECT, NULL, "speculative decoding is not built", .value = "JSON"),
     FIXED("kv-events-config", OPTION_OBJECT, NULL, "no cache events are published", .value = "JSON"),
     FIXED("enable-lora", OPTION_SWITCH, "false", no_adapters),
     FIXED("lora-modules", OPTION_WORDS, NULL, no_adapters, .value = "MODULE..."),
