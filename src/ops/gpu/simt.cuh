@@ -14,89 +14,11 @@
 #ifdef GLIM_EMULATED
 #include "ops/emulator/simt.h"
 #else
-
-#include <cuda_runtime.h>
-
-#define DEVICE __device__ __forceinline__
-
-constexpr int LANES = 32;
-
-DEVICE void release_next()
-{
-#if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.launch_dependents;");
+#include "ops/gpu/nvidia.cuh"
 #endif
-}
 
-DEVICE void await_inputs()
-{
-#if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
-
-/* The launch's dynamic shared memory, 16-byte aligned. */
-template <typename T>
-DEVICE T *shared_memory()
-{
-    extern __shared__ __align__(16) unsigned char dynamic_shared[];
-    return reinterpret_cast<T *>(dynamic_shared);
-}
-
-/* Every lane of the warp takes part in these five. */
-template <typename T>
-DEVICE T shuffle(T value, int lane)
-{
-    return __shfl_sync(~0U, value, lane);
-}
-
-template <typename T>
-DEVICE T shuffle_xor(T value, int mask)
-{
-    return __shfl_xor_sync(~0U, value, mask);
-}
-
-/* CUDA's headers keep the name for a retired function. */
-#define ballot lanes_ballot
-DEVICE uint64_t ballot(bool vote)
-{
-    return __ballot_sync(~0U, vote);
-}
-
-DEVICE uint32_t warp_max(uint32_t value)
-{
-    return __reduce_max_sync(~0U, value);
-}
-
-DEVICE void warp_barrier()
-{
-    __syncwarp();
-}
-
-DEVICE uint32_t pack_bf16(float low, float high)
-{
-    uint32_t pair;
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    return pair;
-}
-
-/* Asks for the line to be brought into L2. */
-DEVICE void prefetch_line(const void *address)
-{
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
-/* Reads data that no running kernel writes and that is used once, without displacing anything in L1. */
-DEVICE uint4 load_once(const void *address)
-{
-    uint4 v;
-    asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-                 : "l"(address));
-    return v;
-}
-
-#endif
+/* The most that a portable kernel may use, static and dynamic together. */
+constexpr size_t PORTABLE_SHARED_BYTES = 64 << 10;
 
 struct launch_shape {
     dim3 grid;

@@ -97,3 +97,21 @@ inline uint4 load_once(const void *address)
 {
     return *static_cast<const uint4 *>(address);
 }
+
+inline void copy_async(void *to_shared, const void *from, bool is_present = true)
+{
+    emulator::start_copy(to_shared, is_present ? from : nullptr);
+}
+
+inline void commit_copies()
+{
+    emulator::commit_copies();
+}
+
+template <int PENDING>
+void await_copies()
+{
+    emulator::await_copies(PENDING);
+}
+
+#include "ops/emulator/matrix_units.h"

@@ -5,7 +5,11 @@
 #include <cstring>
 #include <functional>
 
+#ifdef GLIM_AMD
+constexpr int LANES = 64;
+#else
 constexpr int LANES = 32;
+#endif
 
 struct dim3 {
     unsigned x, y, z;
