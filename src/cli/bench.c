@@ -9,7 +9,8 @@
 
 typedef struct {
     const settings *settings;
-    bool *is_chosen; /* [n_workloads] */
+    workload *chosen;
+    size_t n_chosen;
     device *dev;
     bench_report report;
 } bench;
@@ -17,14 +18,14 @@ typedef struct {
 static bool choose_workloads(bench *b, error *err)
 {
     word_list names = b->settings->workloads;
-    for (size_t i = 0; i < n_workloads; i++)
-        b->is_chosen[i] = names.count == 0 && workloads[i].is_default;
-    for (size_t i = 0; i < names.count; i++) {
-        const workload *w = workload_find(names.words[i], err);
-        if (!w)
+    b->chosen = xcalloc(MAX(names.count, n_workloads), sizeof *b->chosen);
+    for (size_t i = 0; i < n_workloads && names.count == 0; i++)
+        if (workloads[i].is_default)
+            b->chosen[b->n_chosen++] = workloads[i];
+    for (size_t i = 0; i < names.count; i++)
+        if (!workload_parse(&b->chosen[b->n_chosen++], names.words[i], err))
             return false;
-        b->is_chosen[w - workloads] = true;
-    }
+    b->report.measurements = xcalloc(b->n_chosen, sizeof *b->report.measurements);
     return true;
 }
 
@@ -35,10 +36,10 @@ static bool prepare_device(bench *b, error *err)
         return false;
     const device_info *info = device_describe(b->dev);
     bool is_gpu = info->kind != DEVICE_CPU;
-    for (size_t i = 0; i < n_workloads; i++)
-        if (b->is_chosen[i] && !is_gpu && !workloads[i].model->runs_on_cpu)
-            return fail(err, "the workload %s needs a GPU; toy-decode and toy-prefill run on the CPU",
-                        workloads[i].name);
+    for (size_t i = 0; i < b->n_chosen; i++)
+        if (!is_gpu && !b->chosen[i].model->runs_on_cpu)
+            return fail(err, "the workload %s needs a GPU; those named toy-... run on the CPU",
+                        b->chosen[i].name);
     b->report.device_name = info->name;
     b->report.uses_graphs = is_gpu && !b->settings->engine.enforce_eager;
     b->report.has_limits = is_gpu;
@@ -48,7 +49,7 @@ static bool prepare_device(bench *b, error *err)
 
 static bool run_workload(bench *b, glim_engine *engine, size_t index, error *err)
 {
-    const workload *w = &workloads[index];
+    const workload *w = &b->chosen[index];
     log_info("running %s", w->name);
     measurement *m = &b->report.measurements[b->report.n_measurements];
     if (!workload_measure(w, engine, random_bits(b->settings->engine.seed, index), m, err))
@@ -57,48 +58,45 @@ static bool run_workload(bench *b, glim_engine *engine, size_t index, error *err
     return true;
 }
 
-/* The workloads from `first` up to `end` share a model. */
-static bool run_model(bench *b, size_t first, size_t end, error *err)
+static bool run_model(bench *b, const bench_model *model, error *err)
 {
-    const bench_model *model = workloads[first].model;
     glim_options options = b->settings->engine;
     options.config_json = model->config_json;
     options.load_format = GLIM_LOAD_DUMMY;
     options.skip_tokenizer = true;
     options.max_num_batched_tokens = model->step_tokens;
-    for (size_t i = first; i < end; i++)
-        if (b->is_chosen[i])
-            workload_reserve(&workloads[i], &options);
-    if (options.max_num_seqs == 0)
-        return true;
+    for (size_t i = 0; i < b->n_chosen; i++)
+        if (b->chosen[i].model == model)
+            workload_reserve(&b->chosen[i], &options);
 
     glim_engine *engine = engine_open(b->dev, &options, err);
     bool ok = engine || error_prefix(err, "%s", model->name);
-    for (size_t i = first; ok && i < end; i++)
-        ok = !b->is_chosen[i] || run_workload(b, engine, i, err);
+    for (size_t i = 0; ok && i < b->n_chosen; i++)
+        ok = b->chosen[i].model != model || run_workload(b, engine, i, err);
     glim_close(engine);
     return ok;
 }
 
+static bool is_first_of_its_model(const bench *b, size_t index)
+{
+    for (size_t i = 0; i < index; i++)
+        if (b->chosen[i].model == b->chosen[index].model)
+            return false;
+    return true;
+}
+
 bool run_bench(const settings *s, error *err)
 {
-    bench b = {
-        .settings = s,
-        .is_chosen = xcalloc(n_workloads, sizeof *b.is_chosen),
-        .report.measurements = xcalloc(n_workloads, sizeof *b.report.measurements),
-    };
+    bench b = {.settings = s};
     bool ok = choose_workloads(&b, err) && prepare_device(&b, err);
-    for (size_t first = 0, end = 0; ok && first < n_workloads; first = end) {
-        while (end < n_workloads && workloads[end].model == workloads[first].model)
-            end++;
-        ok = run_model(&b, first, end, err);
-    }
+    for (size_t i = 0; ok && i < b.n_chosen; i++)
+        ok = !is_first_of_its_model(&b, i) || run_model(&b, b.chosen[i].model, err);
 
     /* A late failure does not cost the results before it. */
     if (b.report.n_measurements > 0)
         (s->json ? bench_print_json : bench_print_text)(&b.report, stdout);
     device_close(b.dev);
     free(b.report.measurements);
-    free(b.is_chosen);
+    free(b.chosen);
     return ok;
 }

@@ -2,8 +2,8 @@
  * change what is observed between two exact steps. The calling thread starts it and waits. */
 #include "cli/bench_measure.h"
 
+#include "cli/bench_http.h"
 #include "engine/engine.h"
-#include "ops/random.h"
 
 #include <math.h>
 #include <pthread.h>
@@ -15,8 +15,6 @@ enum {
     PROFILED_STEPS = 3,
     SPARE_TOKENS = 256, /* of context, so that no stream ends before the script does */
 };
-
-static const glim_sampling SAMPLING = {.temperature = 1, .top_p = 0.95F};
 
 typedef struct script script;
 
@@ -47,7 +45,9 @@ struct script {
 
 static int32_t context_limit(const workload *w)
 {
-    return w->n_tokens + (w->kind == WORKLOAD_DECODE ? SPARE_TOKENS : 1);
+    if (w->kind == WORKLOAD_PREFILL)
+        return w->n_tokens + 1;
+    return MAX(w->n_tokens + SPARE_TOKENS, w->kind == WORKLOAD_HTTP ? 2 * served_tokens(w) : 0);
 }
 
 void workload_reserve(const workload *w, glim_options *options)
@@ -129,13 +129,13 @@ static void submit(script *s, stream *which, int32_t n_prompt, int32_t max_token
     uint64_t key = random_bits(s->seed, (uint64_t)s->n_submitted++);
     int32_t *prompt = xcalloc((size_t)n_prompt, sizeof *prompt);
     for (int32_t i = 0; i < n_prompt; i++)
-        prompt[i] = (int32_t)(random_bits(key, (uint64_t)i) % (uint64_t)s->model->facts.vocab_size);
+        prompt[i] = random_token(key, i, s->model->facts.vocab_size);
 
     glim_request request = glim_request_defaults(s->engine);
     request.prompt = prompt;
     request.n_prompt = (size_t)n_prompt;
     request.max_tokens = max_tokens;
-    request.sampling = SAMPLING;
+    request.sampling = BENCH_SAMPLING;
     request.ignore_eos = true;
     glim_error refusal;
     *which = (stream){.script = s, .length = n_prompt}; /* its first event may come at once */
@@ -233,7 +233,7 @@ static void follow_event(script *s, stream *which, const glim_event *event)
 {
     const workload *w = s->workload;
     which->length += (int32_t)event->n_tokens;
-    if (event->error || (event->finish && w->kind == WORKLOAD_DECODE)) {
+    if (event->error || (event->finish && w->kind != WORKLOAD_PREFILL)) {
         s->has_failed = true;
         fail(&s->failure, "%s", event->error ? event->error : "a stream ended before the timed steps did");
         end_script(s);
@@ -266,16 +266,30 @@ static void run_script(script *s)
     pthread_mutex_init(&s->lock, NULL);
     pthread_cond_init(&s->has_ended, NULL);
     pthread_mutex_lock(&s->lock);
-    if (s->workload->kind == WORKLOAD_DECODE)
-        start_decode(s);
-    else
+    if (s->workload->kind == WORKLOAD_PREFILL)
         start_prompt(s);
+    else
+        start_decode(s);
     while (s->n_unfinished > 0)
         pthread_cond_wait(&s->has_ended, &s->lock);
     pthread_mutex_unlock(&s->lock);
     pthread_cond_destroy(&s->has_ended);
     pthread_mutex_destroy(&s->lock);
     free(s->streams);
+}
+
+/* Every prompt, and then the steps of all streams together. A prompt yields its answer's first token. */
+static floor_work floor_of_wave(const loaded_model *model, const workload *w, double n_distinct_experts)
+{
+    int32_t n_prompt = served_tokens(w);
+    floor_work work = floor_of_prefill(&model->config, model->weights, n_prompt);
+    work.bf16_flops *= w->n_streams;
+    work.fp8_flops *= w->n_streams;
+    for (int32_t length = n_prompt + 1; length < 2 * n_prompt; length++)
+        work.bytes += floor_of_decode(&model->config, model->weights, dispatcher_activations(model->ops),
+                                      w->n_streams, length, n_distinct_experts)
+                          .bytes;
+    return work;
 }
 
 bool workload_measure(const workload *w, glim_engine *engine, uint64_t seed, measurement *out, error *err)
@@ -296,6 +310,12 @@ bool workload_measure(const workload *w, glim_engine *engine, uint64_t seed, mea
         return fail(err, "%s", s.failure.message);
 
     out->n_distinct_experts = (double)s.n_distinct_experts / (double)s.n_routings;
+    /* Decoding at the mean context has given the routing and the breakdown, which a wave would hide. */
+    if (w->kind == WORKLOAD_HTTP) {
+        out->n_tokens = served_tokens(w);
+        out->work = floor_of_wave(model, w, out->n_distinct_experts);
+        return time_http_waves(w, engine, ~seed, out->seconds, N_TIMED_RUNS, err);
+    }
     out->work = w->kind == WORKLOAD_PREFILL
                     ? floor_of_prefill(&model->config, model->weights, w->n_tokens)
                     : floor_of_decode(&model->config, model->weights, dispatcher_activations(model->ops),

@@ -12,7 +12,7 @@ typedef struct {
     double n_calls, seconds;
 } kernel_share;
 
-/* Times and work are for one step in decode, and for one prompt in prefill. */
+/* Times and work are for one step in decode, one prompt in prefill, and one wave of requests over HTTP. */
 typedef struct {
     const workload *workload;
     double seconds[N_TIMED_RUNS]; /* in the order they ran */

@@ -25,9 +25,13 @@ static double floor_seconds(floor_work work, const gpu_limits *limits)
            work.fp8_flops / limits->fp8_flops_per_second;
 }
 
-static bool is_decode(const measurement *m)
+static const char *const phase_names[] = {
+    [WORKLOAD_DECODE] = "decode", [WORKLOAD_PREFILL] = "prefill", [WORKLOAD_HTTP] = "http"};
+
+/* Over HTTP, only generated tokens count. */
+static double tokens_per_run(const measurement *m)
 {
-    return m->workload->kind == WORKLOAD_DECODE;
+    return (double)m->workload->n_streams * (m->workload->kind == WORKLOAD_DECODE ? 1 : m->n_tokens);
 }
 
 static summary summarise(const bench_report *report, const measurement *m)
@@ -41,7 +45,7 @@ static summary summarise(const bench_report *report, const measurement *m)
     s.spread = (s.slowest - s.fastest) / s.median;
     s.floor = report->has_limits ? floor_seconds(m->work, &report->limits) : NAN;
     s.share = s.floor / s.median;
-    s.tokens_per_second = (is_decode(m) ? m->workload->n_streams : m->n_tokens) / s.median;
+    s.tokens_per_second = tokens_per_run(m) / s.median;
     return s;
 }
 
@@ -50,7 +54,10 @@ static summary summarise(const bench_report *report, const measurement *m)
 static void print_details(const measurement *m, FILE *out)
 {
     const workload *w = m->workload;
-    if (is_decode(m))
+    if (w->kind == WORKLOAD_HTTP)
+        fprintf(out, "%s: %s, %d clients with %d tokens in and out, broken down for a step of decode",
+                w->name, w->model->name, w->n_streams, m->n_tokens);
+    else if (w->kind == WORKLOAD_DECODE)
         fprintf(out, "%s: %s, decode of %d x %d tokens; %.2f GB a step", w->name, w->model->name,
                 w->n_streams, m->n_tokens, m->work.bytes / 1e9);
     else
@@ -91,7 +98,8 @@ void bench_print_text(const bench_report *report, FILE *out)
         fprintf(out, "Limits: reading %.0f GB/s; GEMM %.0f TFLOPS in BF16 and %.0f in block FP8.\n",
                 report->limits.read_bytes_per_second / 1e9, report->limits.bf16_flops_per_second / 1e12,
                 report->limits.fp8_flops_per_second / 1e12);
-    fprintf(out, "Median and spread of %d runs, for one step of decode or one prompt.\n\n", N_TIMED_RUNS);
+    fprintf(out, "Median and spread of %d runs, for one step of decode, one prompt or one wave.\n\n",
+            N_TIMED_RUNS);
     fprintf(out, "%-18s %10s %7s %10s %10s %7s\n", "workload", "ms", "spread", "tokens/s", "floor ms",
             "share");
     for (size_t i = 0; i < report->n_measurements; i++)
@@ -147,7 +155,7 @@ static json_object *json_of_measurement(const bench_report *report, const measur
     json_object *object = json_object_new_object();
     put_text(object, "name", m->workload->name);
     put_text(object, "model", m->workload->model->name);
-    put_text(object, "phase", is_decode(m) ? "decode" : "prefill");
+    put_text(object, "phase", phase_names[m->workload->kind]);
     put_count(object, "streams", m->workload->n_streams);
     put_count(object, "tokens", m->n_tokens);
     put_count(object, "max_model_len", m->max_model_len);

@@ -1,12 +1,16 @@
 #include "cli/bench_workloads.h"
 
+#include <stdlib.h>
 #include <string.h>
 
+enum { MAX_STREAMS = 4096 };
+
+/* The models have a few more positions than the real ones, so that decoding can follow the longest prompt. */
 /* clang-format off */
 #define COMMON_FIELDS \
     "\"quantization_config\": {\"quant_method\": \"fp8\", \"fmt\": \"e4m3\"," \
     "                          \"weight_block_size\": [128, 128]}," \
-    "\"max_position_embeddings\": 1048576, \"rms_norm_eps\": 1e-5, \"routed_scaling_factor\": 2.5," \
+    "\"max_position_embeddings\": 1049600, \"rms_norm_eps\": 1e-5, \"routed_scaling_factor\": 2.5," \
     "\"kv_lora_rank\": 512, \"index_n_heads\": 32, \"index_head_dim\": 128,"
 
 #define REAL_FIELDS \
@@ -63,12 +67,16 @@ const workload workloads[] = {
     {"deep-128k",         &flash_deep, WORKLOAD_DECODE,    1, 131072, 32, false},
     {"wide-decode",       &flash_wide, WORKLOAD_DECODE,  128,   1536, 12, true},
     {"wide-decode-8k",    &flash_wide, WORKLOAD_DECODE,  128,   8192, 12, false},
+    {"wide-decode-1m",    &flash_wide, WORKLOAD_DECODE,    1, 1048704, 32, false},
     {"wide-prefill",      &flash_wide, WORKLOAD_PREFILL,   1,   8192,  0, true},
     {"wide-prefill-128k", &flash_wide, WORKLOAD_PREFILL,   1, 131072,  0, false},
+    {"wide-http",         &flash_wide, WORKLOAD_HTTP,    128,   1536, 12, false},
     {"dsa-decode",        &dsa_wide,   WORKLOAD_DECODE,  128,   8192, 12, true},
     {"dsa-prefill",       &dsa_wide,   WORKLOAD_PREFILL,   1,   8192,  0, true},
+    {"dsa-http",          &dsa_wide,   WORKLOAD_HTTP,    128,   1536, 12, false},
     {"toy-decode",        &toy,        WORKLOAD_DECODE,    3,     96,  4, false},
     {"toy-prefill",       &toy,        WORKLOAD_PREFILL,   1,     96,  0, false},
+    {"toy-http",          &toy,        WORKLOAD_HTTP,      3,     48,  4, false},
 };
 /* clang-format on */
 
@@ -85,4 +93,27 @@ const workload *workload_find(const char *name, error *err)
     fail(err, "unknown workload '%.200s'; there are %s", name, names.data);
     buffer_free(&names);
     return NULL;
+}
+
+bool workload_parse(workload *chosen, const char *word, error *err)
+{
+    const char *at = strchrnul(word, '@');
+    buffer name = {0};
+    buffer_append(&name, word, (size_t)(at - word));
+    const workload *found = workload_find(buffer_span(&name).data, err);
+    buffer_free(&name);
+    if (!found)
+        return false;
+    *chosen = *found;
+    chosen->name = word;
+    if (!*at)
+        return true;
+    if (found->kind == WORKLOAD_PREFILL)
+        return fail(err, "%s reads one prompt at a time, and takes no number of streams", found->name);
+    char *end;
+    long n_streams = strtol(at + 1, &end, 10), most = MIN(MAX_STREAMS, found->model->step_tokens);
+    if (*end || n_streams < 1 || n_streams > most)
+        return fail(err, "%s takes from 1 to %ld streams, not '%.200s'", found->name, most, at + 1);
+    chosen->n_streams = (int32_t)n_streams;
+    return true;
 }

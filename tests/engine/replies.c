@@ -79,7 +79,7 @@ reply reply_to_text(glim_engine *engine, const char *prompt, int32_t max_tokens)
     return r;
 }
 
-void reply_free(reply *r)
+void reply_release(reply *r)
 {
     token_list_free(&r->prompt);
     buffer_free(&r->text);

@@ -46,7 +46,7 @@ glim_engine *open_tiny(device *dev, glim_options options);
 /* A greedy request that has not been sent. */
 reply reply_to_ids(glim_engine *engine, const token_list *prompt, int32_t max_tokens);
 reply reply_to_text(glim_engine *engine, const char *prompt, int32_t max_tokens);
-void reply_free(reply *r);
+void reply_release(reply *r);
 
 /* Submits them all between two steps, in order, and waits for their final events. An event that breaks
  * the promises of glim.h ends the process. */

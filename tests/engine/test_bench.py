@@ -28,6 +28,17 @@ def test_json_reports_each_workload(glim):
             assert 0 < workload["share"] < 1
 
 
+def test_http_waves_are_served_whole_and_counted_as_prompts_plus_steps(glim):
+    result = glim.run("bench", "toy-http@2", "toy-decode@2", "toy-http@1", "--json", "--device", glim.device)
+    assert result.returncode == 0, result.stderr
+    assert result.stderr.count("memory plan") == 1
+    pair, step, single = json.loads(result.stdout)["workloads"]
+    assert (pair["name"], pair["phase"], pair["streams"], pair["tokens"]) == ("toy-http@2", "http", 2, 32)
+    assert pair["tokens_per_second"] == pytest.approx(2 * 32 / pair["seconds"])
+    assert pair["fp8_flops"] == 2 * single["fp8_flops"] > 0
+    assert pair["bytes"] == pytest.approx(31 * step["bytes"], rel=0.15)
+
+
 def test_text_is_labelled_synthetic(glim):
     result = glim.run("bench", "toy-prefill", "--device", glim.device)
     assert result.returncode == 0, result.stderr
@@ -36,7 +47,14 @@ def test_text_is_labelled_synthetic(glim):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "words"), [(["deeep"], "unknown workload 'deeep'; there are deep,"), ([], "needs a GPU")]
+    ("arguments", "words"),
+    [
+        (["deeep"], "unknown workload 'deeep'; there are deep,"),
+        ([], "needs a GPU"),
+        (["toy-decode@0"], "from 1 to 64 streams, not '0'"),
+        (["toy-http@2x"], "not '2x'"),
+        (["toy-prefill@2"], "takes no number of streams"),
+    ],
 )
 def test_refusals_name_the_cause(glim, arguments, words):
     result = glim.run("bench", *arguments, "--device", "cpu")

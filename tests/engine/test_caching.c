@@ -55,7 +55,7 @@ static int32_t ask(glim_engine *engine, uint64_t topic, int32_t n_prompt)
     r.request.max_tokens = 1;
     run_together(&r, 1);
     assert_int_equal(r.finish, GLIM_FINISH_LENGTH);
-    reply_free(&r);
+    reply_release(&r);
     return r.n_cached;
 }
 
@@ -68,8 +68,8 @@ static void assert_matches_cold(reply *r, glim_engine *uncached)
     assert_int_equal(cold.n_cached, 0);
     assert_int_equal(cold.finish, GLIM_FINISH_LENGTH);
     assert_same_tokens(r, &cold);
-    reply_free(&cold);
-    reply_free(r);
+    reply_release(&cold);
+    reply_release(r);
 }
 
 static void assert_reuses(glim_engine *engine, glim_engine *uncached, int32_t fork, int32_t n_prompt,
@@ -127,7 +127,7 @@ static void test_published_pages_never_change(void **state)
         run_together(others, COUNT_OF(others));
         for (size_t i = 0; i < COUNT_OF(others); i++) {
             assert_int_equal(others[i].n_cached, i % 10 == 0 ? 128 : 0);
-            reply_free(&others[i]);
+            reply_release(&others[i]);
         }
         assert_reuses(engine, uncached, 150, 150, 128);
         buffer after = read_first_pages(engine, 2);
@@ -198,8 +198,8 @@ static void test_a_retry_matches_whichever_step_was_cancelled(void **state)
             assert_int_equal(replies[1].finish, GLIM_FINISH_CANCELLED);
             n_cached += replies[2].n_cached;
             assert_matches_cold(&replies[2], uncached);
-            reply_free(&replies[0]);
-            reply_free(&replies[1]);
+            reply_release(&replies[0]);
+            reply_release(&replies[1]);
         }
         assert_true(n_cached >= 2 * 128);
         assert_nothing_is_held(engine);
@@ -238,8 +238,8 @@ static void assert_restores_exactly(const char *model, glim_cache_dtype cache_dt
     assert_int_equal(from_host.n_cached, (n_pages - 1) * PAGE_TOKENS);
     assert_int_equal(from_host.n_tokens, N_OUTPUT);
     assert_memory_equal(from_host.tokens, from_device.tokens, sizeof from_host.tokens);
-    reply_free(&from_device);
-    reply_free(&from_host);
+    reply_release(&from_device);
+    reply_release(&from_host);
     glim_close(engine);
 }
 
@@ -267,7 +267,7 @@ static void test_salts_and_prompt_scores_keep_a_request_from_the_cache(void **st
         run_together(&r, 1);
         assert_int_equal(r.n_cached, round == 1 ? 64 : 0);
         assert_int_equal(r.n_prompt_scores, round == 2 ? 69 : 0);
-        reply_free(&r);
+        reply_release(&r);
     }
     glim_close(engine);
 }

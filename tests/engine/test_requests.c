@@ -40,7 +40,7 @@ static void expect_reply(reply *r, glim_finish finish, const char *text)
     assert_int_equal(r->finish, finish);
     assert_string_equal(r->text.data, text);
     assert_nothing_is_held(engine);
-    reply_free(r);
+    reply_release(r);
 }
 
 static void test_the_end_token_is_listed_but_adds_no_text(void **state)
@@ -125,7 +125,7 @@ static void test_no_output_only_scores_the_prompt(void **state)
         assert_int_equal(r.prompt_scores[i].n_top, 2);
         assert_true(r.prompt_scores[i].logprob <= r.prompt_scores[i].top_logprobs[0]);
     }
-    reply_free(&r);
+    reply_release(&r);
 
     r = reply_to_case("france", 0);
     r.request.n_prompt = 1;
@@ -144,8 +144,8 @@ static void test_requests_without_a_seed_differ(void **state)
     }
     run_together(replies, 2);
     assert_string_not_equal(replies[0].text.data, replies[1].text.data);
-    reply_free(&replies[0]);
-    reply_free(&replies[1]);
+    reply_release(&replies[0]);
+    reply_release(&replies[1]);
 }
 
 static void count_final_events(void *user, const glim_event *event)

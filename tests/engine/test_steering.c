@@ -71,7 +71,7 @@ static void test_a_bias_forces_a_token_and_min_tokens_puts_off_the_end(void **st
     for (int32_t i = 0; i < 3; i++) {
         assert_int_equal(replies[i].finish, GLIM_FINISH_STOP);
         assert_string_equal(replies[i].text.data, &"qqqq"[4 - 2 * i]);
-        reply_free(&replies[i]);
+        reply_release(&replies[i]);
     }
 }
 
@@ -87,8 +87,8 @@ static void test_min_p_of_one_leaves_only_the_best_token(void **state)
     run_together(replies, 2);
     assert_null(strstr(replies[0].text.data, THOUGHT));
     assert_non_null(strstr(replies[1].text.data, THOUGHT));
-    reply_free(&replies[0]);
-    reply_free(&replies[1]);
+    reply_release(&replies[0]);
+    reply_release(&replies[1]);
 }
 
 static float penalised(const reply *r, int32_t index, int32_t id, float logprob)
@@ -149,8 +149,8 @@ static void test_penalties_and_grammars_outlast_preemption(void **state)
     assert_true(glim_read_stats(engine).n_preemptions >= n_preemptions + 2);
     for (int32_t i = 0; i < N_LONG; i++) {
         assert_same_tokens(&alone[i], &together[i]);
-        reply_free(&alone[i]);
-        reply_free(&together[i]);
+        reply_release(&alone[i]);
+        reply_release(&together[i]);
     }
     grammar_release(g);
 }
@@ -179,7 +179,7 @@ static void test_a_grammar_starts_right_after_the_reasoning_wherever_that_ends(v
                 assert_string_equal(answer, "</think>{xyz}");
             else if (end == N_THOUGHT_TOKENS)
                 assert_string_equal(answer, "</think>The capital of France is Paris.");
-            reply_free(r);
+            reply_release(r);
         }
     }
     grammar_release(g);
@@ -196,7 +196,7 @@ static void test_the_device_has_a_forward_pass_queued_while_masks_are_made(void 
     assert_string_equal(r.text.data, "qqqqqqqqqq");
     assert_int_equal(pretend_gpu_read_counts(gpu).n_idle_waits, n_idle_waits + 1);
     grammar_release(r.request.grammar);
-    reply_free(&r);
+    reply_release(&r);
 }
 
 int main(void)

@@ -23,7 +23,7 @@ static int close_gpu(void **state)
 static void free_replies(reply *replies, size_t count)
 {
     for (size_t i = 0; i < count; i++)
-        reply_free(&replies[i]);
+        reply_release(&replies[i]);
 }
 
 static void assert_follows(const reply *r, const reference *expected)
@@ -132,7 +132,7 @@ static void test_the_device_has_work_queued_until_the_last_step(void **state)
     assert_int_equal(glim_read_stats(engine).n_steps, 10);
     glim_close(engine);
     assert_int_equal(pretend_gpu_read_counts(*state).n_idle_waits, n_idle_waits + 1);
-    reply_free(&r);
+    reply_release(&r);
 }
 
 /* The fault: a step takes memory that start-up did not plan, such as scratch for chunk x context scores. */
@@ -156,7 +156,7 @@ static void test_the_largest_chunk_at_the_longest_context_stays_within_the_plan(
         assert_true(at_start.peak_bytes <= engine_model(engine)->plan.total_bytes);
         glim_close(engine);
         device_close(gpu);
-        reply_free(&r);
+        reply_release(&r);
         reference_free(&needle);
     }
 }
