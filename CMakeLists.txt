@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(glim VERSION 0.1.0 LANGUAGES C CXX)
 
 option(GLIM_CUDA "Build the CUDA back end, if nvcc is found" ON)
+option(GLIM_ROCM "Compile the portable kernels for AMD's GPUs" OFF)
 option(GLIM_TESTS "Build the tests" OFF)
 option(GLIM_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 option(GLIM_WERROR "Treat warnings as errors" OFF)
@@ -101,6 +102,10 @@ if(GLIM_CUDA)
                                           -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers)
 else()
   add_library(glim_gpu OBJECT src/ops/gpu/absent.c)
+endif()
+
+if(GLIM_ROCM)
+  include(cmake/rocm.cmake)
 endif()
 
 add_library(glim_core STATIC)

@@ -17,7 +17,7 @@ extern "C" {
 #define ROUND_UP(a, b) (CEIL_DIV(a, b) * (b))
 
 /* For inline functions that the CPU and GPU back ends share. */
-#ifdef __CUDACC__
+#if defined(__CUDACC__) || defined(__HIP__)
 #define HOST_DEVICE static __host__ __device__ __forceinline__
 #else
 #define HOST_DEVICE static inline

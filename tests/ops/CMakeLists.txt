@@ -1,40 +1,52 @@
-# The twin suite, twice: twins_gpu on the CUDA back end, and twins_emulated on the same kernels' sources
-# compiled for the CPU.
+# The twin suite: twins_gpu on the CUDA back end, and twins_emulated and twins_emulated_amd on the same
+# kernels' sources compiled for the CPU.
 file(GLOB suite_sources CONFIGURE_DEPENDS twin_*.c suite/*.c)
 list(FILTER suite_sources EXCLUDE REGEX "/main\\.c$")
 add_library(twin_suite OBJECT ${suite_sources})
 target_compile_options(twin_suite PRIVATE -fopenmp -Wno-missing-field-initializers)
 target_link_libraries(twin_suite PUBLIC ${CMOCKA})
 
-# Kernels that use the tensor memory accelerator or wgmma say so in their file's name, and need a GPU.
-file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/ops/gpu/*.cu)
-list(FILTER kernel_sources EXCLUDE REGEX "/(runtime|limits|[^/]*wgmma[^/]*)\\.cu$")
-list(APPEND kernel_sources ${CMAKE_CURRENT_SOURCE_DIR}/suite/evict.cu)
 file(GLOB emulator_sources CONFIGURE_DEPENDS emulator/*.cc)
-foreach(source ${kernel_sources})
-  file(RELATIVE_PATH name ${PROJECT_SOURCE_DIR} ${source})
-  file(CONFIGURE OUTPUT emulated/${name}.cc CONTENT "#include \"${source}\"\n")
-  list(APPEND emulator_sources ${CMAKE_CURRENT_BINARY_DIR}/emulated/${name}.cc)
-endforeach()
 
-# A library of its own, so that its thread-local storage is the kernels' shared memory and nothing else.
-add_library(emulated_gpu SHARED ${emulator_sources})
-target_compile_definitions(emulated_gpu PUBLIC GLIM_EMULATED)
-target_compile_options(
-  emulated_gpu PRIVATE -Wall -Wno-unknown-pragmas -Wno-maybe-uninitialized -fno-strict-aliasing
-                       -fno-semantic-interposition -ftls-model=initial-exec -ffp-contract=off
-                       -fsanitize=alignment -fno-sanitize-recover=alignment)
-set_target_properties(emulated_gpu PROPERTIES LIBRARY_OUTPUT_DIRECTORY emulated)
-target_link_options(emulated_gpu PRIVATE -fsanitize=alignment LINKER:-Bsymbolic)
+# An emulated GPU with these kernels: the library NAME_gpu, the suite twins_NAME, and glim_NAME, the whole
+# program, to try a forward pass of GPU kernels where there is no GPU.
+function(add_emulator name)
+  set(sources ${emulator_sources})
+  foreach(source ${ARGN} ${CMAKE_CURRENT_SOURCE_DIR}/suite/evict.cu)
+    file(RELATIVE_PATH path ${PROJECT_SOURCE_DIR} ${source})
+    file(CONFIGURE OUTPUT emulated/${path}.cc CONTENT "#include \"${source}\"\n")
+    list(APPEND sources ${CMAKE_CURRENT_BINARY_DIR}/emulated/${path}.cc)
+  endforeach()
 
-add_executable(twins_emulated suite/main.c)
-target_link_libraries(twins_emulated PRIVATE twin_suite glim_host emulated_gpu)
-add_test(NAME twins_emulated COMMAND twins_emulated)
+  # A library of its own, so that its thread-local storage is the kernels' shared memory and nothing else.
+  add_library(${name}_gpu SHARED ${sources})
+  target_compile_definitions(${name}_gpu PUBLIC GLIM_EMULATED)
+  target_compile_options(
+    ${name}_gpu PRIVATE -Wall -Wno-unknown-pragmas -Wno-maybe-uninitialized -fno-strict-aliasing
+                        -fno-semantic-interposition -ftls-model=initial-exec -ffp-contract=off
+                        -fsanitize=alignment -fno-sanitize-recover=alignment)
+  set_target_properties(${name}_gpu PROPERTIES LIBRARY_OUTPUT_DIRECTORY emulated)
+  target_link_options(${name}_gpu PRIVATE -fsanitize=alignment LINKER:-Bsymbolic)
 
-# The whole program on the emulator, to try a forward pass of GPU kernels where there is no GPU.
-if(TARGET glim)
-  add_executable(glim_emulated ${PROJECT_SOURCE_DIR}/src/cli/main.c)
-  target_link_libraries(glim_emulated PRIVATE glim_host emulated_gpu)
+  add_executable(twins_${name} suite/main.c)
+  target_link_libraries(twins_${name} PRIVATE twin_suite glim_host ${name}_gpu)
+  add_test(NAME twins_${name} COMMAND twins_${name})
+
+  add_executable(glim_${name} ${PROJECT_SOURCE_DIR}/src/cli/main.c)
+  target_link_libraries(glim_${name} PRIVATE glim_host ${name}_gpu)
+endfunction()
+
+# Kernels that use the tensor memory accelerator or wgmma say so in their file's name, and need a GPU.
+set(gpu ${PROJECT_SOURCE_DIR}/src/ops/gpu)
+file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS ${gpu}/*.cu)
+list(FILTER kernel_sources EXCLUDE REGEX "/(runtime|limits|[^/]*wgmma[^/]*)\\.cu$")
+add_emulator(emulated ${kernel_sources})
+
+# AMD's 64 lanes and MFMA. The sanitizers have seen the same sources above.
+if(NOT GLIM_SANITIZE)
+  file(GLOB portable_sources CONFIGURE_DEPENDS ${gpu}/portable/*.cu)
+  add_emulator(emulated_amd ${portable_sources} ${gpu}/kernels.cu)
+  target_compile_definitions(emulated_amd_gpu PUBLIC GLIM_AMD)
 endif()
 
 if(GLIM_CUDA)

@@ -1,5 +1,5 @@
 /* All that a portable kernel knows about the machine. Tests compile the same kernels against
- * tests/ops/emulator, which runs them on the CPU.
+ * tests/ops/emulator, which runs them on the CPU. GLIM_AMD is defined for AMD's GPUs, real or emulated.
  *
  * Launches overlap: a kernel may start while earlier ones still run. So every thread calls
  * await_inputs() before it writes anything, reads what this step computed, or returns. Weights and the
@@ -13,6 +13,8 @@
 
 #ifdef GLIM_EMULATED
 #include "ops/emulator/simt.h"
+#elif defined(GLIM_AMD)
+#include "ops/gpu/amd.cuh"
 #else
 #include "ops/gpu/nvidia.cuh"
 #endif

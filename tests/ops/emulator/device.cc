@@ -1,4 +1,4 @@
-/* The emulator as the GPU back end: a Hopper GPU whose work is done before a call returns. */
+/* The emulator as the GPU back end: a Hopper GPU or an MI300X, whose work is done before a call returns. */
 #include "ops/backend.h"
 #include "ops/emulator/threads.h"
 #include "ops/gpu/limits.h"
@@ -20,7 +20,11 @@ namespace
 {
 
 constexpr size_t TOTAL_BYTES = 1 << 30;
-constexpr int N_MULTIPROCESSORS = 132;
+#ifdef GLIM_AMD
+constexpr device_info DESCRIPTION = {DEVICE_CUDA, "an emulated AMD GPU", 942, 304, TOTAL_BYTES};
+#else
+constexpr device_info DESCRIPTION = {DEVICE_CUDA, "an emulated GPU", 90, 132, TOTAL_BYTES};
+#endif
 
 device_graph *capture;
 std::map<void *, size_t> allocations;
@@ -157,8 +161,7 @@ void emulate_launch(dim3 grid, int n_threads, size_t shared_bytes, int cluster_b
 device *gpu_device_open(bool *saw_gpu, error *)
 {
     *saw_gpu = true;
-    return new device{
-        &emulated_backend, {DEVICE_CUDA, "an emulated GPU", 90, N_MULTIPROCESSORS, TOTAL_BYTES}, nullptr};
+    return new device{&emulated_backend, DESCRIPTION, nullptr};
 }
 
 bool gpu_measure_limits(device *, gpu_limits *, error *err)

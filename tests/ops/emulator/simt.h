@@ -15,6 +15,10 @@
 #define __shared__ thread_local
 #define DEVICE inline
 
+#ifdef GLIM_AMD
+#include "ops/gpu/amd_math.cuh"
+#endif
+
 inline void release_next()
 {
 }

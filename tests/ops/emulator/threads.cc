@@ -25,8 +25,15 @@ namespace emulator
 namespace
 {
 
-constexpr int MAX_THREADS = 1024, MAX_CLUSTER_BLOCKS = 16, MAX_GRID_SIDE = 65535;
-constexpr size_t MAX_SHARED_BYTES = 227 << 10, SHARED_GUARD_BYTES = 4096;
+#ifdef GLIM_AMD
+constexpr int MAX_CLUSTER_BLOCKS = 1;
+constexpr size_t MAX_SHARED_BYTES = 64 << 10;
+#else
+constexpr int MAX_CLUSTER_BLOCKS = 16;
+constexpr size_t MAX_SHARED_BYTES = 227 << 10;
+#endif
+constexpr int MAX_THREADS = 1024, MAX_GRID_SIDE = 65535;
+constexpr size_t SHARED_GUARD_BYTES = 4096;
 constexpr unsigned char POISON = 0xFF;
 
 enum class thread_state { ready, at_warp_barrier, at_block_barrier, at_cluster_barrier, returned };
@@ -222,6 +229,11 @@ void run_block(gpu_block &b)
     require(b.n_waiting == 0, "deadlock: part of the block never reaches __syncthreads()");
     require(is_poison(std::span(b.dynamic_shared).last(SHARED_GUARD_BYTES)),
             "the block wrote beyond its dynamic shared memory");
+    /* Of static shared memory, only what the block wrote can be told from other kernels'. */
+    size_t n_left = MAX_SHARED_BYTES - (b.dynamic_shared.size() - SHARED_GUARD_BYTES);
+    require(n_left == MAX_SHARED_BYTES || n_left >= static_shared.size() || is_poison(static_shared) ||
+                n_left >= static_shared.size() - std::ranges::count(static_shared, POISON),
+            "the block's static and dynamic shared memory together exceed the hardware's");
     if (b.n_running > 0)
         b.static_shared.assign(static_shared.begin(), static_shared.end());
     else

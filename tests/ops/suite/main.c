@@ -43,7 +43,7 @@ static bool is_timing, runs_large;
 
 /* Shared with the child. */
 static struct {
-    int32_t n_started, n_passed;
+    int32_t n_started, n_passed, n_skipped;
 } * progress;
 
 static twin current;
@@ -80,6 +80,13 @@ void twin_expect(twin *t, bool condition, const char *format, ...)
     add_to_line(format, args);
     va_end(args);
     fail();
+}
+
+void skip_case(const char *reason)
+{
+    report(" (%s)", reason);
+    progress->n_skipped++;
+    skip();
 }
 
 void await_gpu(twin *t)
@@ -170,8 +177,9 @@ static bool supervise(void)
                                                  : strsignal(WTERMSIG(status)));
         }
     }
-    printf("# %d of %d cases passed\n", progress->n_passed, n_cases);
-    return progress->n_passed == n_cases && !has_died;
+    int32_t n_run = n_cases - progress->n_skipped;
+    printf("# %d of %d cases passed\n", progress->n_passed, n_run);
+    return progress->n_passed == n_run && n_run > 0 && !has_died;
 }
 
 static bool is_chosen(const twin_case *c, char *const *names, int n_names)

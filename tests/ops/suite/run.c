@@ -4,6 +4,8 @@
 
 const kernel *find_gpu_kernel(twin *t, op_id op, const char *name)
 {
+    if (t->context.device->arch != 90 && strncmp(name, "hopper/", strlen("hopper/")) == 0)
+        skip_case("for Hopper");
     const kernel *const *k = gpu_kernels;
     while (*k && ((*k)->op != op || strcmp((*k)->name, name) != 0))
         k++;

@@ -52,6 +52,8 @@ struct twin {
 
 /* Adds to the case's line of output. */
 void report(const char *format, ...) PRINTF_LIKE(1, 2);
+/* Ends the case as neither passed nor failed. */
+void skip_case(const char *reason);
 /* Ends the process if the GPU has failed or does not answer, since it cannot be used again. */
 void await_gpu(twin *t);
 
