@@ -10,7 +10,7 @@ static void fill(dispatcher *ops, void *out, size_t count, weight_format format,
 {
     /* Far apart, so that no generator can make one stream a shifted copy of another. */
     uint64_t seed = (stream + 1) * 0xD1342543DE82EF95U;
-    op_fill(ops, &(fill_args){out, (int64_t)count, format, seed, centre - spread, centre + spread});
+    op_fill(ops, &(fill_args){out, (int64_t)count, format, seed, centre - spread, centre + spread, 0});
 }
 
 void fill_dummy_tensors(const tensor_list *list, dispatcher *ops, uint8_t *memory)

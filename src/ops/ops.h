@@ -400,13 +400,15 @@ typedef struct {
 /* ---- Synthetic data ---- */
 
 /* Uniform values in [low, high), a function of seed and index alone, rounded to the format.
- * FP8 values are codes, without scales. */
+ * FP8 values are codes, without scales. A quantised format gets whole rows of random codes, with scales that
+ * spread the values as far around zero; NVFP4's need random_nvfp4_scale() as well. */
 typedef struct {
     void *out;
     int64_t count;
     weight_format format;
     uint64_t seed;
     float low, high;
+    int32_t n_in; /* of a quantised format's rows */
 } fill_args;
 
 /* Each operation NAME has a struct NAME_args and a function op_NAME() in dispatch.h. */

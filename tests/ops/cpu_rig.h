@@ -165,7 +165,7 @@ static inline matrix random_matrix(weight_format format, int32_t n_out, int32_t 
     int64_t count = (int64_t)n_out * n_in;
     float bound = 2.0F / sqrtf((float)n_in), range = format == FORMAT_FP8_BLOCK ? 448 : bound;
     void *data = poisoned(count * format_value_bytes(format));
-    run_op(OP_FILL, &(fill_args){data, count, format, rig.n_draws++, -range, range});
+    run_op(OP_FILL, &(fill_args){data, count, format, rig.n_draws++, -range, range, n_in});
     matrix m = {format, n_out, n_in, data, NULL};
     if (format == FORMAT_FP8_BLOCK)
         m.scales = random_floats((int64_t)CEIL_DIV(n_out, FP8_BLOCK) * CEIL_DIV(n_in, FP8_BLOCK),

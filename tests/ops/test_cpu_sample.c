@@ -213,10 +213,10 @@ TEST(fill_is_uniform_and_the_same_in_every_format)
     float *values = poisoned(COUNT * sizeof(float)), *others = poisoned(COUNT * sizeof(float));
     bf16 *halves = poisoned(COUNT * sizeof(bf16));
     uint8_t *codes = poisoned(COUNT);
-    run_op(OP_FILL, &(fill_args){values, COUNT, FORMAT_F32, 5, -3, 7});
-    run_op(OP_FILL, &(fill_args){halves, COUNT, FORMAT_BF16, 5, -3, 7});
-    run_op(OP_FILL, &(fill_args){codes, COUNT, FORMAT_FP8_BLOCK, 5, -3, 7});
-    run_op(OP_FILL, &(fill_args){others, COUNT, FORMAT_F32, 6, -3, 7});
+    run_op(OP_FILL, &(fill_args){values, COUNT, FORMAT_F32, 5, -3, 7, 0});
+    run_op(OP_FILL, &(fill_args){halves, COUNT, FORMAT_BF16, 5, -3, 7, 0});
+    run_op(OP_FILL, &(fill_args){codes, COUNT, FORMAT_FP8_BLOCK, 5, -3, 7, 0});
+    run_op(OP_FILL, &(fill_args){others, COUNT, FORMAT_F32, 6, -3, 7, 0});
 
     double bins[N_BINS] = {0}, covariance = 0;
     for (int32_t i = 0; i < COUNT; i++) {

@@ -1,6 +1,6 @@
 /* Synthetic data on the CPU. */
 #include "ops/cpu/tasks.h"
-#include "ops/random.h"
+#include "ops/random_rows.h"
 
 enum { FILL_BLOCK = 1 << 14 };
 
@@ -19,8 +19,21 @@ static void fill_block(const void *args, task *t)
     }
 }
 
+static void fill_words(const void *args, task *t)
+{
+    const fill_args *a = args;
+    row_layout layout = row_layout_of(a->format, a->n_in);
+    int64_t first = t->index * FILL_BLOCK, end = MIN(first + FILL_BLOCK, random_word_count(a));
+    for (int64_t i = first; i < end; i++)
+        store_random_word(a, &layout, i);
+}
+
 static task_list fill_tasks(const fill_args *a)
 {
+    if (a->format >= FORMAT_F16) {
+        int64_t n_words = random_word_count(a);
+        return (task_list){fill_words, CEIL_DIV(n_words, FILL_BLOCK), .work = n_words * SCALAR_WORK};
+    }
     return (task_list){fill_block, CEIL_DIV(a->count, FILL_BLOCK), .work = a->count * SCALAR_WORK};
 }
 

@@ -1,5 +1,7 @@
 #include "ops/cpu/rows.h"
 
+#include "weights/packing.h"
+
 void load_floats(float *to, const void *tensor, int64_t offset, int64_t count, dtype type)
 {
     if (type == DTYPE_F32)
@@ -19,6 +21,11 @@ void store_floats(void *tensor, int64_t offset, const float *from, int64_t count
 void load_matrix_rows(float *to, const matrix *m, int32_t first, int32_t n_rows)
 {
     int64_t n_in = m->n_in;
+    if (m->format >= FORMAT_F16) {
+        for (int32_t row = 0; row < n_rows; row++)
+            decode_matrix_row(to + row * n_in, m, first + row);
+        return;
+    }
     if (m->format != FORMAT_FP8_BLOCK) {
         load_floats(to, m->data, first * n_in, n_rows * n_in,
                     m->format == FORMAT_F32 ? DTYPE_F32 : DTYPE_BF16);

@@ -22,6 +22,12 @@ __global__ void __launch_bounds__(THREADS) fill_values(fill_args args)
     }
 }
 
+const char *unfit(const void *untyped, const op_context *)
+{
+    const auto &args = *static_cast<const fill_args *>(untyped);
+    return args.format < FORMAT_F16 ? nullptr : "it makes BF16, F32 and FP8";
+}
+
 void run(const void *untyped, const op_context *context)
 {
     const auto &args = *static_cast<const fill_args *>(untyped);
@@ -31,4 +37,4 @@ void run(const void *untyped, const op_context *context)
 
 } // namespace
 
-extern const kernel portable_fill = {OP_FILL, "portable/fill", 0, nullptr, nullptr, run};
+extern const kernel portable_fill = {OP_FILL, "portable/fill", 0, unfit, nullptr, run};
