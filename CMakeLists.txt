@@ -84,6 +84,10 @@ target_link_libraries(glim_host PUBLIC ${EVENT_EXTRA} ${EVENT_CORE} ${JSON_C} ${
                                        ${UTF8PROC} ${YAML} ${CRYPTO} ${GOMP} m dl pthread)
 target_link_libraries(glim_host INTERFACE glim_xgrammar)
 
+file(GLOB page_files CONFIGURE_DEPENDS src/server/page/*)
+set_source_files_properties(src/server/page.c PROPERTIES OBJECT_DEPENDS "${page_files}"
+                            COMPILE_OPTIONS -Wa,-I${CMAKE_SOURCE_DIR}/src/server/page)
+
 # The commit is looked up now, for tools that read the sources without building, and again at each build.
 set(commit_header ${CMAKE_BINARY_DIR}/generated/commit.h)
 set(write_commit ${CMAKE_COMMAND} -DOUTPUT=${commit_header} -P ${CMAKE_SOURCE_DIR}/cmake/commit.cmake)

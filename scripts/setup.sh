@@ -41,6 +41,19 @@ need_test_tools() {
     need_build_tools libcmocka-dev python3-venv "$@"
 }
 
+# usage: need_conda_tools PACKAGE=VERSION...
+# Puts programs that Debian lacks in .tools/bin.
+need_conda_tools() {
+    local package missing=() verb=create
+    for package; do
+        compgen -G ".tools/conda-meta/${package/=/-}-*.json" >/dev/null || missing+=("$package")
+    done
+    ((${#missing[@]} > 0)) || return 0
+    command -v micromamba >/dev/null || { echo "micromamba is needed, to install ${missing[*]}" >&2; exit 1; }
+    [[ -d .tools/conda-meta ]] && verb=install
+    micromamba "$verb" --quiet --yes --prefix "$PWD/.tools" --channel conda-forge "${missing[@]}"
+}
+
 need_python_tools() {
     if ! cmp -s tests/requirements.txt .venv/requirements.txt; then
         echo "Installing the Python tools into .venv"

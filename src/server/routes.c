@@ -5,6 +5,7 @@
 #include "server/access.h"
 #include "server/client.h"
 #include "server/openai.h"
+#include "server/page.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -58,7 +59,7 @@ typedef struct {
     bool (*answer)(const service *s, buffer *out, refusal *why);
     const dialect *dialect;
     const char *content_type; /* of an answer that is not JSON */
-    bool is_public;           /* for probes and scrapers, which have no key */
+    bool is_public;           /* for probes, scrapers and browsers, which have no key */
 } route;
 
 static const route routes[] = {
@@ -84,10 +85,11 @@ static const char *path_of(struct evhttp_request *request)
 
 static const route *find_route(const char *path)
 {
+    static const route page = {"the chat page", .is_public = true};
     for (const route *r = routes; r < routes + COUNT_OF(routes); r++)
         if (strcmp(r->path, path) == 0)
             return r;
-    return NULL;
+    return page_find(path) ? &page : NULL;
 }
 
 static const char *method_of(struct evhttp_request *request)
@@ -141,10 +143,14 @@ static bool dispatch(exchange_set *set, struct evhttp_request *request, const ro
     }
     if (!admit(s, request, r, why) || (r->answer && !r->answer(s, &body, why)))
         return false;
-    if (r->answer)
-        answer(s, request, HTTP_OK, r->content_type, &body);
-    else
+    if (r->dialect) {
         exchange_begin(set, request, r->path, r->dialect);
+        return true;
+    }
+    const page_file *file = page_find(path_of(request));
+    if (file)
+        page_write(file, evhttp_request_get_output_headers(request), &body);
+    answer(s, request, HTTP_OK, file ? file->content_type : r->content_type, &body);
     return true;
 }
 
