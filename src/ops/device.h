@@ -17,6 +17,7 @@ typedef struct {
     int32_t arch;    /* 90 for Hopper; 0 for a CPU */
     int32_t n_cores; /* multiprocessors, or threads */
     size_t total_bytes;
+    bool is_emulated; /* by the tests, on the CPU */
 } device_info;
 
 typedef struct device device;

@@ -1,10 +1,7 @@
 # The twin suite: twins_gpu on the CUDA back end, and twins_emulated and twins_emulated_amd on the same
 # kernels' sources compiled for the CPU.
-file(GLOB suite_sources CONFIGURE_DEPENDS twin_*.c suite/*.c)
-list(FILTER suite_sources EXCLUDE REGEX "/main\\.c$")
+file(GLOB suite_sources CONFIGURE_DEPENDS twin_*.c suite/timing.c)
 add_library(twin_suite OBJECT ${suite_sources})
-target_compile_options(twin_suite PRIVATE -fopenmp -Wno-missing-field-initializers)
-target_link_libraries(twin_suite PUBLIC ${CMOCKA})
 
 file(GLOB emulator_sources CONFIGURE_DEPENDS emulator/*.cc)
 
@@ -53,11 +50,7 @@ if(GLIM_CUDA)
   add_executable(twins_gpu suite/main.c suite/evict.cu)
   get_target_property(cuda_options glim_gpu COMPILE_OPTIONS)
   target_compile_options(twins_gpu PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_options}>")
-  target_link_libraries(twins_gpu PRIVATE twin_suite glim_core)
-  # cmocka has no static library. With a copy beside it, the program runs on a bare GPU host.
-  set_target_properties(twins_gpu PROPERTIES BUILD_RPATH "$ORIGIN")
-  file(REAL_PATH ${CMOCKA} cmocka_file)
-  configure_file(${cmocka_file} libcmocka.so.0 COPYONLY)
+  target_link_libraries(twins_gpu PRIVATE twin_suite glim_host glim_gpu)
 endif()
 
 # Once loaded, a library answers to its name before any that the machine has.

@@ -1,19 +1,14 @@
-/* Chooses the cases, and runs them under cmocka with a line for each. A GPU that has faulted is lost to
- * its process, so cases run in a child, and a new child takes up after one that dies. */
-#include "ops/random.h"
-#include "ops/suite/suite.h"
+/* Chooses the cases, and runs them with a line for each. A GPU that has faulted is lost to its process, so
+ * cases run in a child, and a new child takes up after one that dies. */
+#include "ops/suite/cases.h"
+#include "ops/suite/timing.h"
 
 #include <fnmatch.h>
-#include <setjmp.h>
-#include <signal.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
-
-#include <cmocka.h>
 
 #ifdef GLIM_EMULATED
 static const bool IS_EMULATED = true;
@@ -21,137 +16,61 @@ static const bool IS_EMULATED = true;
 static const bool IS_EMULATED = false;
 #endif
 
-enum { WAIT_LIMIT_SECONDS = 20, LINE_BYTES = 1024 };
-
 static const char USAGE[] =
-    "usage: %s [--time] [--large] [--list] [NAME...]\n"
+    "usage: %s [--time] [--large] [--kernels PREFIX] [--list] [NAME...]\n"
     "Runs the cases whose names start with a NAME, which may hold * and ?; or else all.\n"
-    "  --time   also time each case that is not small, and run those that only time (needs a GPU)\n"
-    "  --large  run real shapes in the emulator too, which is slow and lacks some kernels\n"
-    "  --list   name the cases without running them\n";
-
-typedef struct {
-    const char *name;
-    twin_size size;
-    void (*body)(twin *t);
-    char line[LINE_BYTES]; /* what cmocka prints once the case has ended */
-} twin_case;
+    "  --time     also time each case that is not small, and run those that only time (needs a GPU)\n"
+    "  --large    run real shapes in the emulator too, which is slow and lacks some kernels\n"
+    "  --kernels  run only the kernels whose names start so\n"
+    "  --list     name the cases without running them\n";
 
 static twin_case *cases;
 static int32_t n_cases;
 static bool is_timing, runs_large;
+static const char *kernel_prefix = "";
 
 /* Shared with the child. */
 static struct {
-    int32_t n_started, n_passed, n_skipped;
+    int32_t n_started, n_passed, n_failed;
 } * progress;
 
-static twin current;
-
-void twin_register(const char *name, twin_size size, void (*body)(twin *t))
+static bool has_the_prefix(void *user, const kernel *k, const void *args)
 {
-    cases = xrealloc(cases, (size_t)n_cases + 1, sizeof *cases);
-    cases[n_cases++] = (twin_case){.name = name, .size = size, .body = body};
+    (void)user, (void)args;
+    return strncmp(k->name, kernel_prefix, strlen(kernel_prefix)) == 0;
 }
 
-static void add_to_line(const char *format, va_list args)
+static void run_variants(const twin_bench *bench, const twin_case *c)
 {
-    char *line = cases[progress->n_started - 1].line;
-    size_t length = strlen(line);
-    vsnprintf(line + length, LINE_BYTES - length, format, args);
-}
-
-void report(const char *format, ...)
-{
-    va_list args;
-    va_start(args, format);
-    add_to_line(format, args);
-    va_end(args);
-}
-
-void twin_expect(twin *t, bool condition, const char *format, ...)
-{
-    (void)t;
-    if (condition)
-        return;
-    report(" FAILED: ");
-    va_list args;
-    va_start(args, format);
-    add_to_line(format, args);
-    va_end(args);
-    fail();
-}
-
-void skip_case(const char *reason)
-{
-    report(" (%s)", reason);
-    progress->n_skipped++;
-    skip();
-}
-
-void await_gpu(twin *t)
-{
-    error err;
-    alarm(WAIT_LIMIT_SECONDS);
-    if (!device_wait(t->gpu, &err)) {
-        fprintf(stderr, "# %s\n", err.message);
-        _exit(EXIT_FAILURE);
+    for (int32_t variant = 0, n_variants = 1; variant < n_variants; variant++) {
+        case_result result = run_twin_case(bench, c, variant);
+        n_variants = result.n_variants;
+        if (result.verdict == CASE_SKIPPED)
+            continue;
+        printf("%s - %s on %s:%s\n", result.verdict == CASE_PASSED ? "ok" : "not ok", c->name,
+               result.kernel ? result.kernel->name : "no kernel", result.details);
+        if (result.verdict == CASE_LOST_THE_GPU)
+            _exit(EXIT_FAILURE);
+        progress->n_passed += result.verdict == CASE_PASSED;
+        progress->n_failed += result.verdict == CASE_FAILED;
     }
-    alarm(0);
-}
-
-static void run_case(void **state)
-{
-    const twin_case *c = *state;
-    progress->n_started++;
-    /* cmocka would carry on after a crash, with the emulator in the middle of a kernel. */
-    signal(SIGSEGV, SIG_DFL);
-
-    twin *t = &current;
-    t->has_cpu_side = c->size != TWIN_TIMED;
-    t->context = (op_context){
-        .device = device_describe(t->gpu), .stream = device_stream(t->gpu), .activations = DTYPE_BF16};
-    for (const char *letter = c->name; *letter; letter++)
-        t->key = random_bits(t->key, (uint64_t)*letter);
-
-    c->body(t);
-    twin_expect(t, t->kernel, "the case ran no kernel");
-    for (const noted_error *e = t->errors; e; e = e->next)
-        report(" %s %.1e", e->label, e->norm_error);
-    if (is_timing && c->size != TWIN_SMALL)
-        report_time(t);
-    progress->n_passed++;
-}
-
-static int end_case(void **state)
-{
-    (void)state;
-    free_case_memory(&current);
-    current = (twin){.cpu = current.cpu, .gpu = current.gpu};
-    return 0;
 }
 
 static int run_remaining_cases(void)
 {
     error err;
-    current.gpu = device_open(DEVICE_CUDA, &err);
-    current.cpu = current.gpu ? device_open(DEVICE_CPU, &err) : NULL;
-    if (!current.cpu) {
+    twin_bench bench = {.wants = has_the_prefix, .epilogue = is_timing ? report_time : NULL};
+    bench.gpu = device_open(DEVICE_CUDA, &err);
+    bench.cpu = bench.gpu ? device_open(DEVICE_CPU, &err) : NULL;
+    if (!bench.cpu) {
         fprintf(stderr, "%s\n", err.message);
         return EXIT_FAILURE;
     }
-    size_t n_tests = (size_t)(n_cases - progress->n_started);
-    struct CMUnitTest *tests = xcalloc(n_tests, sizeof *tests);
-    for (size_t i = 0; i < n_tests; i++) {
-        twin_case *c = &cases[progress->n_started + i];
-        snprintf(c->line, sizeof c->line, "%s", c->name);
-        tests[i] = (struct CMUnitTest){c->line, run_case, NULL, end_case, c};
-    }
-    cmocka_set_message_output(CM_OUTPUT_TAP);
-    _cmocka_run_group_tests(device_describe(current.gpu)->name, tests, n_tests, NULL, NULL);
-    free(tests);
-    device_close(current.cpu);
-    device_close(current.gpu);
+    printf("# on %s\n", device_describe(bench.gpu)->name);
+    while (progress->n_started < n_cases)
+        run_variants(&bench, &cases[progress->n_started++]);
+    device_close(bench.cpu);
+    device_close(bench.gpu);
     return EXIT_SUCCESS;
 }
 
@@ -159,7 +78,6 @@ static bool supervise(void)
 {
     progress = mmap(NULL, sizeof *progress, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     INVARIANT(progress != MAP_FAILED);
-    bool has_died = false;
     while (progress->n_started < n_cases) {
         int32_t first = progress->n_started;
         pid_t child = fork();
@@ -170,24 +88,21 @@ static bool supervise(void)
         if (progress->n_started == first)
             return false;
         if (status != 0) {
-            has_died = true;
+            progress->n_failed++;
             printf("not ok - %s ended the process: %s\n", cases[progress->n_started - 1].name,
-                   !WIFSIGNALED(status)          ? "see above"
-                   : WTERMSIG(status) == SIGALRM ? "the GPU did not answer"
-                                                 : strsignal(WTERMSIG(status)));
+                   WIFSIGNALED(status) ? strsignal(WTERMSIG(status)) : "see above");
         }
     }
-    int32_t n_run = n_cases - progress->n_skipped;
-    printf("# %d of %d cases passed\n", progress->n_passed, n_run);
-    return progress->n_passed == n_run && n_run > 0 && !has_died;
+    printf("# %d of %d cases passed\n", progress->n_passed, progress->n_passed + progress->n_failed);
+    return progress->n_passed > 0 && progress->n_failed == 0;
 }
 
 static bool is_chosen(const twin_case *c, char *const *names, int n_names)
 {
-    if ((c->size == TWIN_LARGE && IS_EMULATED && !runs_large) || (c->size == TWIN_TIMED && !is_timing))
+    if (c->size == TWIN_TIMED ? !is_timing : c->size != TWIN_SMALL && IS_EMULATED && !runs_large)
         return false;
     for (int i = 0; i < n_names; i++) {
-        char pattern[LINE_BYTES];
+        char pattern[256];
         snprintf(pattern, sizeof pattern, "%s*", names[i]);
         if (fnmatch(pattern, c->name, 0) == 0)
             return true;
@@ -205,6 +120,8 @@ int main(int argc, char **argv)
             is_timing = true;
         } else if (strcmp(argv[i], "--large") == 0) {
             runs_large = true;
+        } else if (strcmp(argv[i], "--kernels") == 0 && i + 1 < argc) {
+            kernel_prefix = argv[++i];
         } else if (strcmp(argv[i], "--list") == 0) {
             is_listing = true;
         } else if (argv[i][0] != '-') {
@@ -215,11 +132,12 @@ int main(int argc, char **argv)
         }
     }
 
-    int32_t n_chosen = 0;
-    for (int32_t i = 0; i < n_cases; i++)
-        if (is_chosen(&cases[i], argv + 1, n_names))
-            cases[n_chosen++] = cases[i];
-    n_cases = n_chosen;
+    int32_t n_linked;
+    const twin_case *linked = twin_cases(&n_linked);
+    cases = xcalloc((size_t)n_linked, sizeof *cases);
+    for (int32_t i = 0; i < n_linked; i++)
+        if (is_chosen(&linked[i], argv + 1, n_names))
+            cases[n_cases++] = linked[i];
     if (n_cases == 0) {
         fprintf(stderr, "no case of that name runs here\n");
         return EXIT_FAILURE;

@@ -1,6 +1,8 @@
 /* Times a case's last run under graph replay. "Cold" is what the operation adds to a series of cache
  * evictions, which leaves out the cost of starting a graph. "Chained" is its share of a series of itself,
  * with a warm cache and overlapping launches. */
+#include "ops/suite/timing.h"
+
 #include "ops/suite/evict.h"
 #include "ops/suite/suite.h"
 
@@ -49,15 +51,17 @@ static double time_series(twin *t, int n_repeats, void *evicted, bool runs_op)
     return seconds[N_REPLAYS / 2];
 }
 
-void report_time(twin *t)
+void report_time(twin *t, twin_size size)
 {
+    if (size == TWIN_SMALL)
+        return;
     void *evicted = gpu_tensor(t, EVICTED_BYTES)->gpu;
     int n_repeats = 1 + (int)MIN(GRAPH_SECONDS / time_series(t, 1, NULL, true), MAX_REPEATS - 1);
     double cold = time_series(t, n_repeats, evicted, true) - time_series(t, n_repeats, evicted, false);
-    report(" | %.1f us cold", 1e6 * cold);
+    case_note(t, " | %.1f us cold", 1e6 * cold);
     if (t->n_bytes > 0)
-        report(", %.0f GB/s", 1e-9 * t->n_bytes / cold);
+        case_note(t, ", %.0f GB/s", 1e-9 * t->n_bytes / cold);
     if (t->n_flops > 0)
-        report(", %.1f TFLOPS", 1e-12 * t->n_flops / cold);
-    report(" | %.1f us chained", 1e6 * time_series(t, 2 * n_repeats, NULL, true));
+        case_note(t, ", %.1f TFLOPS", 1e-12 * t->n_flops / cold);
+    case_note(t, " | %.1f us chained", 1e6 * time_series(t, 2 * n_repeats, NULL, true));
 }

@@ -293,11 +293,8 @@ TWIN_CASE(select_works_within_a_bounded_workspace, TWIN_SMALL)
     select_args args = make_args(t, in_graph(twin_batch(t, seqs, N_GENERATING + 1)), 32, 1, 24);
     check_identical(t, with_exact_scores(args));
 
-    const kernel *const *k = gpu_kernels;
-    while (strcmp((*k)->name, "hopper/select") != 0)
-        k++;
     args.batch.n_rows = 16384;
-    size_t n_bytes = (*k)->scratch_bytes(&args, &(op_context){.activations = DTYPE_BF16});
+    size_t n_bytes = twin_scratch_bytes(t, &args);
     twin_expect(t, n_bytes <= (size_t)256 << 20, "a large step would take %zu bytes", n_bytes);
 }
 

@@ -1,7 +1,9 @@
 /* What the files behind twin.h share. */
 #pragma once
 
-#include "ops/twin.h"
+#include "ops/suite/cases.h"
+
+#include <setjmp.h>
 
 enum { POISON = 0xFF, GUARD_BYTES = 4096, MAX_ARGS_BYTES = 1024 };
 
@@ -28,6 +30,12 @@ typedef struct noted_error {
 } noted_error;
 
 struct twin {
+    const twin_bench *bench;
+    const char *name;
+    int32_t variant;
+    case_result result;
+    jmp_buf end;
+
     device *cpu, *gpu;
     bool has_cpu_side;
     uint64_t key, n_draws;
@@ -48,13 +56,13 @@ struct twin {
     double n_bytes, n_flops;
 };
 
-/* ---- main.c ---- */
+/* ---- cases.c ---- */
 
-/* Adds to the case's line of output. */
-void report(const char *format, ...) PRINTF_LIKE(1, 2);
+/* Adds to the result's details. */
+void case_note(twin *t, const char *format, ...) PRINTF_LIKE(2, 3);
 /* Ends the case as neither passed nor failed. */
-void skip_case(const char *reason);
-/* Ends the process if the GPU has failed or does not answer, since it cannot be used again. */
+void skip_case(twin *t, const char *reason);
+/* Ends the case if the GPU has failed, and the process if it does not answer. */
 void await_gpu(twin *t);
 
 /* ---- tensors.c ---- */
@@ -78,7 +86,3 @@ tensor *find_tensor(const twin *t, const void *pointer);
 /* ---- run.c ---- */
 
 const kernel *find_gpu_kernel(twin *t, op_id op, const char *name);
-
-/* ---- timing.c ---- */
-
-void report_time(twin *t);

@@ -1,12 +1,32 @@
 /* Runs one operation on both sides. */
+#include "ops/backend.h"
 #include "ops/dispatch.h"
 #include "ops/suite/suite.h"
 
+static bool runs_here(const twin *t, const char *name)
+{
+    const device_info *gpu = t->context.device;
+    if (strncmp(name, "hopper/", strlen("hopper/")) != 0)
+        return true;
+    return gpu->arch == 90 && !(gpu->is_emulated && strstr(name, "wgmma"));
+}
+
+const char *twin_each(twin *t, const char *const *names, int32_t n_names)
+{
+    const char *chosen = names[0];
+    int32_t n_variants = 0;
+    for (int32_t i = 0; i < n_names; i++)
+        if (runs_here(t, names[i]) && n_variants++ == t->variant)
+            chosen = names[i];
+    t->result.n_variants = n_variants;
+    return chosen;
+}
+
 const kernel *find_gpu_kernel(twin *t, op_id op, const char *name)
 {
-    if (t->context.device->arch != 90 && strncmp(name, "hopper/", strlen("hopper/")) == 0)
-        skip_case("for Hopper");
-    const kernel *const *k = gpu_kernels;
+    if (!runs_here(t, name))
+        skip_case(t, "for Hopper");
+    const kernel *const *k = t->gpu->backend->kernels;
     while (*k && ((*k)->op != op || strcmp((*k)->name, name) != 0))
         k++;
     twin_expect(t, *k, "%s has no kernel named %s", op_name(op), name);
@@ -116,6 +136,8 @@ void twin_run(twin *t, op_id op, const char *kernel_name, const void *args, size
 {
     INVARIANT(args_bytes <= sizeof t->gpu_args);
     t->kernel = find_gpu_kernel(t, op, kernel_name);
+    if (t->bench->wants && !t->bench->wants(t->bench->user, t->kernel, args))
+        skip_case(t, "its kernel is not wanted");
     memcpy(t->gpu_args, args, args_bytes);
     relocate(t, t->gpu_args, args_bytes);
     run_on_gpu(t);
@@ -123,6 +145,11 @@ void twin_run(twin *t, op_id op, const char *kernel_name, const void *args, size
         run_on_cpu(t, op, args);
     check_guards(t);
     check_counters(t);
+}
+
+size_t twin_scratch_bytes(const twin *t, const void *args)
+{
+    return t->kernel->scratch_bytes(args, &t->context);
 }
 
 void twin_set_work(twin *t, double n_bytes, double n_flops)

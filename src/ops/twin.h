@@ -1,5 +1,5 @@
-/* The suite that compares every GPU kernel with its CPU twin. Cases live in twin_OP.c, and register
- * themselves:
+/* The cases that compare every GPU kernel with its CPU twin, in `glim selftest` and in the tests. They live
+ * in twins/OP.c, and register themselves:
  *
  *     TWIN_CASE(rotate_pairs_halves, TWIN_SMALL)
  *     {
@@ -17,11 +17,15 @@
 
 #include "ops/kernel.h"
 
+/* Cases leave out the fields that are zero. */
+#pragma GCC diagnostic ignored "-Wmissing-field-initializers"
+
 typedef struct twin twin;
 
 typedef enum {
     TWIN_SMALL, /* runs in the emulator too */
-    TWIN_LARGE, /* GPU only: real shapes, or a kernel that the emulator cannot run */
+    TWIN_REAL,  /* a real shape for the self-test: its CPU side takes one core a second or two */
+    TWIN_LARGE, /* only in the tests on a GPU */
     /* Only under --time, and with no CPU side: expectations are not checked, and random tensors, matrices
      * and state are made on the GPU, so that the case can neither read nor edit them. */
     TWIN_TIMED,
@@ -98,12 +102,19 @@ slot_view twin_slots(twin *t, const batch_view *batch, weight_format format, int
 
 /* ---- Running ---- */
 
+/* One of several kernels' names. The whole case runs for each that the GPU has, on the same values. */
+const char *twin_each(twin *t, const char *const *names, int32_t n_names);
+#define TWIN_EACH(t, ...)                                                                                    \
+    twin_each(t, (const char *[]){__VA_ARGS__}, sizeof((const char *[]){__VA_ARGS__}) / sizeof(char *))
+
 /* What the next run must move and compute, for the rates that --time prints. */
 void twin_set_work(twin *t, double n_bytes, double n_flops);
 /* Runs the named GPU kernel on a copy of `args` whose pointers lead to the GPU's side, with poisoned
  * scratch, and then the CPU's kernel. Fails the case if the kernel is unfit, or leaves a guard region
  * or a counter changed. --time times the last run of a case that is not small. */
 void twin_run(twin *t, op_id op, const char *kernel_name, const void *args, size_t args_bytes);
+/* What the latest run's kernel would ask for, with other arguments. */
+size_t twin_scratch_bytes(const twin *t, const void *args);
 /* Gives the GPU the CPU's values of a tensor again, at the next run. */
 void twin_resend(twin *t, const void *values);
 

@@ -108,7 +108,7 @@ void twin_expect_close(twin *t, const char *label, const void *values, double to
     double norm_error = error_squares > 0 ? sqrt(error_squares / squares) : 0;
     note_error(t, label, norm_error);
     if (norm_error > tolerance || worst_error > OUTLIER_FACTOR * tolerance) {
-        report(" %s %.1e (one value %.1e, tolerance %.1e)", label, norm_error, worst_error, tolerance);
+        case_note(t, " %s %.1e (one value %.1e, tolerance %.1e)", label, norm_error, worst_error, tolerance);
         reject_value(t, label, &s, worst);
     }
 }
@@ -166,7 +166,7 @@ void twin_expect_fp8_latents(twin *t, const batch_view *batch, paged_view cache,
         if (rope_width > 0)
             adopt_roundings(&tally, codes + fp8_latent_rope_at(width), rope_width, sizeof(bf16));
     }
-    report(" rounded otherwise %d", (int)tally.n_differing);
+    case_note(t, " rounded otherwise %d", (int)tally.n_differing);
     twin_expect(t, tally.n_differing <= CEIL_DIV(tally.n_values, 500),
                 "too many values are rounded otherwise");
     twin_expect_equal(t, "cache", cache.base);
