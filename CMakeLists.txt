@@ -16,10 +16,12 @@ set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_C_FLAGS_RELEASE -O2)
 set(CMAKE_CXX_FLAGS_RELEASE -O2)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON) # the program and libglim share their objects
 
 include_directories(include src)
 add_compile_definitions(_GNU_SOURCE GLIM_VERSION="${PROJECT_VERSION}")
 add_compile_options("$<$<COMPILE_LANGUAGE:C>:-Wall;-Wextra;-Wshadow;-Wvla;-Wstrict-prototypes>")
+add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-fno-semantic-interposition>")
 if(GLIM_WERROR)
   add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-Werror>"
                       "$<$<COMPILE_LANGUAGE:CUDA>:--Werror=all-warnings;-Xcompiler=-Werror>")
@@ -62,6 +64,8 @@ execute_process(COMMAND ${CMAKE_C_COMPILER} -print-file-name=libgomp.a OUTPUT_VA
 
 # XGrammar and the shim that hides it. Nothing else waits for it to be fetched and compiled.
 set(xgrammar ${CMAKE_BINARY_DIR}/xgrammar)
+file(STRINGS cmake/xgrammar.cmake xgrammar_version REGEX "^set\\(version ")
+string(REGEX MATCH "[0-9.]+" xgrammar_version ${xgrammar_version})
 add_custom_command(
   OUTPUT ${xgrammar}/libxgrammar.a
   COMMAND ${CMAKE_COMMAND} -DOUTPUT=${xgrammar} -DCXX=${CMAKE_CXX_COMPILER} -DARCHIVE=${GLIM_XGRAMMAR_ARCHIVE}
@@ -94,7 +98,7 @@ set(write_commit ${CMAKE_COMMAND} -DOUTPUT=${commit_header} -P ${CMAKE_SOURCE_DI
 execute_process(COMMAND ${write_commit})
 add_custom_target(glim_commit COMMAND ${write_commit} BYPRODUCTS ${commit_header} COMMENT "Naming the commit")
 add_dependencies(glim_host glim_commit)
-set_property(SOURCE src/cli/bench_report.c src/server/service.c
+set_property(SOURCE src/cli/bench_report.c src/cli/version.c src/server/service.c
              PROPERTY INCLUDE_DIRECTORIES ${CMAKE_BINARY_DIR}/generated)
 
 if(GLIM_CUDA)
@@ -104,7 +108,9 @@ if(GLIM_CUDA)
   add_library(glim_gpu OBJECT ${gpu_sources})
   target_compile_options(glim_gpu PRIVATE -std=c++20 -gencode=arch=compute_90a,code=sm_90a
                                           -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers)
+  set(gpu_support "CUDA ${CMAKE_CUDA_COMPILER_VERSION} for sm_90a")
 else()
+  set(gpu_support none)
   add_library(glim_gpu OBJECT src/ops/gpu/absent.c)
 endif()
 
@@ -112,11 +118,18 @@ if(GLIM_ROCM)
   include(cmake/rocm.cmake)
 endif()
 
+set_property(SOURCE src/cli/version.c PROPERTY COMPILE_DEFINITIONS GLIM_GPU_SUPPORT="${gpu_support}"
+                                                                   GLIM_XGRAMMAR_VERSION="${xgrammar_version}")
+
 add_library(glim_core STATIC)
 target_link_libraries(glim_core PUBLIC glim_host glim_gpu)
 
 add_executable(glim src/cli/main.c)
 target_link_libraries(glim PRIVATE glim_core)
+
+if(NOT GLIM_SANITIZE)
+  include(cmake/install.cmake)
+endif()
 
 if(GLIM_TESTS)
   enable_testing()

@@ -25,6 +25,9 @@ typedef struct {
     size_t length;
 } glim_text;
 
+/* The library's, such as "0.1.0". */
+const char *glim_version(void);
+
 /* ---- Opening ---- */
 
 typedef enum { GLIM_DEVICE_AUTO, GLIM_DEVICE_CPU, GLIM_DEVICE_CUDA } glim_device;
@@ -73,6 +76,7 @@ typedef struct {
     int32_t top_k;     /* 0 or -1 for all */
 } glim_sampling;
 
+/* Only glim's own server can make a grammar or read a tokenizer. */
 struct grammar;
 struct tokenizer;
 
@@ -88,6 +92,10 @@ typedef struct {
 
 /* Constant, and valid until glim_close(). */
 const glim_model *glim_describe(const glim_engine *engine);
+
+/* The ids of UTF-8 text, in which tokens such as <|user|> are recognised; nothing is added before them.
+ * Release *ids with free(). On failure it is null. */
+bool glim_encode(const glim_engine *engine, glim_text text, int32_t **ids, size_t *n_ids, glim_error *err);
 
 /* ---- Requests ---- */
 

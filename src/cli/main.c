@@ -2,23 +2,17 @@
 #include "base/common.h"
 #include "base/log.h"
 #include "cli/commands.h"
+#include "cli/version.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-enum { EXIT_USAGE = 2, SYNOPSIS_COLUMNS = 28 };
-
-static const command commands[] = {
-    {COMMAND_SERVE, "serve", "model", true, "Serve a model over the OpenAI API", run_serve},
-    {COMMAND_CHAT, "chat", "model", true, "Talk to a model in the terminal", run_chat},
-    {COMMAND_CHECK, "check", "url", true, "Probe any OpenAI-compatible server for wrong answers", run_check},
-    {COMMAND_BENCH, "bench", "workloads", false, "Measure speed against the hardware's limits", run_bench},
-};
+enum { EXIT_USAGE = 2, SYNOPSIS_COLUMNS = 40 };
 
 static void print_overview(FILE *out)
 {
     fputs("glim is an inference server for the GLM-5 family of models.\n\n", out);
-    for (const command *c = commands; c < commands + COUNT_OF(commands); c++) {
+    for (const command *c = command_table; c < command_table + command_count; c++) {
         fputs("  ", out);
         int width = options_print_synopsis(c, out);
         fprintf(out, "%*s%s\n", SYNOPSIS_COLUMNS - width, "", c->summary);
@@ -78,10 +72,10 @@ int main(int argc, char **argv)
         return EXIT_SUCCESS;
     }
     if (strcmp(name, "--version") == 0) {
-        puts("glim " GLIM_VERSION);
+        print_version();
         return EXIT_SUCCESS;
     }
-    for (const command *c = commands; c < commands + COUNT_OF(commands); c++)
+    for (const command *c = command_table; c < command_table + command_count; c++)
         if (strcmp(name, c->name) == 0)
             return run_command(c, (word_list){(const char **)argv + 2, (size_t)argc - 2});
     log_error("unknown command '%s'; `glim --help` lists the commands", name);

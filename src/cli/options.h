@@ -9,7 +9,15 @@
 #include <stdio.h>
 
 /* Bits, so that an option can name the commands that take it. */
-typedef enum { COMMAND_SERVE = 1, COMMAND_CHAT = 2, COMMAND_BENCH = 4, COMMAND_CHECK = 8 } command_id;
+typedef enum {
+    COMMAND_SERVE = 1 << 0,
+    COMMAND_CHAT = 1 << 1,
+    COMMAND_BENCH = 1 << 2,
+    COMMAND_CHECK = 1 << 3,
+    COMMAND_MANUAL = 1 << 4,
+} command_id;
+
+typedef enum { MANUAL_MAN, MANUAL_MARKDOWN, MANUAL_BASH, MANUAL_ZSH, MANUAL_FISH } manual_format;
 
 /* A server that `glim check` probes. */
 typedef struct {
@@ -41,6 +49,7 @@ typedef struct {
     bool json;
 
     check_options check;
+    manual_format manual_format;
 
     void **owned;
     size_t n_owned;

@@ -22,7 +22,7 @@
 enum {
     MODEL_COMMANDS = COMMAND_SERVE | COMMAND_CHAT,
     ENGINE_COMMANDS = MODEL_COMMANDS | COMMAND_BENCH,
-    ALL_COMMANDS = ENGINE_COMMANDS | COMMAND_CHECK,
+    ALL_COMMANDS = ENGINE_COMMANDS | COMMAND_CHECK | COMMAND_MANUAL,
 };
 
 static const char one_device[] = "running on several GPUs or hosts is not built";
@@ -99,6 +99,9 @@ const option option_table[] = {
      .help = "Of each answer, with its reasoning"},
     {"timeout", COMMAND_CHECK, OPTION_SIZE, FIELD(check.timeout_s), "SECONDS", "1800", 1, 1 << 20,
      .help = "How long to wait for each answer"},
+
+    {"format", COMMAND_MANUAL, OPTION_CHOICE, FIELD(manual_format), "man|markdown|bash|zsh|fish",
+     .help = "What to print, if it is not given as the first argument"},
 
     {"device", ENGINE_COMMANDS, OPTION_CHOICE, FIELD(engine.device), "auto|cpu|cuda", "auto",
      .help = "auto takes the GPU, if there is one"},

@@ -1,0 +1,14 @@
+#include "cli/commands.h"
+
+#include "base/common.h"
+
+const command command_table[] = {
+    {COMMAND_SERVE, "serve", "model", true, "Serve a model over the OpenAI API", run_serve},
+    {COMMAND_CHAT, "chat", "model", true, "Talk to a model in the terminal", run_chat},
+    {COMMAND_CHECK, "check", "url", true, "Probe any OpenAI-compatible server for wrong answers", run_check},
+    {COMMAND_BENCH, "bench", "workloads", false, "Measure speed against the hardware's limits", run_bench},
+    {COMMAND_MANUAL, "manual", "format", true, "Print the options as a page or as shell completions",
+     run_manual},
+};
+
+const size_t command_count = COUNT_OF(command_table);

@@ -1,0 +1,80 @@
+/* `glim --version`: what went into this build, and which optional libraries this machine offers it. */
+#include "cli/version.h"
+
+#include "base/common.h"
+#include "commit.h"
+#include "glim.h"
+
+#include <dlfcn.h>
+#include <event2/event.h>
+#include <json-c/json_c_version.h>
+#include <openssl/crypto.h>
+#include <stdio.h>
+#include <string.h>
+#include <utf8proc.h>
+#include <yaml.h>
+
+#define PCRE2_CODE_UNIT_WIDTH 8
+#include <pcre2.h>
+
+static void print_text_version(void *function)
+{
+    printf("%s", ((const char *(*)(void))function)());
+}
+
+static void print_curl_version(void *function)
+{
+    const char *text = ((const char *(*)(void))function)(); /* "libcurl/8.5.0 OpenSSL/3.0.13 ..." */
+    const char *number = text + strcspn(text, "0123456789");
+    printf("%.*s", (int)strcspn(number, " "), number);
+}
+
+static void print_packed(size_t version)
+{
+    printf("%zu.%zu.%zu", version / 10000, version / 100 % 100, version % 100);
+}
+
+static void print_nccl_version(void *function)
+{
+    int version = 0;
+    ((int (*)(int *))function)(&version);
+    print_packed((size_t)version);
+}
+
+static void print_cublas_version(void *function)
+{
+    print_packed(((size_t(*)(void))function)());
+}
+
+static void print_optional_libraries(void)
+{
+    static const struct {
+        const char *name, *file, *function;
+        void (*print)(void *function);
+    } libraries[] = {
+        {"libcurl", "libcurl.so.4", "curl_version", print_curl_version},
+        {"NCCL", "libnccl.so.2", "ncclGetVersion", print_nccl_version},
+        {"UCX", "libucp.so.0", "ucp_get_version_string", print_text_version},
+        {"cuBLASLt", "libcublasLt.so.13", "cublasLtGetVersion", print_cublas_version},
+    };
+    for (size_t i = 0; i < COUNT_OF(libraries); i++) {
+        printf("%s%s ", i == 0 ? "opened on use: " : ", ", libraries[i].name);
+        void *library = dlopen(libraries[i].file, RTLD_LAZY | RTLD_LOCAL);
+        void *function = library ? dlsym(library, libraries[i].function) : NULL;
+        if (function)
+            libraries[i].print(function);
+        else
+            fputs("not found", stdout);
+    }
+    putchar('\n');
+}
+
+void print_version(void)
+{
+    printf("glim %s\ncommit: %s\nGPUs: %s\n", glim_version(), GLIM_COMMIT, GLIM_GPU_SUPPORT);
+    printf(
+        "linked: libevent %s, json-c %s, PCRE2 %d.%d, utf8proc %s, LibYAML %s, libcrypto %s, XGrammar %s\n",
+        event_get_version(), json_c_version(), PCRE2_MAJOR, PCRE2_MINOR, utf8proc_version(),
+        yaml_get_version_string(), OpenSSL_version(OPENSSL_VERSION_STRING), GLIM_XGRAMMAR_VERSION);
+    print_optional_libraries();
+}

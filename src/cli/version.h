@@ -1,0 +1,3 @@
+#pragma once
+
+void print_version(void);

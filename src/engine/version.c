@@ -1,0 +1,6 @@
+#include "glim.h"
+
+const char *glim_version(void)
+{
+    return GLIM_VERSION;
+}
