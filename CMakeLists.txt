@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(glim VERSION 0.1.0 LANGUAGES C CXX)
 
 option(GLIM_CUDA "Build the CUDA back end, if nvcc is found" ON)
-option(GLIM_ROCM "Compile the portable kernels for AMD's GPUs" OFF)
+option(GLIM_ROCM "Build the back end for AMD's GPUs instead" OFF)
 option(GLIM_TESTS "Build the tests" OFF)
 option(GLIM_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 option(GLIM_WERROR "Treat warnings as errors" OFF)
@@ -38,6 +38,9 @@ else() # the sanitizers intercept exceptions, which takes the shared libraries
   add_link_options("$<$<STREQUAL:$<TARGET_PROPERTY:TYPE>,EXECUTABLE>:-static-libstdc++;-static-libgcc;LINKER:--gc-sections>")
 endif()
 
+if(GLIM_ROCM)
+  set(GLIM_CUDA OFF)
+endif()
 if(GLIM_CUDA)
   include(CheckLanguage)
   check_language(CUDA)
@@ -98,24 +101,17 @@ set(write_commit ${CMAKE_COMMAND} -DOUTPUT=${commit_header} -P ${CMAKE_SOURCE_DI
 execute_process(COMMAND ${write_commit})
 add_custom_target(glim_commit COMMAND ${write_commit} BYPRODUCTS ${commit_header} COMMENT "Naming the commit")
 add_dependencies(glim_host glim_commit)
-set_property(SOURCE src/cli/bench_report.c src/cli/version.c src/server/service.c
+set_property(SOURCE src/cli/bench_report.c src/cli/selftest.c src/cli/version.c src/server/service.c
              PROPERTY INCLUDE_DIRECTORIES ${CMAKE_BINARY_DIR}/generated)
 
+# Each defines glim_gpu, and gpu_support to describe it.
 if(GLIM_CUDA)
-  set(CMAKE_CUDA_ARCHITECTURES OFF)
-  enable_language(CUDA)
-  file(GLOB_RECURSE gpu_sources CONFIGURE_DEPENDS src/ops/gpu/*.cu)
-  add_library(glim_gpu OBJECT ${gpu_sources})
-  target_compile_options(glim_gpu PRIVATE -std=c++20 -gencode=arch=compute_90a,code=sm_90a
-                                          -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers)
-  set(gpu_support "CUDA ${CMAKE_CUDA_COMPILER_VERSION} for sm_90a")
+  include(cmake/cuda.cmake)
+elseif(GLIM_ROCM)
+  include(cmake/rocm.cmake)
 else()
   set(gpu_support none)
-  add_library(glim_gpu OBJECT src/ops/gpu/absent.c)
-endif()
-
-if(GLIM_ROCM)
-  include(cmake/rocm.cmake)
+  add_library(glim_gpu STATIC src/ops/gpu/absent.c src/ops/gpu/no_limits.c)
 endif()
 
 set_property(SOURCE src/cli/version.c PROPERTY COMPILE_DEFINITIONS GLIM_GPU_SUPPORT="${gpu_support}"
@@ -124,8 +120,9 @@ set_property(SOURCE src/cli/version.c PROPERTY COMPILE_DEFINITIONS GLIM_GPU_SUPP
 add_library(glim_core STATIC)
 target_link_libraries(glim_core PUBLIC glim_host glim_gpu)
 
+# From the objects, since nothing refers to the self-test's cases, which register themselves.
 add_executable(glim src/cli/main.c)
-target_link_libraries(glim PRIVATE glim_core)
+target_link_libraries(glim PRIVATE glim_host glim_gpu)
 
 if(NOT GLIM_SANITIZE)
   include(cmake/install.cmake)

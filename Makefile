@@ -1,9 +1,13 @@
 # A front for CMake and scripts/. `make CMAKE_FLAGS=-DGLIM_CUDA=OFF` builds the CPU back end alone.
 BUILD ?= build
+# The NVIDIA architectures to compile for, such as "80;121", or all. By default, only Hopper.
+ifdef GPUS
+override CMAKE_FLAGS += "-DGLIM_CUDA_ARCHITECTURES=$(GPUS)"
+endif
 JOBS ?= $(shell nproc)
 export CMAKE_GENERATOR ?= $(if $(shell command -v ninja),Ninja,Unix Makefiles)
 
-.PHONY: glim everything configure test test-gpu lint format clean
+.PHONY: glim everything rocm configure test test-gpu lint format clean
 
 glim: configure
 	cmake --build $(BUILD) --parallel $(JOBS) --target glim
@@ -11,6 +15,9 @@ glim: configure
 everything: override CMAKE_FLAGS += -DGLIM_TESTS=ON
 everything: configure
 	cmake --build $(BUILD) --parallel $(JOBS)
+
+rocm:
+	$(MAKE) glim BUILD=$(BUILD)-rocm CMAKE_FLAGS="$(CMAKE_FLAGS) -DGLIM_ROCM=ON"
 
 configure:
 	cmake -S . -B $(BUILD) $(CMAKE_FLAGS)
@@ -28,4 +35,4 @@ format:
 	scripts/lint --format
 
 clean:
-	rm -rf build build-asan build-lint
+	rm -rf build build-asan build-lint build-rocm

@@ -30,11 +30,13 @@ const char *glim_version(void);
 
 /* ---- Opening ---- */
 
-typedef enum { GLIM_DEVICE_AUTO, GLIM_DEVICE_CPU, GLIM_DEVICE_CUDA } glim_device;
+typedef enum { GLIM_DEVICE_AUTO, GLIM_DEVICE_CPU, GLIM_DEVICE_CUDA, GLIM_DEVICE_ROCM } glim_device;
 /* Of activations; weights stay as they are stored. AUTO is BFLOAT16. */
 typedef enum { GLIM_DTYPE_AUTO, GLIM_DTYPE_BFLOAT16, GLIM_DTYPE_FLOAT32 } glim_dtype;
 /* Of the rows in the cache's pages. AUTO is the activations' type. */
 typedef enum { GLIM_CACHE_AUTO, GLIM_CACHE_FP8 } glim_cache_dtype;
+/* AUTO keeps weights as they are stored. FP8 converts the large matrices that have 16 bits or more. */
+typedef enum { GLIM_QUANTIZE_AUTO, GLIM_QUANTIZE_FP8 } glim_quantization;
 /* DUMMY makes random weights on the device, and reads none. */
 typedef enum { GLIM_LOAD_AUTO, GLIM_LOAD_SAFETENSORS, GLIM_LOAD_DUMMY } glim_load_format;
 
@@ -42,11 +44,12 @@ enum { GLIM_MAX_DRAFTS = 7 };
 
 /* Give `model` or `config_json`. Zero is the default of every other field. */
 typedef struct {
-    const char *model;       /* a checkpoint's folder */
+    const char *model;       /* a checkpoint's folder, or a GGUF file */
     const char *config_json; /* the text of a config.json; needs GLIM_LOAD_DUMMY and skip_tokenizer */
     glim_device device;
     glim_dtype dtype;
     glim_cache_dtype cache_dtype;
+    glim_quantization quantization;
     glim_load_format load_format;
     bool skip_tokenizer;            /* events then carry no text, and stop strings are refused */
     int32_t max_model_len;          /* prompt plus output; by default, as much of the model's as fits */
@@ -85,6 +88,7 @@ typedef struct {
     int32_t vocab_size;
     int32_t selection_limit; /* tokens that sparse attention selects; 0 for a model that attends to all */
     int32_t max_model_len, max_num_seqs, max_num_batched_tokens; /* as start-up settled them */
+    int32_t num_speculative_tokens;
     bool has_prefix_caching;
     glim_sampling sampling;            /* the checkpoint's defaults */
     const struct tokenizer *tokenizer; /* null with skip_tokenizer */
@@ -219,6 +223,8 @@ typedef struct {
     /* Since the engine opened. Tokens computed again after a preemption are not counted again. */
     uint64_t n_steps, n_preemptions, n_prompt_tokens, n_generated_tokens;
     uint64_t n_prefix_queries, n_prefix_hits; /* prompt tokens looked for in the prefix cache, and found */
+    /* Times that a request's drafts were verified, those drafts, and the accepted ones by their place. */
+    uint64_t n_rounds, n_drafts, n_accepted_drafts[GLIM_MAX_DRAFTS];
 } glim_stats;
 
 /* As of the latest step. A request's resources are counted as free before its final event is sent. */

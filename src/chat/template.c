@@ -2,6 +2,8 @@
 
 #include "base/common.h"
 #include "text/jinja.h"
+#include "weights/checkpoint.h"
+#include "weights/gguf/text.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -138,14 +140,15 @@ static bool read_override(chat_template *t, const char *path_or_text, error *err
 
 static bool read_files(chat_template *t, const char *folder, const char *override, buffer *path, error *err)
 {
-    if (find_file(path, folder, "tokenizer_config.json")) {
-        t->config = json_read_file(path->data, err);
+    bool is_gguf = checkpoint_is_gguf(folder);
+    if (is_gguf || find_file(path, folder, "tokenizer_config.json")) {
+        t->config = is_gguf ? gguf_read_tokenizer_config(folder, err) : json_read_file(path->data, err);
         if (!t->config)
             return false;
     }
     if (override)
         return read_override(t, override, err);
-    if (find_file(path, folder, "chat_template.jinja"))
+    if (!is_gguf && find_file(path, folder, "chat_template.jinja"))
         return buffer_read_file(&t->source, path->data, MAX_TEMPLATE_BYTES, err);
     span text = json_span(template_in_config(t->config));
     buffer_append(&t->source, text.data, text.length);

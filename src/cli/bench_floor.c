@@ -8,14 +8,12 @@
 static void add_matrix(floor_work *work, matrix m, double count)
 {
     double n_values = count * m.n_out * m.n_in;
-    work->bytes += n_values * format_value_bytes(m.format);
-    if (m.format == FORMAT_FP8_BLOCK) {
-        int64_t n_scales = (int64_t)CEIL_DIV(m.n_out, FP8_BLOCK) * CEIL_DIV(m.n_in, FP8_BLOCK);
-        work->bytes += count * (double)n_scales * sizeof(float);
+    work->bytes += count * m.n_out * (double)format_stored_bytes(m.format, m.n_in);
+    work->bytes += count * (double)format_scale_count(m.format, m.n_out, m.n_in) * sizeof(float);
+    if (m.format == FORMAT_FP8_BLOCK || format_is_quantised(m.format))
         work->fp8_flops += 2 * n_values;
-    } else {
+    else
         work->bf16_flops += 2 * n_values;
-    }
 }
 
 /* GLM-5.x stores kv_b_proj as it does the other MLA matrices; Flash stores it in BF16. */

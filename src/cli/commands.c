@@ -7,6 +7,9 @@ const command command_table[] = {
     {COMMAND_CHAT, "chat", "model", true, "Talk to a model in the terminal", run_chat},
     {COMMAND_CHECK, "check", "url", true, "Probe any OpenAI-compatible server for wrong answers", run_check},
     {COMMAND_BENCH, "bench", "workloads", false, "Measure speed against the hardware's limits", run_bench},
+    {COMMAND_KERNELS, "kernels", NULL, false, "List the kernels, and which of them a device gets",
+     run_kernels},
+    {COMMAND_SELFTEST, "selftest", NULL, false, "Compare this GPU's kernels with the CPU's", run_selftest},
     {COMMAND_MANUAL, "manual", "format", true, "Print the options as a page or as shell completions",
      run_manual},
 };

@@ -2,6 +2,7 @@
 
 #include "base/common.h"
 #include "base/log.h"
+#include "cli/selftest.h"
 #include "model/config.h"
 #include "weights/hub.h"
 
@@ -62,7 +63,7 @@ bool local_model_open(local_model *m, const settings *s, error *err)
 {
     *m = (local_model){0};
     char *folder = prepare_folder(m, s, err);
-    if (folder) {
+    if (folder && vouch_for_device(&s->engine, err)) {
         glim_options options = s->engine;
         options.model = folder;
         glim_error cause;

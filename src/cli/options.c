@@ -92,6 +92,8 @@ static word_list take_words(word_list *rest, bool takes_many)
 
 static bool take_operand(source *from, word_list *rest, error *err)
 {
+    if (!from->command->operand)
+        return fail(err, "glim %s takes only options, not '%s'", from->command->name, *rest->words);
     key k = {.option = option_named(from->command, from->command->operand)};
     if (is_given(mention_of(from, k.option)))
         return fail(err, "unexpected argument '%s': %s is already given", *rest->words, k.option->value);
@@ -197,7 +199,7 @@ static bool apply(const source *line, const source *file, error *err)
 static bool check_operand(const source *line, const source *file, error *err)
 {
     const command *c = line->command;
-    const option *o = option_named(c, c->operand);
+    const option *o = c->operand ? option_named(c, c->operand) : NULL;
     return !c->needs_operand || line->settings->help || is_given(mention_of(line, o)) ||
            is_given(mention_of(file, o)) ||
            fail(err, "%s is missing: glim %s %s [OPTION...]", o->value, c->name, o->value);

@@ -15,6 +15,8 @@ typedef enum {
     COMMAND_BENCH = 1 << 2,
     COMMAND_CHECK = 1 << 3,
     COMMAND_MANUAL = 1 << 4,
+    COMMAND_KERNELS = 1 << 5,
+    COMMAND_SELFTEST = 1 << 6,
 } command_id;
 
 typedef enum { MANUAL_MAN, MANUAL_MARKDOWN, MANUAL_BASH, MANUAL_ZSH, MANUAL_FISH } manual_format;
@@ -48,6 +50,8 @@ typedef struct {
     word_list workloads;
     bool json;
 
+    const char *arch; /* of a GPU that is not present */
+
     check_options check;
     manual_format manual_format;
 
@@ -58,7 +62,7 @@ typedef struct {
 typedef struct {
     command_id id;
     const char *name;
-    const char *operand; /* the option that a bare argument sets */
+    const char *operand; /* the option that a bare argument sets, or null */
     bool needs_operand;
     const char *summary;
     bool (*run)(const settings *s, error *err);

@@ -10,6 +10,7 @@ typedef struct {
     int32_t n_outputs;                                /* rows whose logits are wanted */
     int32_t n_pages;
     int32_t n_pauses, first_resumed_row, n_resumed_rows; /* as in recurrence_pause */
+    int32_t max_drafts;                                  /* the model's */
 } batch_counts;
 
 /* Where a block's arrays are. Only n_bytes depends on n_pages, so a graph can keep the pointers. */
@@ -23,7 +24,11 @@ typedef struct {
     batch_seq *paused_seqs;   /* [n_seqs] if there is any pause */
     batch_seq *resumed_seqs;  /* [n_pauses] */
     state_copy *pause_copies; /* [n_pauses] */
-    int32_t *pages;           /* [n_pages] */
+    /* The next three have no length in a model that does not draft. */
+    int32_t *next_tokens, *all_rows; /* [n_rows], as network_keep() takes them */
+    int32_t *draft_tokens;           /* [n_seqs], all TOKEN_FROM_SLOT */
+    draft_steps drafts;
+    int32_t *pages; /* [n_pages] */
     size_t n_bytes;
 } batch;
 
@@ -31,9 +36,10 @@ size_t batch_bytes(batch_counts counts);
 /* Reads nothing, so the block may be device memory. */
 batch batch_at(void *block, batch_counts counts);
 batch_view batch_view_of(const batch *b);
-/* From the block in device memory, and the same in host memory. */
-recurrence_pause batch_pause_of(const batch *b, const batch *on_host);
+batch_view batch_draft_view(const batch *b, int32_t draft);
+/* The copies are read by the host, so a batch on the device must borrow those of its original. */
+recurrence_pause batch_pause_of(const batch *b);
 
 /* Writes a step that has just been planned, with its outputs in the order of its items. If every sequence
- * in it is generating, n_padding rows may follow, each a sequence with an output to be ignored. */
-batch batch_write(void *block, const step *planned, int32_t n_padding);
+ * in it is generating, n_padding more may follow, with outputs to be ignored. */
+batch batch_write(void *block, const step *planned, int32_t n_padding, int32_t max_drafts);

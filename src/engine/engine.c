@@ -29,7 +29,11 @@ struct glim_engine {
     /* The engine thread's. */
     scheduler scheduler;
     const step *in_flight;
-    uint64_t n_prompt_tokens, n_generated_tokens;
+    glim_stats tallies; /* of tokens and drafts */
+    struct {
+        double at;
+        int32_t n_drafts;
+    } latest_results;
 
     /* Under the lock, which is never held during a callback or a device call. */
     pthread_mutex_t lock;
@@ -57,11 +61,14 @@ static void publish_stats(glim_engine *e)
         .n_free_slots = s->slots.n_free,
         .n_steps = s->n_steps,
         .n_preemptions = s->n_preemptions,
-        .n_prompt_tokens = e->n_prompt_tokens,
-        .n_generated_tokens = e->n_generated_tokens,
+        .n_prompt_tokens = e->tallies.n_prompt_tokens,
+        .n_generated_tokens = e->tallies.n_generated_tokens,
         .n_prefix_queries = s->n_prefix_queries,
         .n_prefix_hits = s->n_prefix_hits,
+        .n_rounds = e->tallies.n_rounds,
+        .n_drafts = e->tallies.n_drafts,
     };
+    memcpy(e->stats.n_accepted_drafts, e->tallies.n_accepted_drafts, sizeof e->stats.n_accepted_drafts);
     pthread_mutex_unlock(&e->lock);
 }
 
@@ -128,16 +135,22 @@ static bool read_mail(glim_engine *e)
     return !(is_closing && is_idle && !m.first);
 }
 
-static void apply_results(glim_engine *e, const step_item *item, const sample_result *results)
+/* Each token has an event of its own. The last is left unsent, since a final one frees the sequence. */
+static void take_results(glim_engine *e, const step_item *item, const sample_result *results, int32_t count)
 {
     request *r = request_of(item->seq);
     int32_t position = item->position + item->n_rows - item->n_outputs + 1;
-    for (int32_t i = 0; i < item->n_outputs && !r->finish; i++, position++) {
+    for (int32_t i = 0; i < count && !r->finish; i++, position++) {
+        request_send_event(r);
         request_accept(r, position, &results[i]);
+        e->tallies.n_generated_tokens += r->has_token;
         if (position == MIN(r->seq.n_prompt, sequence_max_rows(&r->seq)))
-            e->n_prompt_tokens += (uint64_t)r->seq.n_prompt;
+            e->tallies.n_prompt_tokens += (uint64_t)r->seq.n_prompt;
     }
-    e->n_generated_tokens += r->has_token;
+}
+
+static void send_news(glim_engine *e, request *r)
+{
     if (r->error)
         log_error("request %" PRIu64 " failed: %s", r->seq.id, r->error);
     if (r->finish)
@@ -175,8 +188,36 @@ static void write_masks(glim_engine *e, const step *next)
         if (!item->seq || !item->mask)
             continue;
         request *r = request_of(item->seq);
-        if (!steering_fill_mask(&r->steering, &r->seq, runner_mask(e->model.runner, item->mask), &r->failure))
+        int32_t drafts[MAX_DRAFTS] = {0}, n_drafts = next->round_rows > 0 ? item->n_rows - 1 : 0;
+        if (n_drafts > 0 && !runner_read_drafts(e->model.runner, item, drafts))
+            return;
+        uint32_t *masks = runner_mask(e->model.runner, item->mask);
+        if (!steering_fill_masks(&r->steering, &r->seq, drafts, n_drafts, masks, &r->failure))
             end_early(e, &r->seq, GLIM_FINISH_ERROR, r->failure.message);
+    }
+}
+
+static int32_t count_results(const glim_engine *e, const step *done, int32_t item)
+{
+    return done->round_rows > 0 ? runner_count_kept(e->model.runner, item) : done->items[item].n_outputs;
+}
+
+static void weigh_drafts(glim_engine *e, const step *done)
+{
+    draft_length *drafting = &e->scheduler.drafting;
+    double now = monotonic_seconds();
+    if (done->n_generating == done->n_items)
+        draft_length_note_step(drafting, done->n_items, e->latest_results.n_drafts,
+                               now - e->latest_results.at);
+    e->latest_results.at = now;
+    e->latest_results.n_drafts = done->n_drafts;
+    for (int32_t i = 0; done->round_rows > 0 && i < done->n_items; i++) {
+        int32_t n_drafts = done->items[i].n_rows - 1, n_accepted = count_results(e, done, i) - 1;
+        draft_length_note_sequence(drafting, n_drafts, n_accepted);
+        e->tallies.n_rounds += n_drafts > 0;
+        e->tallies.n_drafts += (uint64_t)n_drafts;
+        for (int32_t draft = 0; draft < n_accepted; draft++)
+            e->tallies.n_accepted_drafts[draft]++;
     }
 }
 
@@ -189,18 +230,25 @@ static void finish_step(glim_engine *e, const step *done)
             fail_engine(e, &err);
         return;
     }
-    scheduler_complete(&e->scheduler, done);
-    for (const step_item *item = done->items; item < done->items + done->n_items; item++) {
+    if (e->scheduler.drafting.most > 0)
+        weigh_drafts(e, done);
+    for (int32_t i = 0; i < done->n_items; i++) {
+        const step_item *item = &done->items[i];
         if (item->seq)
-            apply_results(e, item, results);
-        results += item->n_outputs;
+            take_results(e, item, results, count_results(e, done, i));
+        results += done->round_rows > 0 ? done->round_rows : item->n_outputs;
     }
+    scheduler_complete(&e->scheduler, done);
+    for (const step_item *item = done->items; item < done->items + done->n_items; item++)
+        if (item->seq)
+            send_news(e, request_of(item->seq));
     publish_stats(e);
 }
 
 /* The next step is queued before the current one's tokens are read, so the device never waits for the
  * host. The price is one wasted row for a request that stops before max_tokens. Masks depend on those
- * tokens, so they are made while the next forward pass runs, and only the choices wait for them. */
+ * tokens, so they are made while the next forward pass runs, and only the choices wait for them.
+ * A step that drafts is read at once: its drafts keep the device busy, and the next needs their positions. */
 static void *run_steps(void *engine)
 {
     glim_engine *e = engine;
@@ -217,7 +265,10 @@ static void *run_steps(void *engine)
             write_masks(e, next);
             runner_launch_choices(e->model.runner, next);
         }
-        e->in_flight = next;
+        bool drafts = e->scheduler.drafting.most > 0;
+        if (next && drafts)
+            finish_step(e, next);
+        e->in_flight = drafts ? NULL : next;
     }
     return NULL;
 }
@@ -235,7 +286,7 @@ static void engine_free(glim_engine *e)
     free(e);
 }
 
-static bool start_thread(glim_engine *e, error *err)
+static bool start_thread(glim_engine *e, const glim_options *options, error *err)
 {
     const memory_plan *plan = &e->model.plan;
     scheduler_init(&e->scheduler, e->model.facts.max_num_batched_tokens,
@@ -244,6 +295,8 @@ static bool start_thread(glim_engine *e, error *err)
                                  .n_snapshots = plan->n_snapshots,
                                  .n_host_pages = plan->n_host_pages,
                                  .n_host_snapshots = plan->n_host_snapshots});
+    draft_length_init(&e->scheduler.drafting, options->num_speculative_tokens, options->fixed_draft_length,
+                      plan->n_slots);
     publish_stats(e);
     int code = pthread_create(&e->thread, NULL, run_steps, e);
     return code == 0 || fail(err, "cannot start the engine's thread: %s", strerror(code));
@@ -255,7 +308,7 @@ glim_engine *engine_open(device *dev, const glim_options *options, error *err)
     e->seed = options->seed;
     pthread_mutex_init(&e->lock, NULL);
     pthread_cond_init(&e->has_mail, NULL);
-    if (!model_load(&e->model, dev, options, err) || !start_thread(e, err)) {
+    if (!model_load(&e->model, dev, options, err) || !start_thread(e, options, err)) {
         engine_free(e);
         return NULL;
     }
@@ -264,10 +317,14 @@ glim_engine *engine_open(device *dev, const glim_options *options, error *err)
 
 device *engine_open_device(glim_device which, error *err)
 {
-    return device_open(which == GLIM_DEVICE_CPU    ? DEVICE_CPU
-                       : which == GLIM_DEVICE_CUDA ? DEVICE_CUDA
-                                                   : DEVICE_AUTO,
-                       err);
+    static const device_kind kinds[] = {[GLIM_DEVICE_AUTO] = DEVICE_AUTO,
+                                        [GLIM_DEVICE_CPU] = DEVICE_CPU,
+                                        [GLIM_DEVICE_CUDA] = DEVICE_CUDA,
+                                        [GLIM_DEVICE_ROCM] = DEVICE_ROCM};
+    if ((size_t)which < COUNT_OF(kinds))
+        return device_open(kinds[which], err);
+    fail(err, "there is no device of kind %d", which);
+    return NULL;
 }
 
 static bool export_error(glim_error *to, const error *from)

@@ -97,11 +97,19 @@ void holdings_plan_snapshots(prefix_cache *c, step_item *item)
         item->end_snapshot = take_turn_snapshot(c, seq);
 }
 
-/* `seq` is null if it has stopped running, and so publishes nothing. */
+int32_t holdings_round_limit(const prefix_cache *c, const sequence *seq, int32_t position)
+{
+    return seq->keys && c->snapshots.device.size > 0 ? PAGE_TOKENS - position % PAGE_TOKENS : INT32_MAX;
+}
+
+/* `seq` is null if it has stopped running, and so publishes nothing. Nor is there a key for a position that a
+ * round fell short of. */
 static void publish_snapshot(prefix_cache *c, sequence *seq, int32_t snapshot, int32_t position)
 {
     if (snapshot == NO_SLOT)
         return;
+    if (seq && position > seq->n_published * PAGE_TOKENS)
+        seq = NULL;
     if (seq)
         snapshot = cache_publish_snapshot(c, snapshot, &seq->keys[position / PAGE_TOKENS - 1]);
     if (seq && position > seq->prompt_boundary) {
@@ -116,7 +124,7 @@ void holdings_publish(prefix_cache *c, const step_item *item)
 {
     sequence *seq = item->seq && item->seq->keys && item->seq->slot != NO_SLOT ? item->seq : NULL;
     if (seq) {
-        int32_t n_full = end_of(item) / PAGE_TOKENS;
+        int32_t n_full = MIN(MIN(end_of(item), seq->n_computed) / PAGE_TOKENS, sequence_known_pages(seq));
         const prefix_key *keys = sequence_keys(seq, n_full);
         for (int32_t i = seq->n_published; i < n_full; i++)
             seq->pages[i] = cache_publish_page(c, seq->pages[i], &keys[i]);

@@ -20,5 +20,7 @@ void holdings_end(prefix_cache *c, sequence *seq);
 
 /* Gives an item its snapshots, which may shorten it. The item holds them until it is published. */
 void holdings_plan_snapshots(prefix_cache *c, step_item *item);
-/* For every item that was planned, once the device has run it. */
+/* The most rows from `position` that a round may have, since it cannot pause for a snapshot. */
+int32_t holdings_round_limit(const prefix_cache *c, const sequence *seq, int32_t position);
+/* For every item that was planned, once its results have come. */
 void holdings_publish(prefix_cache *c, const step_item *item);

@@ -1,10 +1,14 @@
 #include "engine/loaded_model.h"
 
 #include "base/log.h"
+#include "weights/checkpoint.h"
+#include "weights/gguf/text.h"
 
 /* Beyond any device's memory, and low enough that planning a step to find that out is quick. */
 enum { MAX_STEP_ROWS = 1 << 19 };
 _Static_assert(MAX_STEP_ROWS - 1 <= INT32_MAX / MAX_SEQUENCE_BIASES, "every slot's biases can be numbered");
+
+_Static_assert((int)GLIM_MAX_DRAFTS == MAX_DRAFTS, "a step has a phase for each draft");
 
 static const double DEFAULT_UTILIZATION = 0.9;
 /* A GPU needs large steps to be busy. A CPU gains nothing from them, and would keep streams waiting. */
@@ -38,6 +42,7 @@ static bool read_config(model_config *config, const glim_options *options, error
     if (options->max_model_len > config->max_positions)
         return fail(err, "max_model_len is %d, but the model has only %d positions", options->max_model_len,
                     config->max_positions);
+    config->quantises_to_fp8 = options->quantization == GLIM_QUANTIZE_FP8;
     config->has_fp8_cache = options->cache_dtype == GLIM_CACHE_FP8;
     if (config->has_fp8_cache && config_is_dense(config))
         return fail(err, "kv_cache_dtype is fp8, but %s has no FP8 cache",
@@ -56,6 +61,12 @@ static bool open_tokenizer(loaded_model *model, const glim_options *options, err
 {
     if (options->skip_tokenizer)
         return true;
+    if (checkpoint_is_gguf(options->model)) {
+        json_object *file = gguf_read_tokenizer(options->model, err);
+        model->tokenizer = file ? tokenizer_read(file, err) : NULL;
+        json_object_put(file);
+        return model->tokenizer || (file && error_prefix(err, "%s", options->model));
+    }
     buffer path = {0};
     buffer_printf(&path, "%s/tokenizer.json", options->model);
     model->tokenizer = tokenizer_open(path.data, err);
@@ -93,6 +104,7 @@ static bool make_plan(loaded_model *model, const glim_options *options, runner_l
         .working_bytes = (int64_t)runner_working_bytes(model->runner),
         .page_bytes = layout->page_bytes,
         .slot_bytes = layout->slot_bytes,
+        .round_bytes = (int64_t)runner_round_bytes(model->runner),
         .max_positions = model->config.max_positions,
         .n_slots = limits.max_seqs,
         .max_length = options->max_model_len,
@@ -123,8 +135,8 @@ bool model_load(loaded_model *model, device *dev, const glim_options *options, e
     log_info("%s with %d layers, in %s on %s", architecture_name(config->architecture), config->n_layers,
              dtype_name(activations), info->name);
 
-    const char *checkpoint = options->load_format == GLIM_LOAD_DUMMY ? NULL : options->model;
-    model->weights = weights_describe(config, checkpoint, activations, err);
+    const char *files = options->load_format == GLIM_LOAD_DUMMY ? NULL : options->model;
+    model->weights = weights_describe(config, files, activations, err);
     if (!model->weights)
         return false;
     runner_limits limits = settle_limits(options, config, info->kind);
@@ -148,6 +160,7 @@ bool model_load(loaded_model *model, device *dev, const glim_options *options, e
         .max_model_len = model->plan.max_length,
         .max_num_seqs = model->plan.n_slots,
         .max_num_batched_tokens = limits.max_rows,
+        .num_speculative_tokens = config->max_drafts,
         .has_prefix_caching = model->plan.has_prefix_caching,
         .sampling = {config->generation.temperature, config->generation.top_p, config->generation.top_k},
         .tokenizer = model->tokenizer,

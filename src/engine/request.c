@@ -33,7 +33,8 @@ request *request_create(const glim_request *asked, const glim_model *model,
     request *r = xcalloc(1, sizeof *r);
     sequence_init(&r->seq, asked->prompt, n_prompt, max_tokens);
     if (model->has_prefix_caching)
-        sequence_enable_caching(&r->seq, (span){asked->cache_salt.data, asked->cache_salt.length});
+        sequence_enable_caching(&r->seq, (span){asked->cache_salt.data, asked->cache_salt.length},
+                                model->num_speculative_tokens > 0);
     r->seq.sampling = (sample_request){
         .seed = asked->seed,
         .n_top = at_most_vocabulary(asked->logprobs, model),

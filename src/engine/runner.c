@@ -1,8 +1,7 @@
 #include "engine/runner.h"
 
 #include "base/log.h"
-#include "engine/batch.h"
-#include "engine/steering_memory.h"
+#include "engine/phases.h"
 
 #include <stdlib.h>
 
@@ -12,10 +11,12 @@ enum {
     MIN_LOGIT_ROWS = 128,
 };
 
-/* Choosing is a graph of its own, so that the host can prepare for it while the forward pass runs. */
+/* A larger round takes so long that the host launches it faster than the device runs it. */
+enum { MAX_CAPTURED_ROUND_ROWS = 512 };
+
 typedef struct {
-    int32_t n_rows;
-    device_graph *forward, *choose;
+    int32_t n_seqs, round_rows;
+    device_graph *phases[MAX_PHASES];
 } captured_step;
 
 /* The host's side of one step. */
@@ -24,76 +25,50 @@ typedef struct {
     steering_memory steering;
     sample_result *results;
     device_event *done;
-    batch on_device;
+    batch on_host, on_device;
     const captured_step *graphs; /* null if it runs without */
 } flight;
 
 struct runner {
     device *dev;
-    dispatcher *ops;
-    network *net;
     state_layout *layout;
     runner_limits limits;
-    int32_t vocab_size, max_logit_rows;
+    int32_t max_drafts;
 
-    /* On the device. Its stream orders the steps, so they can all use the same batch and results. */
-    state_memory state; /* whose slots are followed by the snapshots */
-    void *block;
-    sample_result *results;
-    int32_t *slot_tokens;
-    steering_memory steering;
+    stage stage;
+    void *block; /* on the device */
 
     state_memory host_tier;
     flight flights[N_FLIGHTS];
     uint64_t n_launched, n_collected;
+    int32_t *slot_tokens; /* a copy in host memory, as of `drafted` */
+    device_event *drafted;
 
     captured_step *graphs; /* by rising size */
     int32_t n_graphs;
     bool are_graphs_paused;
 };
 
-/* ---- A step's operations ---- */
-
-static void queue_paused_forward(runner *r, const batch *b, recurrence_pause pause)
+static int32_t max_round_rows(const runner *r)
 {
-    network_forward(r->net, &(forward_input){batch_view_of(b), b->tokens, r->slot_tokens, r->state, pause});
-}
-
-static void queue_forward(runner *r, const batch *b)
-{
-    queue_paused_forward(r, b, (recurrence_pause){0});
-}
-
-static void queue_choice_tile(runner *r, int32_t n_rows, const int32_t *rows, const sample_request *requests,
-                              sample_result *results)
-{
-    op_sample(r->ops, &(sample_args){
-                          .n_rows = n_rows,
-                          .vocab_size = r->vocab_size,
-                          .logits = network_logits(r->net, rows, n_rows),
-                          .requests = requests,
-                          .results = results,
-                          .slot_tokens = r->slot_tokens,
-                          .masks = r->steering.masks,
-                          .biases = r->steering.biases,
-                          .token_counts = r->steering.token_counts,
-                      });
-}
-
-static void queue_choices(runner *r, const batch *b)
-{
-    for (int32_t first = 0; first < b->counts.n_outputs; first += r->max_logit_rows)
-        queue_choice_tile(r, MIN(b->counts.n_outputs - first, r->max_logit_rows), b->output_rows + first,
-                          b->requests + first, r->results + first);
+    return (int32_t)MIN((int64_t)r->limits.max_seqs * (1 + r->max_drafts), r->limits.max_rows);
 }
 
 /* ---- Planning ---- */
 
-static void plan_forward(runner *r, int32_t n_rows, int32_t n_seqs, int32_t n_generating, int32_t max_length)
+static void plan_step(runner *r, int32_t n_rows, int32_t n_seqs, int32_t n_generating, int32_t max_length)
 {
-    batch_counts counts = {
-        .n_rows = n_rows, .n_seqs = n_seqs, .n_generating = n_generating, .max_length = max_length};
-    queue_forward(r, &(batch){.counts = counts});
+    /* Every step that drafts is followed by batches like those of a plain one of as many sequences. */
+    bool is_plain = n_generating == n_seqs && n_rows == n_seqs;
+    int32_t n_phases = MIN(PHASE_FIRST_DRAFT + (is_plain ? 2 : 0), count_phases(r->max_drafts));
+    batch_counts counts = {n_rows,
+                           n_seqs,
+                           n_generating,
+                           max_length,
+                           MIN(n_rows, r->stage.max_logit_rows),
+                           .max_drafts = r->max_drafts};
+    for (int32_t phase = 0; phase < n_phases; phase++)
+        queue_phase(&r->stage, &(batch){.counts = counts}, phase);
 }
 
 /* The extremes of the steps that have this many rows. */
@@ -101,19 +76,21 @@ static void plan_steps(void *user, int32_t n_rows)
 {
     runner *r = user;
     int32_t n_seqs = MIN(n_rows, r->limits.max_seqs), longest = r->limits.max_length;
-    plan_forward(r, n_rows, 1, 0, MIN(n_rows, longest));
-    plan_forward(r, n_rows, 1, 0, longest);
+    plan_step(r, n_rows, 1, 0, MIN(n_rows, longest));
+    plan_step(r, n_rows, 1, 0, longest);
     if (n_seqs > 1) {
-        plan_forward(r, n_rows, n_seqs, 0, longest);
-        plan_forward(r, n_rows, n_seqs, 1, longest);
-        plan_forward(r, n_rows, n_seqs, n_seqs - 1, longest);
+        plan_step(r, n_rows, n_seqs, 0, longest);
+        plan_step(r, n_rows, n_seqs, 1, longest);
+        plan_step(r, n_rows, n_seqs, n_seqs - 1, longest);
     }
     if (n_seqs == n_rows) {
-        plan_forward(r, n_rows, n_rows, n_rows, MIN(2, longest));
-        plan_forward(r, n_rows, n_rows, n_rows, longest);
+        plan_step(r, n_rows, n_rows, n_rows, MIN(2, longest));
+        plan_step(r, n_rows, n_rows, n_rows, longest);
     }
-    if (n_rows <= r->max_logit_rows)
-        queue_choice_tile(r, n_rows, NULL, NULL, NULL);
+    if (r->max_drafts > 0 && n_rows > 1 && n_rows <= max_round_rows(r)) {
+        plan_step(r, n_rows, MIN(n_rows / 2, n_seqs), n_rows, MIN(2, longest));
+        plan_step(r, n_rows, MIN(n_rows / 2, n_seqs), n_rows, longest);
+    }
 }
 
 runner *runner_create(const model_config *config, const model_weights *weights, dispatcher *ops,
@@ -121,13 +98,17 @@ runner *runner_create(const model_config *config, const model_weights *weights, 
 {
     runner *r = xcalloc(1, sizeof *r);
     r->dev = dispatcher_device(ops);
-    r->ops = ops;
     r->limits = limits;
-    r->vocab_size = config->vocab_size;
-    r->max_logit_rows = MIN(MAX(limits.max_seqs, MIN_LOGIT_ROWS), limits.max_rows);
+    r->max_drafts = config->max_drafts;
     r->layout = model_state_layout(config, dispatcher_activations(ops));
-    r->state.layout = r->layout;
-    r->net = network_create(config, weights, ops, limits.max_rows, r->max_logit_rows);
+    int32_t max_logit_rows = MIN(MAX(limits.max_seqs, MIN_LOGIT_ROWS), limits.max_rows);
+    r->stage = (stage){
+        .ops = ops,
+        .net = network_create(config, weights, ops, limits.max_rows, max_logit_rows),
+        .vocab_size = config->vocab_size,
+        .max_logit_rows = max_logit_rows,
+        .state.layout = r->layout,
+    };
 
     dispatcher_begin_planning(ops);
     dispatcher_plan_rows(ops, limits.max_rows, plan_steps, r);
@@ -142,7 +123,7 @@ runner *runner_create(const model_config *config, const model_weights *weights, 
 
 const state_memory *runner_state(const runner *r)
 {
-    return &r->state;
+    return &r->stage.state;
 }
 
 /* Every sequence may list the same pages, so their number is no bound. */
@@ -153,33 +134,39 @@ static size_t block_bytes(const runner *r)
                                       .n_seqs = r->limits.max_seqs,
                                       .n_outputs = r->limits.max_rows,
                                       .n_pages = (int32_t)MIN(most_listed, INT32_MAX),
-                                      .n_pauses = r->limits.max_seqs});
+                                      .n_pauses = r->limits.max_seqs,
+                                      .max_drafts = r->max_drafts});
 }
 
 static size_t results_bytes(const runner *r)
 {
-    return (size_t)r->limits.max_rows * sizeof *r->results;
+    return (size_t)r->limits.max_rows * sizeof *r->stage.results;
 }
 
 static size_t slot_tokens_bytes(const runner *r)
 {
-    return (size_t)r->limits.max_seqs * sizeof *r->slot_tokens;
+    return (size_t)r->limits.max_seqs * (size_t)(1 + r->max_drafts) * sizeof *r->stage.slot_tokens;
 }
 
 static steering_memory steering_at(const runner *r, void *block)
 {
-    return steering_memory_at(block, r->limits.max_seqs, r->vocab_size);
+    return steering_memory_at(block, r->limits.max_seqs, max_round_rows(r), r->stage.vocab_size);
 }
 
 size_t runner_working_bytes(const runner *r)
 {
-    return network_workspace_bytes(r->net) + dispatcher_planned_bytes(r->ops) + block_bytes(r) +
+    return network_workspace_bytes(r->stage.net) + dispatcher_planned_bytes(r->stage.ops) + block_bytes(r) +
            results_bytes(r) + slot_tokens_bytes(r) + steering_at(r, NULL).n_bytes;
+}
+
+size_t runner_round_bytes(const runner *r)
+{
+    return r->max_drafts > 0 ? network_round_bytes(r->stage.net, 1 + r->max_drafts) : 0;
 }
 
 static bool allocate_state(runner *r, const memory_plan *plan, error *err)
 {
-    state_memory *state = &r->state;
+    state_memory *state = &r->stage.state;
     state->n_pages = plan->n_pages;
     state->n_slots = plan->n_slots + plan->n_snapshots;
     state->pages = device_alloc(r->dev, (size_t)(plan->n_pages * r->layout->page_bytes), err);
@@ -188,9 +175,9 @@ static bool allocate_state(runner *r, const memory_plan *plan, error *err)
     state->slots = device_alloc(r->dev, (size_t)(state->n_slots * r->layout->slot_bytes), err);
     if (!state->slots)
         return error_prefix(err, "the sequences' slots");
-    r->steering = steering_at(r, device_alloc(r->dev, steering_at(r, NULL).n_bytes, err));
-    r->slot_tokens = r->steering.masks ? device_alloc(r->dev, slot_tokens_bytes(r), err) : NULL;
-    return r->slot_tokens != NULL;
+    r->stage.steering = steering_at(r, device_alloc(r->dev, steering_at(r, NULL).n_bytes, err));
+    r->stage.slot_tokens = r->stage.steering.masks ? device_alloc(r->dev, slot_tokens_bytes(r), err) : NULL;
+    return r->stage.slot_tokens != NULL;
 }
 
 static bool allocate_host_tier(runner *r, const memory_plan *plan, error *err)
@@ -212,20 +199,28 @@ static bool allocate_flight(runner *r, flight *f, error *err)
     return f->results != NULL;
 }
 
+static bool allocate_drafting(runner *r, error *err)
+{
+    r->drafted = device_event_create(r->dev);
+    r->slot_tokens = device_alloc_host(r->dev, slot_tokens_bytes(r), err);
+    return r->slot_tokens && network_allocate_rounds(r->stage.net, max_round_rows(r), err);
+}
+
 bool runner_allocate(runner *r, const memory_plan *plan, error *err)
 {
     INVARIANT(plan->n_slots <= r->limits.max_seqs && plan->max_length <= r->limits.max_length);
-    r->limits.max_seqs = plan->n_slots;
+    r->limits.max_seqs = r->stage.n_slots = plan->n_slots;
     r->limits.max_length = plan->max_length;
-    if (!dispatcher_allocate(r->ops, err) || !network_allocate(r->net, err) ||
-        !allocate_state(r, plan, err) || !allocate_host_tier(r, plan, err))
+    if (!dispatcher_allocate(r->stage.ops, err) || !network_allocate(r->stage.net, err) ||
+        !allocate_state(r, plan, err) || !allocate_host_tier(r, plan, err) ||
+        (r->max_drafts > 0 && !allocate_drafting(r, err)))
         return false;
     for (flight *f = r->flights; f < r->flights + N_FLIGHTS; f++)
         if (!allocate_flight(r, f, err))
             return false;
     r->block = device_alloc(r->dev, block_bytes(r), err);
-    r->results = r->block ? device_alloc(r->dev, results_bytes(r), err) : NULL;
-    return r->results != NULL;
+    r->stage.results = r->block ? device_alloc(r->dev, results_bytes(r), err) : NULL;
+    return r->stage.results != NULL;
 }
 
 void runner_free(runner *r)
@@ -234,10 +229,11 @@ void runner_free(runner *r)
         return;
     error ignored;
     device_wait(r->dev, &ignored);
-    for (int32_t i = 0; i < r->n_graphs; i++) {
-        device_graph_free(r->dev, r->graphs[i].forward);
-        device_graph_free(r->dev, r->graphs[i].choose);
-    }
+    for (int32_t i = 0; i < r->n_graphs; i++)
+        for (int32_t phase = 0; phase < MAX_PHASES; phase++)
+            device_graph_free(r->dev, r->graphs[i].phases[phase]);
+    device_event_free(r->dev, r->drafted);
+    device_free_host(r->dev, r->slot_tokens);
     for (flight *f = r->flights; f < r->flights + N_FLIGHTS; f++) {
         device_free_host(r->dev, f->block);
         device_free_host(r->dev, f->steering.masks);
@@ -246,13 +242,13 @@ void runner_free(runner *r)
     }
     device_free_host(r->dev, r->host_tier.pages);
     device_free_host(r->dev, r->host_tier.slots);
-    device_free(r->dev, r->state.pages);
-    device_free(r->dev, r->state.slots);
-    device_free(r->dev, r->slot_tokens);
-    device_free(r->dev, r->steering.masks);
+    device_free(r->dev, r->stage.state.pages);
+    device_free(r->dev, r->stage.state.slots);
+    device_free(r->dev, r->stage.slot_tokens);
+    device_free(r->dev, r->stage.steering.masks);
     device_free(r->dev, r->block);
-    device_free(r->dev, r->results);
-    network_free(r->net);
+    device_free(r->dev, r->stage.results);
+    network_free(r->stage.net);
     free(r->layout);
     free(r->graphs);
     free(r);
@@ -261,54 +257,55 @@ void runner_free(runner *r)
 /* ---- Graphs ---- */
 
 /* 1, 2, 4, 8, then steps of 8, widening so that there are four sizes to each doubling. */
-static int32_t next_graph_size(int32_t n_rows)
+static int32_t next_graph_size(int32_t n_seqs)
 {
-    if (n_rows < 8)
-        return MAX(2 * n_rows, 1);
+    if (n_seqs < 8)
+        return MAX(2 * n_seqs, 1);
     int32_t stride = 8;
-    while (8 * stride <= n_rows)
+    while (8 * stride <= n_seqs)
         stride *= 2;
-    return n_rows + stride;
+    return n_seqs + stride;
 }
 
-static batch upload_step(runner *r, void *host_block, const step *planned, int32_t n_padding)
+static void upload_step(runner *r, flight *f, const step *planned, int32_t n_padding)
 {
-    batch written = batch_write(host_block, planned, n_padding);
-    device_upload(r->dev, r->block, host_block, written.n_bytes);
-    return batch_at(r->block, written.counts);
+    f->on_host = batch_write(f->block, planned, n_padding, r->max_drafts);
+    device_upload(r->dev, r->block, f->block, f->on_host.n_bytes);
+    f->on_device = batch_at(r->block, f->on_host.counts);
+    f->on_device.pause_copies = f->on_host.pause_copies;
 }
 
-static device_graph *capture(runner *r, void (*queue)(runner *, const batch *), const batch *b, error *err)
+static bool capture_step(runner *r, int32_t n_seqs, int32_t round_rows, error *err)
 {
-    device_graph_begin(r->dev);
-    queue(r, b);
-    return device_graph_end(r->dev, err);
-}
-
-static bool capture_step(runner *r, captured_step *graphs, error *err)
-{
-    batch b = upload_step(r, r->flights[0].block, &(step){0}, graphs->n_rows);
-    b.counts.max_length = r->limits.max_length;
-    /* A run on padding alone lets kernels do their first-use work, which a capture would forbid. */
-    queue_forward(r, &b);
-    queue_choices(r, &b);
-    if (!device_wait(r->dev, err))
-        return false;
-    graphs->forward = capture(r, queue_forward, &b, err);
-    graphs->choose = graphs->forward ? capture(r, queue_choices, &b, err) : NULL;
-    return graphs->choose != NULL;
+    r->graphs = xrealloc(r->graphs, (size_t)r->n_graphs + 1, sizeof *r->graphs);
+    captured_step *graphs = &r->graphs[r->n_graphs++];
+    *graphs = (captured_step){n_seqs, round_rows, {NULL}};
+    batch *b = &r->flights[0].on_device;
+    upload_step(r, &r->flights[0], &(step){.round_rows = round_rows}, n_seqs);
+    b->counts.max_length = r->limits.max_length;
+    for (int32_t phase = 0; phase < count_phases(r->max_drafts); phase++) {
+        /* A run on padding alone lets kernels do their first-use work, which a capture would forbid. */
+        queue_phase(&r->stage, b, phase);
+        if (!device_wait(r->dev, err))
+            return false;
+        device_graph_begin(r->dev);
+        queue_phase(&r->stage, b, phase);
+        graphs->phases[phase] = device_graph_end(r->dev, err);
+        if (!graphs->phases[phase])
+            return false;
+    }
+    return true;
 }
 
 bool runner_capture_graphs(runner *r, error *err)
 {
     double start = monotonic_seconds();
-    for (int32_t n_rows = 0; n_rows < r->limits.max_seqs;) {
-        n_rows = MIN(next_graph_size(n_rows), r->limits.max_seqs);
-        r->graphs = xrealloc(r->graphs, (size_t)r->n_graphs + 1, sizeof *r->graphs);
-        captured_step *graphs = &r->graphs[r->n_graphs++];
-        *graphs = (captured_step){.n_rows = n_rows};
-        if (!capture_step(r, graphs, err))
-            return error_prefix(err, "capturing a step of %d sequences", n_rows);
+    for (int32_t n_seqs = 0; n_seqs < r->limits.max_seqs;) {
+        n_seqs = MIN(next_graph_size(n_seqs), r->limits.max_seqs);
+        int32_t widest = MIN(1 + r->max_drafts, MIN(max_round_rows(r), MAX_CAPTURED_ROUND_ROWS) / n_seqs);
+        for (int32_t width = 1; width <= MAX(widest, 1); width++)
+            if (!capture_step(r, n_seqs, width > 1 ? width : 0, err))
+                return error_prefix(err, "capturing a step of %d sequences", n_seqs);
     }
     log_info("captured graphs for batches of up to %d in %.1f s", r->limits.max_seqs,
              monotonic_seconds() - start);
@@ -325,18 +322,26 @@ static const captured_step *graphs_for(const runner *r, const step *planned)
     if (r->are_graphs_paused || planned->n_generating < planned->n_items)
         return NULL;
     for (int32_t i = 0; i < r->n_graphs; i++)
-        if (r->graphs[i].n_rows >= planned->n_rows)
+        if (r->graphs[i].n_seqs >= planned->n_items && r->graphs[i].round_rows == planned->round_rows)
             return &r->graphs[i];
     return NULL;
 }
 
 /* ---- Steps ---- */
 
+static void launch_phase(runner *r, const flight *f, int32_t phase)
+{
+    if (f->graphs)
+        device_graph_launch(r->dev, f->graphs->phases[phase]);
+    else
+        queue_phase(&r->stage, &f->on_device, phase);
+}
+
 static void queue_end_snapshots(runner *r, const step *planned)
 {
     for (const step_item *item = planned->items; item < planned->items + planned->n_items; item++)
         if (item->end_snapshot != NO_SLOT)
-            state_copy_run(r->dev, &r->state, NULL,
+            state_copy_run(r->dev, &r->stage.state, NULL,
                            (state_copy){.to = item->end_snapshot, .from = item->slot});
 }
 
@@ -351,38 +356,62 @@ void runner_launch_forward(runner *r, const step *planned)
     r->n_launched++;
     flight *f = latest_flight(r);
     for (int32_t i = 0; i < planned->n_copies; i++)
-        state_copy_run(r->dev, &r->state, &r->host_tier, planned->copies[i]);
+        state_copy_run(r->dev, &r->stage.state, &r->host_tier, planned->copies[i]);
     for (int32_t i = planned->n_generating; i < planned->n_items; i++)
         if (planned->items[i].is_admission)
-            steering_memory_admit(r->dev, &r->steering, &f->steering, planned->items[i].seq);
+            steering_memory_admit(r->dev, &r->stage.steering, &f->steering, planned->items[i].seq);
 
     f->graphs = graphs_for(r, planned);
-    f->on_device = upload_step(r, f->block, planned, f->graphs ? f->graphs->n_rows - planned->n_rows : 0);
-    if (f->graphs) {
-        device_graph_launch(r->dev, f->graphs->forward);
-    } else {
-        batch on_host = batch_at(f->block, f->on_device.counts);
-        queue_paused_forward(r, &f->on_device, batch_pause_of(&f->on_device, &on_host));
-    }
+    upload_step(r, f, planned, f->graphs ? f->graphs->n_seqs - planned->n_items : 0);
+    launch_phase(r, f, PHASE_FORWARD);
 }
 
 uint32_t *runner_mask(runner *r, int32_t mask)
 {
-    return latest_flight(r)->steering.masks + (size_t)(mask - 1) * mask_words(r->vocab_size);
+    return latest_flight(r)->steering.masks + (size_t)(mask - 1) * mask_words(r->stage.vocab_size);
+}
+
+bool runner_read_drafts(runner *r, const step_item *item, int32_t *drafts)
+{
+    error reported_with_the_results;
+    if (!device_event_wait(r->dev, r->drafted, &reported_with_the_results))
+        return false;
+    for (int32_t i = 1; i < item->n_rows; i++)
+        drafts[i - 1] = r->slot_tokens[i * r->stage.n_slots + item->slot];
+    return true;
+}
+
+static void send_results(runner *r, const flight *f, const step *planned)
+{
+    device_download(r->dev, f->results, r->stage.results, (size_t)planned->n_outputs * sizeof *f->results);
+    if (planned->round_rows > 0)
+        device_download(r->dev, f->on_host.seqs, f->on_device.seqs,
+                        (size_t)planned->n_items * sizeof(batch_seq));
+    device_event_record(r->dev, f->done);
+}
+
+/* The results leave first, so that the host reads them and plans the next step while these run. */
+static void queue_drafting(runner *r, const flight *f, const step *planned)
+{
+    launch_phase(r, f, PHASE_KEEP);
+    queue_end_snapshots(r, planned);
+    for (int32_t draft = 0; draft < planned->n_drafts; draft++)
+        launch_phase(r, f, PHASE_FIRST_DRAFT + draft);
+    device_download(r->dev, r->slot_tokens, r->stage.slot_tokens, slot_tokens_bytes(r));
+    device_event_record(r->dev, r->drafted);
 }
 
 void runner_launch_choices(runner *r, const step *planned)
 {
     const flight *f = latest_flight(r);
-    device_upload(r->dev, r->steering.masks, f->steering.masks,
-                  (size_t)planned->n_masks * mask_words(r->vocab_size) * sizeof *r->steering.masks);
-    if (f->graphs)
-        device_graph_launch(r->dev, f->graphs->choose);
-    else
-        queue_choices(r, &f->on_device);
-    queue_end_snapshots(r, planned);
-    device_download(r->dev, f->results, r->results, (size_t)planned->n_outputs * sizeof *r->results);
-    device_event_record(r->dev, f->done);
+    device_upload(r->dev, r->stage.steering.masks, f->steering.masks,
+                  (size_t)planned->n_masks * mask_words(r->stage.vocab_size) * sizeof *f->steering.masks);
+    launch_phase(r, f, PHASE_CHOOSE);
+    if (r->max_drafts == 0)
+        queue_end_snapshots(r, planned);
+    send_results(r, f, planned);
+    if (r->max_drafts > 0)
+        queue_drafting(r, f, planned);
 }
 
 const sample_result *runner_collect(runner *r, error *err)
@@ -390,4 +419,9 @@ const sample_result *runner_collect(runner *r, error *err)
     INVARIANT(r->n_collected < r->n_launched);
     flight *f = &r->flights[r->n_collected++ % N_FLIGHTS];
     return device_event_wait(r->dev, f->done, err) ? f->results : NULL;
+}
+
+int32_t runner_count_kept(const runner *r, int32_t item)
+{
+    return r->flights[(r->n_collected - 1) % N_FLIGHTS].on_host.seqs[item].n_rows;
 }

@@ -23,6 +23,8 @@ void runner_free(runner *r);
 const state_memory *runner_state(const runner *r);
 /* What runner_allocate() takes on the device, besides pages, slots and snapshots. */
 size_t runner_working_bytes(const runner *r);
+/* What it takes for each running sequence, besides its slot. */
+size_t runner_round_bytes(const runner *r);
 /* The plan must be within the limits. */
 bool runner_allocate(runner *r, const memory_plan *plan, error *err);
 
@@ -36,8 +38,12 @@ void runner_pause_graphs(runner *r, bool is_paused);
 void runner_launch_forward(runner *r, const step *planned);
 /* Host memory for one of that step's masks, counted from 1. */
 uint32_t *runner_mask(runner *r, int32_t mask);
+/* Waits for the drafts that a round verifies, and copies one item's. False if the device has failed. */
+bool runner_read_drafts(runner *r, const step_item *item, int32_t *drafts);
 /* Queues the rest of that step, once its masks are written. Neither launch waits for the device. */
 void runner_launch_choices(runner *r, const step *planned);
 /* Waits for the oldest uncollected step, and returns its results, in the order of its items. They last
  * until the next launch. Null if the device has failed. */
 const sample_result *runner_collect(runner *r, error *err);
+/* How many of an item's results stand, in the round that was collected last. */
+int32_t runner_count_kept(const runner *r, int32_t item);

@@ -1,6 +1,7 @@
 #include "engine/scheduler.h"
 
 #include "base/log.h"
+#include "ops/sampling.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -45,6 +46,7 @@ void scheduler_destroy(scheduler *s)
 {
     cache_destroy(&s->cache);
     pool_destroy(&s->slots);
+    draft_length_destroy(&s->drafting);
     for (size_t i = 0; i < COUNT_OF(s->steps); i++)
         free(s->steps[i].items);
 }
@@ -105,8 +107,6 @@ static void add_rows(scheduler *s, step *next, sequence *seq, int32_t n_rows)
     int32_t end = item->position + item->n_rows;
     int32_t first_wanted = seq->prompt_n_top == NO_LOGPROBS ? seq->n_prompt - 1 : 0;
     item->n_outputs = MAX(end - MAX(first_wanted, seq->n_reached), 0);
-    if (item->n_outputs > 0 && end >= seq->masked_from)
-        item->mask = ++next->n_masks;
     next->n_rows += item->n_rows;
     next->n_outputs += item->n_outputs;
     seq->n_computed = end;
@@ -172,6 +172,79 @@ static void plan_admissions(scheduler *s, step *next)
     }
 }
 
+/* ---- Drafts ---- */
+
+/* Drafts are not worth a preemption, so they make do with the pages that are free. */
+static int32_t reserve_if_free(scheduler *s, sequence *seq, int32_t n_wanted)
+{
+    int32_t end = MIN(seq->n_computed + n_wanted, sequence_max_rows(seq));
+    holdings_grow(&s->cache, seq, end);
+    return MIN(end, seq->n_pages * PAGE_TOKENS) - seq->n_computed;
+}
+
+/* Penalties count each token as it is chosen, which the rows of one step cannot wait for. */
+static bool takes_drafts(const sequence *seq)
+{
+    return seq->max_length > seq->n_prompt && !has_penalties(&seq->sampling);
+}
+
+static void widen_to_round(scheduler *s, step *next)
+{
+    int32_t widest = 1;
+    for (step_item *item = next->items; item < next->items + next->n_items; item++) {
+        sequence *seq = item->seq;
+        int32_t limit =
+            MIN(holdings_round_limit(&s->cache, seq, item->position), s->max_rows / next->n_items);
+        int32_t n_drafts = reserve_if_free(s, seq, MIN(seq->n_drafts, limit - 1));
+        if (n_drafts == 0)
+            continue;
+        item->n_rows = item->n_outputs = 1 + n_drafts;
+        holdings_plan_snapshots(&s->cache, item);
+        seq->n_computed = seq->n_reached = item->position + item->n_rows;
+        widest = MAX(widest, item->n_rows);
+    }
+    if (widest == 1)
+        return;
+    next->round_rows = widest;
+    next->n_rows = next->n_outputs = widest * next->n_items;
+}
+
+/* Drafts would be wasted on a step with a prompt in it. */
+static bool has_prompt_left(const step *next)
+{
+    for (int32_t i = next->n_generating; i < next->n_items; i++)
+        if (next->items[i].seq->n_computed < sequence_known_rows(next->items[i].seq))
+            return true;
+    return false;
+}
+
+static void plan_drafts(scheduler *s, step *next)
+{
+    if (next->n_generating == next->n_items)
+        widen_to_round(s, next);
+    int32_t limit = has_prompt_left(next) ? 0 : s->max_rows / next->n_items - 1;
+    int32_t n_wanted = draft_length_choose(&s->drafting, next->n_items, limit);
+    for (step_item *item = next->items; item < next->items + next->n_items; item++) {
+        /* The first draft comes from the sequence's last row, and each later one from a row of its own. */
+        bool has_drafts = n_wanted > 0 && takes_drafts(item->seq);
+        item->n_drafts = item->seq->n_drafts =
+            has_drafts ? 1 + reserve_if_free(s, item->seq, n_wanted - 1) : 0;
+        next->n_drafts = MAX(next->n_drafts, item->n_drafts);
+    }
+}
+
+/* ---- Steps ---- */
+
+static void number_masks(step *next)
+{
+    for (step_item *item = next->items; item < next->items + next->n_items; item++) {
+        if (item->n_outputs == 0 || item->position + item->n_rows < item->seq->masked_from)
+            continue;
+        item->mask = next->n_masks + 1;
+        next->n_masks += next->round_rows > 0 ? item->n_rows : 1;
+    }
+}
+
 const step *scheduler_plan(scheduler *s)
 {
     step *next = &s->steps[s->n_steps % COUNT_OF(s->steps)];
@@ -187,6 +260,9 @@ const step *scheduler_plan(scheduler *s)
 
     if (next->n_items == 0)
         return NULL;
+    if (s->drafting.most > 0)
+        plan_drafts(s, next);
+    number_masks(next);
     next->copies = s->cache.copies;
     next->n_copies = s->cache.n_copies;
     s->cache.n_copies = 0;
@@ -196,6 +272,9 @@ const step *scheduler_plan(scheduler *s)
 
 void scheduler_complete(scheduler *s, const step *done)
 {
-    for (int32_t i = 0; i < done->n_items; i++)
-        holdings_publish(&s->cache, &done->items[i]);
+    for (const step_item *item = done->items; item < done->items + done->n_items; item++) {
+        if (done->round_rows > 0 && item->seq)
+            item->seq->n_computed = item->seq->n_reached = item->seq->n_known - 1;
+        holdings_publish(&s->cache, item);
+    }
 }

@@ -8,9 +8,13 @@
  * A step is planned while the one before it is still running, so a sequence may be preempted or removed
  * with a result on its way. That result is sound, because the device finishes a step before the next one
  * reuses its pages: a preempted sequence takes it as usual, and a removed one has vanished from the step.
+ *
+ * Where the model drafts, a step is planned once the results of the one before it have come, while the
+ * device makes the drafts. A step in which all sequences are generating is then a round, which verifies them.
  * Engine thread only. */
 #pragma once
 
+#include "engine/draft_length.h"
 #include "engine/holdings.h"
 
 typedef struct {
@@ -26,6 +30,7 @@ typedef struct {
     step steps[2];                   /* the latest two, in turn */
     uint64_t n_steps, n_preemptions;
     uint64_t n_prefix_queries, n_prefix_hits; /* in tokens */
+    draft_length drafting;                    /* zeroed, unless the engine sets it up */
 } scheduler;
 
 /* A step must have a row for each slot, so that no generating sequence has to wait. */
@@ -45,5 +50,6 @@ sequence *scheduler_oldest(const scheduler *s);
 /* The next step, or null if no row can be computed until a result comes or a sequence is added.
  * The tokens of every step but the latest must have been appended to their sequences by now. */
 const step *scheduler_plan(scheduler *s);
-/* Publishes what the step has computed. Call it once the device has, before taking the step's results. */
+/* Publishes what the step has computed, once its tokens have been appended to their sequences. A round
+ * has computed one row for each of those. */
 void scheduler_complete(scheduler *s, const step *done);

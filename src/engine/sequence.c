@@ -29,19 +29,21 @@ void sequence_destroy(sequence *seq)
     free(seq->biases);
 }
 
-void sequence_enable_caching(sequence *seq, span salt)
+void sequence_enable_caching(sequence *seq, span salt, int32_t lookahead)
 {
     seq->keys = xcalloc((size_t)pages_for(seq->max_length), sizeof *seq->keys);
     seq->salt_key = prefix_key_of_salt(salt);
-    sequence_keys(seq, seq->n_prompt / PAGE_TOKENS);
+    seq->lookahead = lookahead;
+    sequence_keys(seq, sequence_known_pages(seq));
 }
 
 const prefix_key *sequence_keys(sequence *seq, int32_t n_pages)
 {
-    INVARIANT(n_pages <= seq->n_known / PAGE_TOKENS);
+    INVARIANT(n_pages <= sequence_known_pages(seq));
     for (; seq->n_keys < n_pages; seq->n_keys++) {
         const prefix_key *before = seq->n_keys > 0 ? &seq->keys[seq->n_keys - 1] : &seq->salt_key;
-        seq->keys[seq->n_keys] = prefix_key_extend(before, seq->tokens + (size_t)seq->n_keys * PAGE_TOKENS);
+        const int32_t *tokens = seq->tokens + (size_t)seq->n_keys * PAGE_TOKENS;
+        seq->keys[seq->n_keys] = prefix_key_extend(before, tokens, PAGE_TOKENS + seq->lookahead);
     }
     return seq->keys;
 }

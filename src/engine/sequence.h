@@ -27,11 +27,15 @@ typedef struct sequence {
     prefix_key *keys; /* of the prefixes that end with each page; null if the sequence is not cached */
     prefix_key salt_key;
     int32_t n_keys;
+    /* 1 where the draft layer runs, since its rows also read the token after their own: a page's key then
+     * covers the next page's first token. */
+    int32_t lookahead;
 
     /* The scheduler's own. */
     int32_t n_cached;   /* rows that its first admission found in the cache */
     int32_t n_computed; /* rows resumed or planned since it was last admitted */
     int32_t n_reached;  /* rows ever planned: those below it yield nothing when computed again */
+    int32_t n_drafts;   /* that its latest step made, on the device */
     int32_t slot;       /* NO_SLOT while waiting */
     int32_t *pages, n_pages, n_published;
     int32_t fork_boundary, prompt_boundary; /* positions at which snapshots are wanted */
@@ -44,7 +48,7 @@ void sequence_init(sequence *seq, const int32_t *prompt, int32_t n_prompt, int32
 void sequence_destroy(sequence *seq);
 
 /* Lets it share prefixes with sequences of the same salt. Hashes the prompt, on the caller's thread. */
-void sequence_enable_caching(sequence *seq, span salt);
+void sequence_enable_caching(sequence *seq, span salt, int32_t lookahead);
 /* Its keys, of which at least the first n_pages have been made. Their tokens must be known. */
 const prefix_key *sequence_keys(sequence *seq, int32_t n_pages);
 
@@ -57,6 +61,12 @@ static inline int32_t sequence_max_rows(const sequence *seq)
 static inline int32_t sequence_known_rows(const sequence *seq)
 {
     return MIN(seq->n_known, sequence_max_rows(seq));
+}
+
+/* Pages whose keys can be made. */
+static inline int32_t sequence_known_pages(const sequence *seq)
+{
+    return (seq->n_known - seq->lookahead) / PAGE_TOKENS;
 }
 
 static inline int32_t pages_for(int32_t n_rows)

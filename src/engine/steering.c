@@ -90,12 +90,12 @@ static uint32_t bit_of(int32_t id)
     return 1U << (uint32_t)id % 32;
 }
 
-bool steering_fill_mask(steering *s, const sequence *seq, uint32_t *mask, error *err)
+static bool fill_mask(steering *s, int32_t position, uint32_t *mask, error *err)
 {
     if (s->matcher && !s->is_reasoning)
         return grammar_matcher_fill_mask(s->matcher, mask, err);
 
-    bool must_end = s->is_reasoning && seq->n_known >= s->forced_end_position;
+    bool must_end = s->is_reasoning && position >= s->forced_end_position;
     memset(mask, must_end ? 0 : 0xFF, mask_words(s->vocab_size) * sizeof *mask);
     /* An output that ended while reasoning would not match its grammar. */
     for (int32_t i = 0; s->matcher && i < s->generation->n_eos_ids; i++)
@@ -107,15 +107,45 @@ bool steering_fill_mask(steering *s, const sequence *seq, uint32_t *mask, error 
     return true;
 }
 
+/* Notes the end of reasoning, and returns whether the token is one for the grammar. */
+static bool pass_token(steering *s, int32_t id)
+{
+    bool is_answer = !s->is_reasoning || id == s->answer_start_id;
+    s->is_reasoning = !is_answer && id != s->reasoning_end_id;
+    return is_answer && s->matcher;
+}
+
+bool steering_fill_masks(steering *s, const sequence *seq, const int32_t *drafts, int32_t n_drafts,
+                         uint32_t *masks, error *err)
+{
+    if (!fill_mask(s, seq->n_known, masks, err))
+        return false;
+    /* A draft that its mask bars is rejected, so no later row counts. If the grammar leaves nothing after a
+     * draft, an empty mask breaks that row's result, and fails the request if it gets so far. */
+    size_t n_words = mask_words(s->vocab_size);
+    memset(masks + n_words, 0, (size_t)n_drafts * n_words * sizeof *masks);
+    steering ahead = *s;
+    int32_t n_matched = 0;
+    for (int32_t i = 0; i < n_drafts && masks[drafts[i] / 32] & bit_of(drafts[i]); i++) {
+        bool is_for_grammar = pass_token(&ahead, drafts[i]);
+        if (is_for_grammar && !grammar_matcher_accept(s->matcher, drafts[i]))
+            break;
+        n_matched += is_for_grammar;
+        masks += n_words;
+        error dead_end;
+        if (!fill_mask(&ahead, seq->n_known + i + 1, masks, &dead_end))
+            memset(masks, 0, n_words * sizeof *masks);
+    }
+    if (n_matched > 0)
+        grammar_matcher_roll_back(s->matcher, n_matched);
+    return true;
+}
+
 bool steering_follow(steering *s, sequence *seq, error *err)
 {
     int32_t id = seq->tokens[seq->n_known - 1];
-    if (s->is_reasoning) {
-        s->is_reasoning = id != s->reasoning_end_id && id != s->answer_start_id;
-        settle_masks(s, seq);
-        if (id != s->answer_start_id)
-            return true;
-    }
-    return !s->matcher || grammar_matcher_accept(s->matcher, id) ||
+    bool is_for_grammar = pass_token(s, id);
+    settle_masks(s, seq);
+    return !is_for_grammar || grammar_matcher_accept(s->matcher, id) ||
            fail(err, "token %d was chosen, which the grammar does not allow", id);
 }

@@ -26,7 +26,9 @@ void steering_destroy(steering *s);
 void steering_set_biases(sequence *seq, const glim_request *asked, const int32_t *stop_ids,
                          size_t n_stop_ids);
 
-/* The tokens that may follow all that the sequence knows. Fails if the grammar leaves none. */
-bool steering_fill_mask(steering *s, const sequence *seq, uint32_t *mask, error *err);
+/* Writes 1 + n_drafts masks: of the tokens that may follow all that the sequence knows, and then each draft
+ * in turn. Fails if the grammar leaves none in the first. */
+bool steering_fill_masks(steering *s, const sequence *seq, const int32_t *drafts, int32_t n_drafts,
+                         uint32_t *masks, error *err);
 /* Follows the token that the sequence has just got. Fails if the mask should have excluded it. */
 bool steering_follow(steering *s, sequence *seq, error *err);

@@ -3,11 +3,11 @@
 #include "ops/carver.h"
 #include "ops/sampling.h"
 
-steering_memory steering_memory_at(void *block, int32_t n_slots, int32_t vocab_size)
+steering_memory steering_memory_at(void *block, int32_t n_slots, int32_t n_masks, int32_t vocab_size)
 {
     carver c = {block, 0};
     steering_memory m = {.vocab_size = vocab_size};
-    m.masks = carve(&c, (int64_t)n_slots * (int64_t)mask_words(vocab_size), sizeof *m.masks);
+    m.masks = carve(&c, (int64_t)n_masks * (int64_t)mask_words(vocab_size), sizeof *m.masks);
     m.biases = carve(&c, (int64_t)n_slots * MAX_SEQUENCE_BIASES, sizeof *m.biases);
     m.token_counts = carve(&c, (int64_t)n_slots * vocab_size, sizeof *m.token_counts);
     m.n_bytes = c.n_bytes;

@@ -6,14 +6,14 @@
 
 typedef struct {
     int32_t vocab_size;
-    uint32_t *masks;           /* [n_slots, mask_words()]: one step's. The block starts here */
+    uint32_t *masks;           /* [n_masks, mask_words()]: one step's. The block starts here */
     logit_bias *biases;        /* [n_slots, MAX_SEQUENCE_BIASES] */
     token_count *token_counts; /* [n_slots, vocab_size] */
     size_t n_bytes;
 } steering_memory;
 
 /* Reads nothing. With a null block it only measures. */
-steering_memory steering_memory_at(void *block, int32_t n_slots, int32_t vocab_size);
+steering_memory steering_memory_at(void *block, int32_t n_slots, int32_t n_masks, int32_t vocab_size);
 
 /* Queues the upload of whatever biases and counts a sequence needs in the slot that it has just got. */
 void steering_memory_admit(device *dev, const steering_memory *on_device, const steering_memory *on_host,

@@ -6,7 +6,7 @@
 
 /* ---- Projections ---- */
 
-static projection dense(matrix weight, const void *x, void *out)
+projection dense(matrix weight, const void *x, void *out)
 {
     return (projection){
         .weight = weight, .x = x, .out = out, .x_stride = weight.n_in, .out_stride = weight.n_out};
@@ -93,12 +93,11 @@ static void run_paused_recurrence(const forward_pass *pass, int32_t layer, kda_a
     op_kda(pass->ops, &args);
 }
 
-void run_kda(const forward_pass *pass, int32_t layer, const kda_weights *w)
+static kda_args recurrence_of(const forward_pass *pass, int32_t layer, const kda_weights *w)
 {
     const kda_config *c = &pass->config->kda;
     const kda_buffers *b = &pass->buffers->kda;
-    project_kda_inputs(pass, w);
-    kda_args recurrence = {
+    return (kda_args){
         .batch = pass->batch,
         .qkv = b->qkv,
         .forget = b->forget,
@@ -116,12 +115,19 @@ void run_kda(const forward_pass *pass, int32_t layer, const kda_weights *w)
         .n_taps = c->n_taps,
         .gate_bound = c->gate_bound,
         .norm_eps = pass->config->norm_eps,
+        .is_trial = pass->is_trial,
     };
+}
+
+void run_kda(const forward_pass *pass, int32_t layer, const kda_weights *w)
+{
+    kda_args recurrence = recurrence_of(pass, layer, w);
+    project_kda_inputs(pass, w);
     if (pass->pause.n_seqs > 0)
         run_paused_recurrence(pass, layer, recurrence);
     else
         op_kda(pass->ops, &recurrence);
-    project(pass, dense(w->out, b->heads_out, pass->buffers->output));
+    project(pass, dense(w->out, recurrence.out, pass->buffers->output));
 }
 
 /* ---- Sparse latent attention ---- */
@@ -189,6 +195,7 @@ static void store_index_keys(const forward_pass *pass, int32_t layer, const inde
         .width = c->head_dim,
         .pool = c->pool,
         .norm_eps = c->norm_eps,
+        .is_trial = pass->is_trial,
     };
     op_store_keys(pass->ops, &keys);
 }
@@ -261,6 +268,16 @@ static void attend_absorbed(const forward_pass *pass, int32_t layer, const mla_w
     project(pass, by_head(w->v_up, b->attended, b->heads_out, c->n_heads, c->kv_rank));
 }
 
+static void attend_from_latents(const forward_pass *pass, int32_t layer, const mla_weights *w,
+                                const indexer_weights *indexer)
+{
+    project_queries(pass, w, indexer);
+    if (indexer)
+        select_positions(pass, layer);
+    attend_absorbed(pass, layer, w);
+    project(pass, dense(w->out, pass->buffers->mla.heads_out, pass->buffers->output));
+}
+
 void run_sparse_mla(const forward_pass *pass, int32_t layer, const mla_weights *w,
                     const indexer_weights *indexer)
 {
@@ -268,11 +285,34 @@ void run_sparse_mla(const forward_pass *pass, int32_t layer, const mla_weights *
     store_latents(pass, layer, w);
     if (indexer)
         store_index_keys(pass, layer, indexer);
-    project_queries(pass, w, indexer);
-    if (indexer)
-        select_positions(pass, layer);
-    attend_absorbed(pass, layer, w);
-    project(pass, dense(w->out, pass->buffers->mla.heads_out, pass->buffers->output));
+    attend_from_latents(pass, layer, w, indexer);
+}
+
+void cache_sparse_mla(const forward_pass *pass, int32_t layer, const layer_weights *w)
+{
+    project_latents(pass, &w->mla, &w->indexer);
+    store_latents(pass, layer, &w->mla);
+    store_index_keys(pass, layer, &w->indexer);
+}
+
+/* Storing a latent again does no harm, and is what normalises the query's. A key would join its pool twice.
+ */
+void attend_sparse_mla(const forward_pass *pass, int32_t layer, const layer_weights *w)
+{
+    project_latents(pass, &w->mla, &w->indexer);
+    store_latents(pass, layer, &w->mla);
+    attend_from_latents(pass, layer, &w->mla, &w->indexer);
+}
+
+void replay_mixer(const forward_pass *pass, int32_t layer, const layer_weights *w)
+{
+    if (pass->config->layers[layer].mixer == MIXER_KDA) {
+        kda_args recurrence = recurrence_of(pass, layer, &w->kda);
+        recurrence.out = NULL;
+        op_kda(pass->ops, &recurrence);
+    } else if (config_has_pools(pass->config, layer)) {
+        store_index_keys(pass, layer, &w->indexer);
+    }
 }
 
 /* ---- Grouped-query attention ---- */

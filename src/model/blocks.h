@@ -13,6 +13,7 @@ typedef struct {
     batch_view batch;
     state_memory state;
     recurrence_pause pause;
+    bool is_trial; /* no slot changes */
 } forward_pass;
 
 void run_kda(const forward_pass *pass, int32_t layer, const kda_weights *w);
@@ -21,10 +22,18 @@ void run_kda(const forward_pass *pass, int32_t layer, const kda_weights *w);
 void run_sparse_mla(const forward_pass *pass, int32_t layer, const mla_weights *w,
                     const indexer_weights *indexer);
 
+/* The same in two halves: caching every row, and attending from rows that are cached. */
+void cache_sparse_mla(const forward_pass *pass, int32_t layer, const layer_weights *w);
+void attend_sparse_mla(const forward_pass *pass, int32_t layer, const layer_weights *w);
+
+/* Advances a layer's part of the slots by the batch, from the inputs that a trial left in the buffers. */
+void replay_mixer(const forward_pass *pass, int32_t layer, const layer_weights *w);
+
 void run_gqa(const forward_pass *pass, int32_t layer, const gqa_weights *w);
 
 void run_mlp(const forward_pass *pass, const mlp_weights *w);
 void run_experts(const forward_pass *pass, const moe_weights *w, const mlp_weights *shared);
 
-/* out = x . weight^T, between dense rows, with F32 results. */
+/* out = x . weight^T, between dense rows. */
+projection dense(matrix weight, const void *x, void *out);
 projection dense_to_f32(matrix weight, const void *x, float *out);

@@ -2,7 +2,11 @@
 #include "model/config.h"
 
 #include "base/json.h"
+#include "model/gguf_config.h"
 #include "ops/ops.h"
+#include "weights/checkpoint.h"
+#include "weights/gguf/files.h"
+#include "weights/packing.h"
 
 #include <errno.h>
 #include <float.h>
@@ -154,17 +158,64 @@ static bool read_architecture(const json_object *root, architecture *out, error 
     return false;
 }
 
+static bool get_format(const json_object *settings, const char *key, weight_format *format, error *err)
+{
+    for (*format = 0; (int)*format < N_FORMATS; ++*format)
+        if (json_is_text(json_field(settings, key), format_name(*format)))
+            return true;
+    return fail(err, "%s must name a format, such as \"q8_0\"", key);
+}
+
+/* Those of the first group that holds four-bit weights stand for all. */
+static weight_format compressed_format(const json_object *settings)
+{
+    json_object *groups = json_field(settings, "config_groups");
+    if (!json_object_is_type(groups, json_type_object))
+        return FORMAT_BF16;
+    json_object_object_foreach(groups, name, group)
+    {
+        (void)name;
+        const json_object *weights = json_field(group, "weights"),
+                          *symmetric = json_field(weights, "symmetric");
+        weight_format format = FORMAT_NVFP4;
+        if (json_object_get_int(json_field(weights, "num_bits")) == 4 &&
+            (!json_is_text(json_field(weights, "type"), "int") ||
+             int4_format(&format, json_object_get_int(json_field(weights, "group_size")), false,
+                         symmetric && !json_object_get_boolean(symmetric))))
+            return format;
+    }
+    return FORMAT_BF16;
+}
+
+static bool read_method(declared_formats *formats, const json_object *settings, error *err)
+{
+    const json_object *method = json_field(settings, "quant_method");
+    *formats = (declared_formats){FORMAT_FP8_BLOCK, FORMAT_FP8_BLOCK, FORMAT_FP8_BLOCK};
+    if (json_is_text(method, "fp8"))
+        return only(settings, "fmt", "\"e4m3\"", err) &&
+               only(settings, "weight_block_size", "[128,128]", err) &&
+               only(settings, "activation_scheme", "\"dynamic\"", err);
+    if (json_is_text(method, "dummy"))
+        return get_format(settings, "experts", &formats->experts, err) &&
+               get_format(settings, "experts_down", &formats->experts_down, err) &&
+               get_format(settings, "matrices", &formats->matrices, err);
+    if (!json_is_text(method, "modelopt") && !json_is_text(method, "compressed-tensors"))
+        return fail(err,
+                    "quant_method is \"%.200s\", but glim supports only fp8, modelopt and compressed-tensors",
+                    json_span(method).data);
+    weight_format experts = json_is_text(method, "modelopt") ? FORMAT_NVFP4 : compressed_format(settings);
+    *formats = (declared_formats){experts, experts, FORMAT_BF16};
+    /* A rotation of the activations need have no tensor that would give it away. */
+    return only(settings, "transform_config", "{}", err);
+}
+
 static bool read_quantization(model_config *c, const json_object *object, error *err)
 {
     json_object *settings = NULL;
     if (!json_get_object(object, "quantization_config", &settings, err))
         return false;
-    if (!settings)
-        return true;
-    c->is_fp8 = true;
-    return (json_require(settings, "quant_method", err) && only(settings, "quant_method", "\"fp8\"", err) &&
-            only(settings, "fmt", "\"e4m3\"", err) && only(settings, "weight_block_size", "[128,128]", err) &&
-            only(settings, "activation_scheme", "\"dynamic\"", err)) ||
+    return !settings ||
+           (json_require(settings, "quant_method", err) && read_method(&c->formats, settings, err)) ||
            error_prefix(err, "quantization_config");
 }
 
@@ -192,7 +243,8 @@ static bool read_attention(model_config *c, const json_object *text, error *err)
            get_size(text, "v_head_dim", MAX_HEAD_DIM, &c->mla.v_dim, err) &&
            get_size(text, "index_n_heads", MAX_HEADS, &c->indexer.n_heads, err) &&
            get_size(text, "index_head_dim", MAX_HEAD_DIM, &c->indexer.head_dim, err) &&
-           get_size(text, "index_topk", MAX_WIDTH, &c->indexer.top_k, err);
+           get_size(text, "index_topk", MAX_WIDTH, &c->indexer.top_k, err) &&
+           json_get_bool(text, "index_share_for_mtp_iteration", &c->indexer.drafts_share_selection, err);
 }
 
 static bool read_experts(moe_config *moe, const json_object *text, error *err)
@@ -302,6 +354,8 @@ static bool read_flash(model_config *c, const json_object *text, error *err)
     if (PAGE_TOKENS % c->indexer.pool != 0 || c->indexer.top_k % c->indexer.pool != 0)
         return fail(err, "index_kpool is %d, but must divide index_topk (%d) and a page's tokens (%d)",
                     c->indexer.pool, c->indexer.top_k, PAGE_TOKENS);
+    /* Drafts must stay out of the open pool. Only their acceptance can depend on this. */
+    c->indexer.drafts_share_selection |= c->indexer.pool > 1;
     return read_kda(&c->kda, text, err) &&
            json_get_int32(text, "hc_mult", 2, MAX_SMALL, &c->residual.n_streams, err) &&
            get_size(text, "hc_sinkhorn_iters", MAX_SINKHORN_ITERS, &c->residual.sinkhorn_iters, err) &&
@@ -515,8 +569,22 @@ static bool read_file(model_config *config, const char *path,
     return ok;
 }
 
+static bool read_gguf(model_config *config, const char *path, error *err)
+{
+    json_object *metadata = gguf_read_metadata(path, false, err);
+    if (!metadata)
+        return false;
+    json_object *root = config_from_gguf(metadata, err);
+    bool ok = root && read_model(config, root, err) && read_generation(config, root, err);
+    json_object_put(root);
+    json_object_put(metadata);
+    return ok || error_prefix(err, "%s", path);
+}
+
 bool config_read(model_config *config, const char *folder, error *err)
 {
+    if (checkpoint_is_gguf(folder))
+        return read_gguf(config, folder, err);
     buffer model = {0}, generation = {0};
     buffer_printf(&model, "%s/config.json", folder);
     buffer_printf(&generation, "%s/generation_config.json", folder);

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "base/buffer.h"
-#include "base/common.h"
+#include "weights/formats.h"
 
 enum { MAX_LAYERS = 256, MAX_EOS_IDS = 16 };
 
@@ -65,6 +65,7 @@ typedef struct {
     int32_t pool;  /* tokens that share a key: 1, or more that divide a page */
     bool rope_interleaved;
     float norm_eps;
+    bool drafts_share_selection; /* later drafts attend to what the first did, and so not to each other */
 } indexer_config;
 
 typedef struct {
@@ -73,6 +74,11 @@ typedef struct {
     bool normalise;
     float scale;
 } moe_config;
+
+/* What quantization_config implies, for dummy weights. A checkpoint's tensors decide their own formats. */
+typedef struct {
+    weight_format experts, experts_down, matrices;
+} declared_formats;
 
 /* For requests that do not say. */
 typedef struct {
@@ -91,8 +97,10 @@ typedef struct {
     float norm_eps;      /* of every RMS norm */
     float swiglu_limit;  /* infinity for none */
     bool ties_embeddings;
-    bool is_fp8;        /* it declares block FP8; a checkpoint's tensors still decide their own formats */
-    bool has_fp8_cache; /* the operator's choice, which no file makes */
+    declared_formats formats;
+    /* The operator's choices, which no file makes. */
+    bool has_fp8_cache;
+    bool quantises_to_fp8; /* the large matrices that are stored in 16 bits or more */
 
     residual_config residual;
     kda_config kda;
@@ -121,8 +129,14 @@ static inline layer_config config_layer(const model_config *config, int32_t laye
                                     : (layer_config){MIXER_MLA, FEED_FORWARD_EXPERTS, .has_indexer = true};
 }
 
-/* Reads FOLDER/config.json, and FOLDER/generation_config.json if there is one. Absent fields take the
- * defaults of transformers. A setting whose arithmetic glim lacks is an error that names it. */
+static inline bool config_has_pools(const model_config *config, int32_t layer)
+{
+    return config_layer(config, layer).has_indexer && config->indexer.pool > 1;
+}
+
+/* Reads FOLDER/config.json, and FOLDER/generation_config.json if there is one, or else a GGUF model's
+ * metadata. Absent fields take the defaults of transformers. A setting whose arithmetic glim lacks is an
+ * error that names it. */
 bool config_read(model_config *config, const char *folder, error *err);
 
 /* The same, from the text of a config.json alone. */

@@ -1,33 +1,33 @@
 /* Fills each tensor, all its parts at once, within the range that the tensor table gives it. */
 #include "model/dummy.h"
 
+#include "ops/random_rows.h"
+
 #include <math.h>
 
 #define FP8_MAX 448.0F
 
-static void fill(dispatcher *ops, void *out, size_t count, weight_format format, uint64_t stream,
-                 float centre, float spread)
+static void fill(dispatcher *ops, void *out, size_t count, int32_t n_in, weight_format format,
+                 uint64_t stream, float centre, float spread)
 {
     /* Far apart, so that no generator can make one stream a shifted copy of another. */
     uint64_t seed = (stream + 1) * 0xD1342543DE82EF95U;
-    op_fill(ops, &(fill_args){out, (int64_t)count, format, seed, centre - spread, centre + spread, 0});
+    op_fill(ops, &(fill_args){out, (int64_t)count, format, seed, centre - spread, centre + spread, n_in});
 }
 
 void fill_dummy_tensors(const tensor_list *list, dispatcher *ops, uint8_t *memory)
 {
     for (size_t i = 0; i < list->count; i++) {
         const model_tensor *t = &list->items[i];
-        size_t n_values = tensor_part_values(t) * (size_t)t->n_parts;
+        size_t n_values = (size_t)t->n_out * (size_t)t->n_in * (size_t)t->n_parts;
         size_t n_scales = tensor_part_scales(t) * (size_t)t->n_parts;
         bool multiplies =
             t->keeping != KEEP_FLOATS && t->keeping != KEEP_TAPS && t->keeping != KEEP_EMBEDDING;
         float spread = t->dummy.spread * (multiplies ? sqrtf(3.0F / (float)t->n_in) : 1);
-        if (t->format == FORMAT_FP8_BLOCK) {
-            float scale = spread / FP8_MAX;
-            fill(ops, memory + t->data_at, n_values, t->format, 2 * i, 0, FP8_MAX);
-            fill(ops, memory + t->scales_at, n_scales, FORMAT_F32, 2 * i + 1, scale, scale / 8);
-        } else {
-            fill(ops, memory + t->data_at, n_values, t->format, 2 * i, t->dummy.centre, spread);
-        }
+        bool is_fp8 = t->format == FORMAT_FP8_BLOCK;
+        float scale = is_fp8 ? spread / FP8_MAX : random_nvfp4_scale(spread);
+        fill(ops, memory + t->data_at, n_values, t->n_in, t->format, 2 * i, t->dummy.centre,
+             is_fp8 ? FP8_MAX : spread);
+        fill(ops, memory + t->scales_at, n_scales, 1, FORMAT_F32, 2 * i + 1, scale, scale / 8);
     }
 }

@@ -1,36 +1,38 @@
-#include "model/forward.h"
-
-#include "model/blocks.h"
+#include "model/network.h"
 
 #include <stdlib.h>
 
-struct network {
-    const model_config *config;
-    const model_weights *weights;
-    dispatcher *ops;
-    int32_t max_rows, max_logit_rows;
-    void *memory;
-    workspace buffers;
-};
-
 /* ---- The forward pass ---- */
 
-static residual_view residual_of(const network *net)
+forward_pass pass_of(const network *net, const forward_input *input)
+{
+    INVARIANT(input->batch.n_rows <= net->max_rows);
+    return (forward_pass){
+        .config = net->config,
+        .rope_frequencies = net->weights->rope_frequencies,
+        .buffers = &net->buffers,
+        .ops = net->ops,
+        .batch = input->batch,
+        .state = input->state,
+        .pause = input->pause,
+    };
+}
+
+residual_view residual_of(const network *net, int32_t n_streams)
 {
     const residual_config *c = &net->config->residual;
     return (residual_view){
         .streams = net->buffers.streams,
-        .mix = net->buffers.mix,
+        .mix = n_streams > 1 ? net->buffers.mix : NULL,
         .output = net->buffers.output,
-        .n_streams = c->n_streams,
+        .n_streams = n_streams,
         .width = net->config->hidden_size,
         .sinkhorn_iters = c->sinkhorn_iters,
         .mix_eps = c->mix_eps,
     };
 }
 
-/* Adds the previous block's output to the residual streams, and draws the next block's input from them. */
-static void run_residual(const forward_pass *pass, residual_view residual, const mix_weights *w)
+void run_residual(const forward_pass *pass, residual_view residual, const mix_weights *w)
 {
     mix_args mix = {
         .n_rows = pass->batch.n_rows,
@@ -50,7 +52,7 @@ static void run_layer(const network *net, const forward_pass *pass, int32_t laye
     const layer_config *c = &net->config->layers[layer];
     const layer_weights *w = &net->weights->layers[layer];
 
-    residual_view incoming = residual_of(net);
+    residual_view residual = residual_of(net, net->config->residual.n_streams), incoming = residual;
     if (layer == 0)
         incoming.output = NULL;
     run_residual(pass, incoming, &w->before_mixer);
@@ -61,79 +63,86 @@ static void run_layer(const network *net, const forward_pass *pass, int32_t laye
     else
         run_sparse_mla(pass, layer, &w->mla, c->has_indexer ? &w->indexer : NULL);
 
-    run_residual(pass, residual_of(net), &w->before_feed_forward);
+    run_residual(pass, residual, &w->before_feed_forward);
     if (c->feed_forward == FEED_FORWARD_DENSE)
         run_mlp(pass, &w->mlp);
     else
         run_experts(pass, &w->moe, &w->mlp);
 }
 
-void network_forward(network *net, const forward_input *input)
+void embed_tokens(const network *net, const forward_input *input, void *streams, int32_t n_streams)
 {
-    INVARIANT(input->batch.n_rows <= net->max_rows);
-    forward_pass pass = {
-        .config = net->config,
-        .rope_frequencies = net->weights->rope_frequencies,
-        .buffers = &net->buffers,
-        .ops = net->ops,
-        .batch = input->batch,
-        .state = input->state,
-        .pause = input->pause,
-    };
     embed_args embedding = {
         .batch = input->batch,
-        .streams = net->buffers.streams,
+        .streams = streams,
         .tokens = input->tokens,
         .slot_tokens = input->slot_tokens,
         .table = net->weights->embedding,
-        .n_streams = net->config->residual.n_streams,
+        .n_streams = n_streams,
     };
     op_embed(net->ops, &embedding);
-    for (int32_t layer = 0; layer < net->config->n_layers; layer++)
+}
+
+void network_forward(network *net, const forward_input *input)
+{
+    workspace buffers = net->buffers;
+    forward_pass pass = pass_of(net, input);
+    pass.buffers = &buffers;
+    pass.is_trial = is_round(&input->batch);
+    embed_tokens(net, input, buffers.streams, net->config->residual.n_streams);
+    for (int32_t layer = 0; layer < net->config->n_layers; layer++) {
+        if (pass.is_trial)
+            buffers = workspace_with_log(&net->buffers, &net->log, layer);
         run_layer(net, &pass, layer);
+    }
+}
+
+void read_out(const network *net, residual_view residual, const float *norm, const int32_t *rows,
+              int32_t n_rows, void *x)
+{
+    op_read_out(net->ops, &(read_out_args){n_rows, rows, residual, x, norm, net->config->norm_eps});
+}
+
+const float *apply_head(const network *net, const void *x, int32_t n_rows)
+{
+    INVARIANT(n_rows <= net->max_logit_rows);
+    float *logits = net->buffers.head.logits;
+    op_linear(net->ops, &(linear_args){n_rows, 1, {dense_to_f32(net->weights->head, x, logits)}});
+    return logits;
 }
 
 const float *network_logits(network *net, const int32_t *rows, int32_t n_rows)
 {
-    INVARIANT(n_rows <= net->max_logit_rows);
-    const head_buffers *b = &net->buffers.head;
-    read_out_args hidden = {
-        .n_rows = n_rows,
-        .rows = rows,
-        .residual = residual_of(net),
-        .x = b->x,
-        .norm = net->weights->final_norm,
-        .norm_eps = net->config->norm_eps,
-    };
-    op_read_out(net->ops, &hidden);
-    op_linear(net->ops, &(linear_args){n_rows, 1, {dense_to_f32(net->weights->head, b->x, b->logits)}});
-    return b->logits;
+    residual_view residual = residual_of(net, net->config->residual.n_streams);
+    read_out(net, residual, net->weights->final_norm, rows, n_rows, net->buffers.head.x);
+    return apply_head(net, net->buffers.head.x, n_rows);
 }
 
 /* ---- Its memory ---- */
 
 state_layout *model_state_layout(const model_config *config, dtype activations)
 {
-    layer_shape shapes[MAX_LAYERS] = {0};
-    for (int32_t layer = 0; layer < config->n_layers; layer++) {
+    layer_shape shapes[MAX_LAYERS + 1] = {0};
+    for (int32_t layer = 0; layer < config_count_layers(config); layer++) {
         layer_shape *shape = &shapes[layer];
-        if (config->layers[layer].mixer == MIXER_KDA) {
+        layer_config kind = config_layer(config, layer);
+        if (kind.mixer == MIXER_KDA) {
             shape->kda_heads = config->kda.n_heads;
             shape->kda_head_dim = config->kda.head_dim;
             shape->kda_taps = config->kda.n_taps;
-        } else if (config->layers[layer].mixer == MIXER_GQA) {
+        } else if (kind.mixer == MIXER_GQA) {
             shape->kv_width = 2 * config->gqa.n_kv_heads * config->gqa.head_dim;
             shape->kv_heads = config->gqa.n_kv_heads;
         } else {
             shape->latent_width = config->mla.kv_rank;
             shape->rope_width = config->mla.rope_dim;
         }
-        if (config->layers[layer].has_indexer) {
+        if (kind.has_indexer) {
             shape->index_width = config->indexer.head_dim;
             shape->index_pool = config->indexer.pool;
         }
     }
-    return state_layout_create(activations, config->has_fp8_cache, shapes, config->n_layers);
+    return state_layout_create(activations, config->has_fp8_cache, shapes, config_count_layers(config));
 }
 
 static void lay_out_buffers(network *net)
@@ -156,6 +165,7 @@ void network_free(network *net)
     if (!net)
         return;
     device_free(dispatcher_device(net->ops), net->memory);
+    device_free(dispatcher_device(net->ops), net->log_memory);
     free(net);
 }
 
@@ -171,5 +181,22 @@ bool network_allocate(network *net, error *err)
     if (!net->memory)
         return error_prefix(err, "the activations of %d rows", net->max_rows);
     lay_out_buffers(net);
+    return true;
+}
+
+size_t network_round_bytes(const network *net, int32_t max_rows)
+{
+    round_log log;
+    round_log_lay_out(&log, NULL, net->config, dispatcher_activations(net->ops), max_rows);
+    return log.n_bytes;
+}
+
+bool network_allocate_rounds(network *net, int32_t max_rows, error *err)
+{
+    INVARIANT(!net->log_memory);
+    net->log_memory = device_alloc(dispatcher_device(net->ops), network_round_bytes(net, max_rows), err);
+    if (!net->log_memory)
+        return error_prefix(err, "the inputs of %d drafts", max_rows);
+    round_log_lay_out(&net->log, net->log_memory, net->config, dispatcher_activations(net->ops), max_rows);
     return true;
 }

@@ -20,6 +20,9 @@ void network_free(network *net);
 /* What network_allocate() takes on the device. */
 size_t network_workspace_bytes(const network *net);
 bool network_allocate(network *net, error *err);
+/* The same for what a model that drafts needs to run rounds of so many rows. */
+size_t network_round_bytes(const network *net, int32_t max_rows);
+bool network_allocate_rounds(network *net, int32_t max_rows, error *err);
 
 /* Copies slots as they are partway through their prompts' rows, at the end of a page. Only the recurrence
  * stops there, so the weights are still read once. Other layers keep nothing in a slot at such a place. */
@@ -39,10 +42,28 @@ typedef struct {
     recurrence_pause pause;
 } forward_input;
 
-/* Runs the batch through every layer, which advances its sequences' state. */
+/* Runs the batch through every layer, which advances its sequences' state. A round only fills pages. */
 void network_forward(network *net, const forward_input *input);
 
 /* F32 [n_rows, vocab_size] on the device, for at most max_logit_rows rows of the latest forward pass,
  * listed in device memory. It may be called any number of times after one pass. The result always has the
  * same address, and lasts until the next call of either function. */
 const float *network_logits(network *net, const int32_t *rows, int32_t n_rows);
+
+/* ---- Drafting. The draft layer's row i reads the model's output at i and token i + 1, and guesses the
+ * token after that. Each of these overwrites what network_logits() reads. ---- */
+
+/* Follows every forward pass of a model that drafts, with its batch as op_accept() left it if it was a
+ * round. Advances the slots by a round's rows, and caches the draft layer's. `input->tokens` are those that
+ * follow each row, and `all_rows` counts from 0. */
+void network_keep(network *net, const forward_input *input, const int32_t *all_rows);
+
+typedef struct {
+    bool is_first;
+    const int32_t *last_rows; /* [n_seqs]: in the batch that was kept */
+    const int32_t *all_rows;
+} draft_origin;
+
+/* The logits of one draft for each sequence, as network_logits() returns them. The first step repeats the
+ * last row that was kept. Each later one has the next position, and the previous draft for its token. */
+const float *network_draft(network *net, const forward_input *input, draft_origin from);

@@ -49,10 +49,15 @@ static int64_t how_many_fit(int64_t room, int64_t item_bytes)
     return item_bytes > 0 ? MIN(room / item_bytes, INT32_MAX) : INT32_MAX;
 }
 
+static int64_t sequence_bytes(const memory_needs *needs)
+{
+    return needs->slot_bytes + needs->round_bytes;
+}
+
 static bool refuse(const memory_needs *needs, const memory_supply *supply, int64_t n_pages, error *err)
 {
-    int64_t fixed_bytes = needs->weight_bytes + needs->working_bytes + needs->slot_bytes;
-    int64_t state_bytes = needs->slot_bytes + n_pages * needs->page_bytes;
+    int64_t fixed_bytes = needs->weight_bytes + needs->working_bytes + sequence_bytes(needs);
+    int64_t state_bytes = sequence_bytes(needs) + n_pages * needs->page_bytes;
     int64_t usable = usable_bytes(supply);
     int64_t n_tokens = how_many_fit(usable - fixed_bytes, needs->page_bytes) * PAGE_TOKENS;
 
@@ -108,7 +113,7 @@ bool plan_memory(memory_plan *plan, const memory_needs *needs, const memory_supp
     int64_t usable = usable_bytes(supply);
     int64_t room = usable - needs->weight_bytes - needs->working_bytes;
     int64_t fewest_pages = needs->n_pages > 0 ? needs->n_pages : MAX(pages_of(needs->max_length), 1);
-    if (needs->slot_bytes + fewest_pages * needs->page_bytes > room)
+    if (sequence_bytes(needs) + fewest_pages * needs->page_bytes > room)
         return refuse(needs, supply, fewest_pages, err);
 
     int32_t max_length = needs->max_length > 0 ? needs->max_length : needs->max_positions;
@@ -119,8 +124,8 @@ bool plan_memory(memory_plan *plan, const memory_needs *needs, const memory_supp
 
     int64_t kept_pages = MIN(how_many_fit(room / PAGES_KEEP_ONE_IN, needs->page_bytes), most_pages);
     int64_t room_for_slots = room - MAX(kept_pages, fewest_pages) * needs->page_bytes;
-    int64_t n_slots = MIN(MAX(how_many_fit(room_for_slots, needs->slot_bytes), 1), needs->n_slots);
-    room -= n_slots * needs->slot_bytes;
+    int64_t n_slots = MIN(MAX(how_many_fit(room_for_slots, sequence_bytes(needs)), 1), needs->n_slots);
+    room -= n_slots * sequence_bytes(needs);
     int64_t n_snapshots =
         count_snapshots(needs, supply->device.kind, room - fewest_pages * needs->page_bytes, n_contexts);
     int64_t n_pages =
@@ -132,8 +137,8 @@ bool plan_memory(memory_plan *plan, const memory_needs *needs, const memory_supp
         .max_length = (int32_t)MIN(max_length, n_pages * PAGE_TOKENS),
         .has_prefix_caching = needs->wants_prefix_caching && (needs->slot_bytes == 0 || n_snapshots > 0),
         .n_snapshots = (int32_t)n_snapshots,
-        .total_bytes = needs->weight_bytes + needs->working_bytes +
-                       (n_slots + n_snapshots) * needs->slot_bytes + n_pages * needs->page_bytes,
+        .total_bytes = needs->weight_bytes + needs->working_bytes + n_slots * sequence_bytes(needs) +
+                       n_snapshots * needs->slot_bytes + n_pages * needs->page_bytes,
         .usable_bytes = usable,
     };
     return plan_host_tier(plan, needs, err);
@@ -159,15 +164,15 @@ void plan_log(const memory_plan *plan, const memory_needs *needs, const char *ca
              in_units(plan->usable_bytes).text);
     log_info("  weights         %9s", in_units(needs->weight_bytes).text);
     log_info("  working memory  %9s", in_units(needs->working_bytes).text);
-    log_info("  slots           %9s  for max_num_seqs %d", in_units(plan->n_slots * needs->slot_bytes).text,
-             plan->n_slots);
+    log_info("  slots           %9s  for max_num_seqs %d",
+             in_units(plan->n_slots * sequence_bytes(needs)).text, plan->n_slots);
     log_info("  cache           %9s  for %" PRId64 " tokens in %d pages; cache type %s",
              in_units(plan->n_pages * needs->page_bytes).text, (int64_t)plan->n_pages * PAGE_TOKENS,
              plan->n_pages, cache_type);
     log_prefix_cache(plan, needs);
     if (plan->n_slots < needs->n_slots)
         log_warning("max_num_seqs is lowered from %d to %d, since each sequence holds %s of state",
-                    needs->n_slots, plan->n_slots, in_units(needs->slot_bytes).text);
+                    needs->n_slots, plan->n_slots, in_units(sequence_bytes(needs)).text);
     if (needs->max_length == 0 && plan->max_length < needs->max_positions)
         log_warning("max_model_len is %d, as much of the model's %d as the cache holds", plan->max_length,
                     needs->max_positions);

@@ -8,6 +8,7 @@ typedef struct {
     int64_t weight_bytes;
     int64_t working_bytes; /* activations, kernels' scratch and the batch, for the largest step */
     int64_t page_bytes, slot_bytes;
+    int64_t round_bytes;   /* what each running sequence needs besides its slot, to verify drafts */
     int32_t max_positions; /* the model's */
     int32_t n_slots;       /* at most */
     int32_t max_length;    /* 0 for as long as fits */

@@ -3,7 +3,6 @@
 
 #include "model/weights.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 
 /* Where a tensor occurs. */
@@ -57,8 +56,8 @@ typedef enum {
     N_SIZES,
 } size_name;
 
-/* The official block-FP8 releases that quantise a matrix. */
-typedef enum { FP8_NEVER, FP8_DSA, FP8_ALL } fp8_releases;
+/* The official block-FP8 releases that quantise a matrix. --quantization fp8 takes FP8_ASKED as well. */
+typedef enum { FP8_NEVER, FP8_ASKED, FP8_DSA, FP8_ALL } fp8_releases;
 
 typedef struct {
     scope scope;
@@ -88,16 +87,16 @@ static const tensor_rule rules[] = {
 
 {IN_LAYER,   "input_layernorm.weight",              {HIDDEN},             KEEP_FLOATS,    AT(before_mixer.norm),              FP8_NEVER, NORM},
 {IN_LAYER,   "post_attention_layernorm.weight",     {HIDDEN},             KEEP_FLOATS,    AT(before_feed_forward.norm),       FP8_NEVER, NORM},
-{IN_MHC,     "hc_attn_fn",                          {MIXES, STREAMS},     KEEP_MATRIX,    AT(before_mixer.projection),        FP8_NEVER, UNIT},
+{IN_MHC,     "hc_attn_fn",                          {MIXES, STREAMS},     KEEP_MIXING,    AT(before_mixer.projection),        FP8_NEVER, UNIT},
 {IN_MHC,     "hc_attn_scale",                       {THREE},              KEEP_FLOATS,    AT(before_mixer.scale),             FP8_NEVER, {0.4F, 0.2F}},
 {IN_MHC,     "hc_attn_base",                        {MIXES},              KEEP_FLOATS,    AT(before_mixer.base),              FP8_NEVER, {0, 0.5F}},
-{IN_MHC,     "hc_ffn_fn",                           {MIXES, STREAMS},     KEEP_MATRIX,    AT(before_feed_forward.projection), FP8_NEVER, UNIT},
+{IN_MHC,     "hc_ffn_fn",                           {MIXES, STREAMS},     KEEP_MIXING,    AT(before_feed_forward.projection), FP8_NEVER, UNIT},
 {IN_MHC,     "hc_ffn_scale",                        {THREE},              KEEP_FLOATS,    AT(before_feed_forward.scale),      FP8_NEVER, {0.4F, 0.2F}},
 {IN_MHC,     "hc_ffn_base",                         {MIXES},              KEEP_FLOATS,    AT(before_feed_forward.base),       FP8_NEVER, {0, 0.5F}},
 
-{IN_KDA,     "self_attn.q_proj.weight",             {KDA_ALL, HIDDEN},    KEEP_MATRIX,    AT(kda.q),                FP8_NEVER, UNIT},
-{IN_KDA,     "self_attn.k_proj.weight",             {KDA_ALL, HIDDEN},    KEEP_MATRIX,    AT(kda.k),                FP8_NEVER, UNIT},
-{IN_KDA,     "self_attn.v_proj.weight",             {KDA_ALL, HIDDEN},    KEEP_MATRIX,    AT(kda.v),                FP8_NEVER, UNIT},
+{IN_KDA,     "self_attn.q_proj.weight",             {KDA_ALL, HIDDEN},    KEEP_MATRIX,    AT(kda.q),                FP8_ASKED, UNIT},
+{IN_KDA,     "self_attn.k_proj.weight",             {KDA_ALL, HIDDEN},    KEEP_MATRIX,    AT(kda.k),                FP8_ASKED, UNIT},
+{IN_KDA,     "self_attn.v_proj.weight",             {KDA_ALL, HIDDEN},    KEEP_MATRIX,    AT(kda.v),                FP8_ASKED, UNIT},
 {IN_KDA,     "self_attn.f_a_proj.weight",           {KDA_HEAD, HIDDEN},   KEEP_MATRIX,    AT(kda.forget_a),         FP8_NEVER, UNIT},
 {IN_KDA,     "self_attn.g_a_proj.weight",           {KDA_HEAD, HIDDEN},   KEEP_MATRIX,    AT(kda.gate_a),           FP8_NEVER, UNIT},
 {IN_KDA,     "self_attn.b_proj.weight",             {KDA_HEADS, HIDDEN},  KEEP_MATRIX,    AT(kda.beta),             FP8_NEVER, UNIT},
@@ -107,7 +106,7 @@ static const tensor_rule rules[] = {
 {IN_KDA,     "self_attn.A_log",                     {KDA_HEADS},          KEEP_FLOATS,    AT(kda.a_log),            FP8_NEVER, {0, 0.4F}},
 {IN_KDA,     "self_attn.dt_bias",                   {KDA_ALL},            KEEP_FLOATS,    AT(kda.dt_bias),          FP8_NEVER, {-3, 3}},
 {IN_KDA,     "self_attn.o_norm.weight",             {KDA_HEAD},           KEEP_FLOATS,    AT(kda.norm),             FP8_NEVER, NORM},
-{IN_KDA,     "self_attn.o_proj.weight",             {HIDDEN, KDA_ALL},    KEEP_MATRIX,    AT(kda.out),              FP8_NEVER, FAINT},
+{IN_KDA,     "self_attn.o_proj.weight",             {HIDDEN, KDA_ALL},    KEEP_MATRIX,    AT(kda.out),              FP8_ASKED, FAINT},
 
 {IN_MLA,     "self_attn.q_a_proj.weight",           {Q_RANK, HIDDEN},     KEEP_MATRIX,    AT(mla.q_a),              FP8_ALL,   UNIT},
 {IN_MLA,     "self_attn.kv_a_proj_with_mqa.weight", {KV_ROW, HIDDEN},     KEEP_MATRIX,    AT(mla.kv_a),             FP8_ALL,   UNIT},
@@ -148,7 +147,7 @@ static const tensor_rule rules[] = {
 
 {IN_MTP,     "enorm.weight",                        {HIDDEN},             KEEP_FLOATS,    AT(mtp.token_norm),       FP8_NEVER, NORM},
 {IN_MTP,     "hnorm.weight",                        {HIDDEN},             KEEP_FLOATS,    AT(mtp.hidden_norm),      FP8_NEVER, NORM},
-{IN_MTP,     "eh_proj.weight",                      {HIDDEN, HIDDEN_2},   KEEP_MATRIX,    AT(mtp.join),             FP8_NEVER, UNIT},
+{IN_MTP,     "eh_proj.weight",                      {HIDDEN, HIDDEN_2},   KEEP_MATRIX,    AT(mtp.join),             FP8_ASKED, UNIT},
 {IN_MTP,     "shared_head.norm.weight",             {HIDDEN},             KEEP_FLOATS,    AT(mtp.final_norm),       FP8_NEVER, NORM},
 };
 
@@ -211,9 +210,20 @@ static tensor_shape shape_of(const tensor_rule *rule, const model_config *c)
     return shape;
 }
 
+static weight_format implied_format(const tensor_rule *rule, const model_config *c)
+{
+    const declared_formats *declared = &c->formats;
+    if (rule->keeping == KEEP_EXPERTS)
+        return rule->shape[1] == ROUTED ? declared->experts_down : declared->experts;
+    if (declared->matrices == FORMAT_FP8_BLOCK)
+        return rule->fp8 >= (c->architecture == ARCHITECTURE_DSA ? FP8_DSA : FP8_ALL) ? FORMAT_FP8_BLOCK
+                                                                                      : FORMAT_BF16;
+    bool is_large = rule->fp8 != FP8_NEVER || rule->scope == IN_HEAD || rule->keeping == KEEP_EMBEDDING;
+    return is_large ? declared->matrices : FORMAT_BF16;
+}
+
 static void add_scopes(tensor_list *list, const model_config *c, int32_t layer, const bool has[N_SCOPES])
 {
-    fp8_releases least = c->architecture == ARCHITECTURE_DSA ? FP8_DSA : FP8_ALL;
     list->items = xrealloc(list->items, list->count + COUNT_OF(rules), sizeof *list->items);
     for (const tensor_rule *rule = rules; rule < rules + COUNT_OF(rules); rule++) {
         if (!has[rule->scope])
@@ -224,10 +234,11 @@ static void add_scopes(tensor_list *list, const model_config *c, int32_t layer, 
             .keeping = rule->keeping,
             .field = rule->field,
             .shape = shape_of(rule, c),
-            .n_parts = rule->keeping == KEEP_EXPERTS ? c->moe.n_experts
-                       : rule->keeping == KEEP_TAPS  ? 3
-                                                     : 1,
-            .stored_format = c->is_fp8 && rule->fp8 >= least ? FORMAT_FP8_BLOCK : FORMAT_BF16,
+            .n_stored_parts = rule->keeping == KEEP_EXPERTS ? c->moe.n_experts
+                              : rule->keeping == KEEP_TAPS  ? 3
+                                                            : 1,
+            .may_become_fp8 = rule->fp8 != FP8_NEVER,
+            .stored_format = implied_format(rule, c),
             .dummy = rule->dummy,
         };
     }
@@ -274,33 +285,6 @@ void tensor_list_free(tensor_list *list)
 }
 
 /* ---- Names ---- */
-
-static const char *model_prefix(const model_config *config)
-{
-    return config->architecture == ARCHITECTURE_FLASH ? "model.language_model." : "model.";
-}
-
-void tensor_layer_prefix(char out[MAX_TENSOR_NAME], const model_config *config, int32_t layer)
-{
-    snprintf(out, MAX_TENSOR_NAME, "%slayers.%d.", model_prefix(config), layer);
-}
-
-void tensor_name(char out[MAX_TENSOR_NAME], const model_config *config, const model_tensor *t, int32_t part)
-{
-    if (t->layer == NO_LAYER)
-        snprintf(out, MAX_TENSOR_NAME, "%s", strcmp(t->name, HEAD_TENSOR) == 0 ? "" : model_prefix(config));
-    else
-        tensor_layer_prefix(out, config, t->layer);
-    char *end = out + strlen(out);
-    size_t room = MAX_TENSOR_NAME - strlen(out);
-    const char *mark = strchr(t->name, '#');
-    if (!mark)
-        snprintf(end, room, "%s", t->name);
-    else if (t->keeping == KEEP_TAPS)
-        snprintf(end, room, "%.*s%c%s", (int)(mark - t->name), t->name, "qkv"[part], mark + 1);
-    else
-        snprintf(end, room, "%.*s%d%s", (int)(mark - t->name), t->name, part, mark + 1);
-}
 
 static bool matches(const char *pattern, const char *name)
 {

@@ -4,12 +4,13 @@
 
 #include "model/config.h"
 #include "weights/checkpoint.h"
-#include "weights/formats.h"
+#include "weights/stored_matrix.h"
 
 /* What a tensor becomes on the device. */
 typedef enum {
     KEEP_MATRIX,    /* a matrix, in its stored format */
     KEEP_EMBEDDING, /* the same, but never FP8 */
+    KEEP_MIXING,    /* the same if that is BF16, or else in the activation type */
     KEEP_EXPERTS,   /* expert_matrices: one part for each expert */
     KEEP_FLOATS,    /* F32 values */
     KEEP_TAPS,      /* F32 values, in three parts: q, k and v */
@@ -23,11 +24,6 @@ typedef struct {
     float centre, spread;
 } dummy_range;
 
-typedef struct {
-    const stored_tensor *values;
-    const stored_tensor *scales; /* null unless the values are FP8 */
-} stored_part;
-
 enum { NO_LAYER = -1, MAX_TENSOR_NAME = 128 };
 
 /* One weight of the model. Its parts are tensors of one shape on disk, and lie back to back in memory. */
@@ -38,16 +34,18 @@ typedef struct {
     tensor_keeping keeping;
     size_t field; /* the offset of its member in layer_weights, or in model_weights */
     tensor_shape shape;
-    int32_t n_parts;
-    weight_format stored_format; /* that of the official release, until a checkpoint says otherwise */
+    int32_t n_stored_parts;
+    bool may_become_fp8;
+    weight_format stored_format; /* the one that the config implies, until a checkpoint says otherwise */
     dummy_range dummy;
 
     /* From a checkpoint. */
-    stored_part *stored; /* [n_parts], owned; null for dummy weights */
+    stored_matrix *stored; /* [n_stored_parts], owned; null for dummy weights */
 
     /* From placement: one part as the device holds it, and offsets in the weights' allocation. */
     weight_format format;
-    int32_t n_out, n_in;
+    int32_t n_parts, n_out, n_in;
+    int32_t first_part, first_out, first_in; /* of the whole weight, where ranks divide it */
     size_t data_at, scales_at, table_at;
 } model_tensor;
 
@@ -61,26 +59,21 @@ void tensors_add_model(tensor_list *list, const model_config *config, bool has_h
 void tensors_add_mtp_layer(tensor_list *list, const model_config *config, int32_t layer);
 void tensor_list_free(tensor_list *list);
 
-/* Names on disk. */
 #define HEAD_TENSOR "lm_head.weight"
-#define SCALES_SUFFIX "_scale_inv"
-void tensor_name(char out[MAX_TENSOR_NAME], const model_config *config, const model_tensor *t, int32_t part);
-void tensor_layer_prefix(char out[MAX_TENSOR_NAME], const model_config *config, int32_t layer);
 bool tensor_is_vision(const model_config *config, const char *name);
 
-static inline size_t tensor_part_values(const model_tensor *t)
+/* A vector is one column. */
+static inline int32_t tensor_inputs(const tensor_shape *shape)
 {
-    return (size_t)t->n_out * (size_t)t->n_in;
+    return shape->rank > 1 ? (int32_t)shape->sizes[shape->rank - 1] : 1;
 }
 
 static inline size_t tensor_part_bytes(const model_tensor *t)
 {
-    return tensor_part_values(t) * (size_t)format_value_bytes(t->format);
+    return (size_t)t->n_out * (size_t)format_row_bytes(t->format, t->n_in);
 }
 
 static inline size_t tensor_part_scales(const model_tensor *t)
 {
-    if (t->format != FORMAT_FP8_BLOCK)
-        return 0;
-    return (size_t)CEIL_DIV(t->n_out, FP8_BLOCK) * (size_t)CEIL_DIV(t->n_in, FP8_BLOCK);
+    return (size_t)format_scale_count(t->format, t->n_out, t->n_in);
 }

@@ -30,16 +30,33 @@ static size_t reserve(model_weights *w, size_t n_bytes)
     return at;
 }
 
+static weight_format kept_format(const model_tensor *t, const model_config *config, dtype activations)
+{
+    weight_format of_activations = activations == DTYPE_F32 ? FORMAT_F32 : FORMAT_BF16;
+    switch (t->keeping) {
+    case KEEP_FLOATS:
+    case KEEP_TAPS:
+        return FORMAT_F32;
+    case KEEP_K_UP:
+    case KEEP_V_UP:
+        return of_activations;
+    case KEEP_MIXING:
+        return t->stored_format == FORMAT_BF16 ? FORMAT_BF16 : of_activations;
+    default:
+        return config->quantises_to_fp8 && t->may_become_fp8 && !format_is_quantised(t->stored_format)
+                   ? FORMAT_FP8_BLOCK
+                   : t->stored_format;
+    }
+}
+
 static void place_tensor(model_weights *w, model_tensor *t, dtype activations)
 {
     const mla_config *mla = &w->source->config.mla;
-    t->format = t->stored_format;
+    t->format = kept_format(t, &w->source->config, activations);
+    t->n_parts = t->n_stored_parts;
     t->n_out = (int32_t)t->shape.sizes[0];
-    t->n_in = t->shape.rank > 1 ? (int32_t)t->shape.sizes[t->shape.rank - 1] : 1;
-    if (t->keeping == KEEP_FLOATS || t->keeping == KEEP_TAPS) {
-        t->format = FORMAT_F32;
-    } else if (t->keeping == KEEP_K_UP || t->keeping == KEEP_V_UP) {
-        t->format = activations == DTYPE_F32 ? FORMAT_F32 : FORMAT_BF16;
+    t->n_in = tensor_inputs(&t->shape);
+    if (t->keeping == KEEP_K_UP || t->keeping == KEEP_V_UP) {
         t->n_out = mla->n_heads * (t->keeping == KEEP_K_UP ? mla->kv_rank : mla->v_dim);
         t->n_in = t->keeping == KEEP_K_UP ? mla->nope_dim : mla->kv_rank;
     }
@@ -84,12 +101,22 @@ static void bind_members(model_weights *w)
         w->rope_frequencies = address(source, source->frequencies_at);
 }
 
+static bool list_dummy_tensors(weights_source *source, error *err)
+{
+    tensors_add_model(&source->tensors, &source->config, !source->config.ties_embeddings);
+    for (const model_tensor *t = source->tensors.items; t < source->tensors.items + source->tensors.count;
+         t++)
+        if (tensor_inputs(&t->shape) % format_block_values(t->stored_format) != 0)
+            return fail(err, "%s has rows of %d values, but %s needs a multiple of %d", t->name,
+                        tensor_inputs(&t->shape), format_name(t->stored_format),
+                        format_block_values(t->stored_format));
+    return true;
+}
+
 static bool list_tensors(weights_source *source, const char *folder, error *err)
 {
-    if (!folder) {
-        tensors_add_model(&source->tensors, &source->config, !source->config.ties_embeddings);
-        return true;
-    }
+    if (!folder)
+        return list_dummy_tensors(source, err);
     source->files = checkpoint_open(folder, err);
     return source->files && (inventory_take(&source->tensors, &source->config, source->files, err) ||
                              error_prefix(err, "%s", folder));

@@ -81,6 +81,12 @@ static size_t lay_out_head(head_buffers *b, row_carver c, const model_config *co
     return c.memory.n_bytes;
 }
 
+static size_t lay_out_joined(void **joined, row_carver c, const model_config *config)
+{
+    *joined = config->max_drafts > 0 ? activations(&c, 2 * (int64_t)config->hidden_size) : NULL;
+    return c.memory.n_bytes;
+}
+
 workspace workspace_lay_out(void *memory, const model_config *config, dtype type, int32_t max_rows,
                             int32_t max_logit_rows)
 {
@@ -94,6 +100,7 @@ workspace workspace_lay_out(void *memory, const model_config *config, dtype type
     w.output = activations(&c, config->hidden_size);
     w.selected = integers(&c, w.max_selected);
     w.n_selected = integers(&c, 1);
+    w.hidden = config->max_drafts > 0 ? activations(&c, config->hidden_size) : NULL;
 
     size_t ends[] = {
         lay_out_kda(&w.kda, c, &config->kda),
@@ -101,8 +108,42 @@ workspace workspace_lay_out(void *memory, const model_config *config, dtype type
         lay_out_gqa(&w.gqa, c, &config->gqa),
         lay_out_router(&w.router, c, &config->moe),
         lay_out_head(&w.head, c, config, max_logit_rows),
+        lay_out_joined(&w.joined, c, config),
     };
     for (size_t i = 0; i < COUNT_OF(ends); i++)
         w.n_bytes = MAX(w.n_bytes, ends[i]);
     return w;
+}
+
+void round_log_lay_out(round_log *log, void *memory, const model_config *config, dtype type, int32_t max_rows)
+{
+    row_carver c = {{.base = memory}, type, max_rows};
+    int64_t n_channels = (int64_t)config->kda.n_heads * config->kda.head_dim;
+    memset(log, 0, sizeof *log);
+    for (int32_t i = 0; i < config->n_layers; i++) {
+        if (config->layers[i].mixer == MIXER_KDA) {
+            log->layers[i].qkv = activations(&c, 3 * n_channels);
+            log->layers[i].forget = activations(&c, n_channels);
+            log->layers[i].beta = floats(&c, config->kda.n_heads);
+        } else if (config_has_pools(config, i)) {
+            log->layers[i].keys = activations(&c, config->indexer.head_dim);
+            log->layers[i].pool_gates = activations(&c, config->indexer.head_dim);
+        }
+    }
+    log->n_bytes = c.memory.n_bytes;
+}
+
+workspace workspace_with_log(const workspace *w, const round_log *log, int32_t layer)
+{
+    workspace logging = *w;
+    if (log->layers[layer].qkv) {
+        logging.kda.qkv = log->layers[layer].qkv;
+        logging.kda.forget = log->layers[layer].forget;
+        logging.kda.beta = log->layers[layer].beta;
+    }
+    if (log->layers[layer].keys) {
+        logging.mla.indexer.keys = log->layers[layer].keys;
+        logging.mla.indexer.pool_gates = log->layers[layer].pool_gates;
+    }
+    return logging;
 }

@@ -54,6 +54,7 @@ typedef struct {
     int32_t *selected;   /* [max_selected]: the latest indexer's positions */
     int32_t *n_selected; /* [1] */
     int32_t max_selected;
+    void *hidden; /* [hidden]: what the draft layer continues from; only in a model that drafts */
 
     /* One block runs at a time, so these share their memory. */
     kda_buffers kda;
@@ -61,6 +62,7 @@ typedef struct {
     gqa_buffers gqa;
     router_buffers router;
     head_buffers head;
+    void *joined; /* [2 hidden]: the draft layer's input */
 
     size_t n_bytes;
 } workspace;
@@ -68,3 +70,19 @@ typedef struct {
 /* Lays the buffers out in `memory`. With null memory they are null, and n_bytes says how much they need. */
 workspace workspace_lay_out(void *memory, const model_config *config, dtype type, int32_t max_rows,
                             int32_t max_logit_rows);
+
+/* A round changes no slot. Each layer keeps its inputs here instead, to run the accepted rows again. */
+typedef struct {
+    struct {
+        void *qkv, *forget;
+        float *beta;
+        void *keys, *pool_gates;
+    } layers[MAX_LAYERS];
+    size_t n_bytes;
+} round_log;
+
+/* As workspace_lay_out() does. */
+void round_log_lay_out(round_log *log, void *memory, const model_config *config, dtype type,
+                       int32_t max_rows);
+/* The workspace, with a layer's part of the log in place of the buffers that all layers share. */
+workspace workspace_with_log(const workspace *w, const round_log *log, int32_t layer);

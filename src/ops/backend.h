@@ -43,7 +43,10 @@ struct device {
 
 device *cpu_device_open(void);
 
-/* Defined by whichever GPU back end is linked. On failure the error says why, and `*saw_gpu` whether the
+/* Defined by whichever GPU back end is linked; DEVICE_AUTO in a build that has none. */
+extern const device_kind gpu_kind;
+
+/* On failure the error says why, and `*saw_gpu` whether the
  * back end found a GPU at all, in which case the error names it. device_open() looks by itself for GPUs
  * that the back end cannot see, such as another maker's or one whose driver is too old. */
 device *gpu_device_open(bool *saw_gpu, error *err);

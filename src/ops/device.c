@@ -7,6 +7,11 @@ device *device_open(device_kind kind, error *err)
     if (kind == DEVICE_CPU)
         return cpu_device_open();
 
+    if (kind != DEVICE_AUTO && gpu_kind != DEVICE_AUTO && kind != gpu_kind) {
+        fail(err, "this build of glim is for %s GPUs; `%s` builds the other",
+             gpu_kind == DEVICE_ROCM ? "AMD's" : "NVIDIA's", gpu_kind == DEVICE_ROCM ? "make" : "make rocm");
+        return NULL;
+    }
     bool saw_gpu = false;
     device *gpu = gpu_device_open(&saw_gpu, err);
     if (gpu)

@@ -9,12 +9,12 @@
 extern "C" {
 #endif
 
-typedef enum { DEVICE_AUTO, DEVICE_CPU, DEVICE_CUDA } device_kind;
+typedef enum { DEVICE_AUTO, DEVICE_CPU, DEVICE_CUDA, DEVICE_ROCM } device_kind;
 
 typedef struct {
     device_kind kind;
     char name[256];
-    int32_t arch;    /* 90 for Hopper; 0 for a CPU */
+    int32_t arch;    /* 90 for sm_90, 942 for gfx942; 0 for a CPU */
     int32_t n_cores; /* multiprocessors, or threads */
     size_t total_bytes;
     bool is_emulated; /* by the tests, on the CPU */
@@ -27,6 +27,9 @@ typedef struct device_graph device_graph;
 /* DEVICE_AUTO takes the CPU only when the machine shows no GPU; one that this build cannot use is an
  * error that names it. */
 device *device_open(device_kind kind, error *err);
+/* A GPU that is not there, such as "sm_121" or "gfx942", with this build's kernels. It serves to choose
+ * kernels and to plan memory, and must be given no work. */
+device *device_imagine(const char *arch, size_t total_bytes, error *err);
 void device_close(device *d);
 const device_info *device_describe(const device *d);
 void *device_stream(const device *d);

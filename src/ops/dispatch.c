@@ -14,11 +14,6 @@ typedef enum { MODE_RUNNING, MODE_PLANNING, MODE_PROFILING } dispatch_mode;
 
 typedef struct {
     const kernel *kernel;
-    int32_t fewest_rows, most_rows; /* of the calls planned on it; 0 if there were none */
-} candidate;
-
-typedef struct {
-    const kernel *kernel;
     device_event *start, *end;
 } timed_call;
 
@@ -276,9 +271,21 @@ void dispatcher_begin_planning(dispatcher *d)
     d->plan.has_failed = false;
 }
 
+static void note_objections(dispatcher *d, op_id op, const void *args)
+{
+    for (candidate *c = d->candidates + d->first[op]; c < d->candidates + d->first[op + 1]; c++) {
+        if (c->has_fitted)
+            continue;
+        const char *objection = c->kernel->unfit ? c->kernel->unfit(args, &d->context) : NULL;
+        c->has_fitted = !objection;
+        c->objection = c->objection ? c->objection : objection;
+    }
+}
+
 static void plan_call(dispatcher *d, op_id op, const void *args)
 {
     int32_t best = best_fit(d, op, args), n_rows = row_count(op, args);
+    note_objections(d, op, args);
     if (best < 0) {
         if (!d->plan.has_failed)
             explain_no_fit(d, op, args, &d->plan.failure);
@@ -336,6 +343,12 @@ void dispatcher_log_plan(const dispatcher *d)
             log_info("kernel for %-12s  %s", op_name(op), line.data);
     }
     buffer_free(&line);
+}
+
+const candidate *dispatcher_candidates(const dispatcher *d, op_id op, int32_t *count)
+{
+    *count = d->first[op + 1] - d->first[op];
+    return d->candidates + d->first[op];
 }
 
 size_t dispatcher_planned_bytes(const dispatcher *d)

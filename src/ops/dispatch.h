@@ -64,6 +64,17 @@ bool dispatcher_end_planning(dispatcher *d, error *err);
 /* Logs a line for each planned operation: its kernels, and the row counts that each one takes. */
 void dispatcher_log_plan(const dispatcher *d);
 
+/* What planning has made of a kernel. */
+typedef struct {
+    const kernel *kernel;
+    int32_t fewest_rows, most_rows; /* of the calls planned on it; 0 if there were none */
+    bool has_fitted;                /* some call, whether or not it was chosen */
+    const char *objection;          /* its first, or null */
+} candidate;
+
+/* An operation's kernels that forcing has left, by falling priority. */
+const candidate *dispatcher_candidates(const dispatcher *d, op_id op, int32_t *count);
+
 /* The device memory that dispatcher_allocate() takes for the plan so far. */
 size_t dispatcher_planned_bytes(const dispatcher *d);
 

@@ -26,14 +26,21 @@ typedef struct {
 
 typedef struct {
     int32_t n_rows, n_seqs;
-    /* The leading sequences, whose rows are generated tokens: sequence i is row i. The others are
-     * pieces of prompts, of any length from one row, in row order. */
+    /* The leading rows, which are generated tokens: sequence i is row i. The other sequences are pieces
+     * of prompts, of any length from one row, in row order. A round is the exception. */
     int32_t n_generating;
     int32_t max_length;    /* a bound on position + 1; in a graph, the context limit */
     const batch_seq *seqs; /* [n_seqs] */
     const batch_row *rows; /* [n_rows] */
     const int32_t *pages;
 } batch_view;
+
+/* A round verifies drafts. All its rows are generated, and each sequence has an equal run of them: its
+ * latest token, its drafts, and then padding rows that its n_rows does not count. */
+HOST_DEVICE bool is_round(const batch_view *batch)
+{
+    return batch->n_generating > batch->n_seqs;
+}
 
 /* ---- Views of state. Rows and slots that were never written may hold NaN. ---- */
 
@@ -229,7 +236,7 @@ typedef struct {
     const void *forget;   /* [n_rows, c] */
     const void *gate;     /* [n_rows, c] */
     const float *beta;    /* [n_rows, n_heads] */
-    void *out;            /* [n_rows, c] */
+    void *out;            /* [n_rows, c]; null in a round that only advances the slots */
     const float *taps;    /* [3 c, n_taps]; the last meets the current token */
     const float *a_log;   /* [n_heads] */
     const float *dt_bias; /* [c] */
@@ -238,6 +245,7 @@ typedef struct {
     slot_view history;    /* [n_taps - 1, 3 c]: the latest rows of qkv, oldest first */
     int32_t n_heads, head_dim, n_taps;
     float gate_bound, norm_eps;
+    bool is_trial; /* of a round: the slots stay as they are */
 } kda_args;
 
 /* ---- Sparse attention ---- */
@@ -275,6 +283,7 @@ typedef struct {
     rope_view rope;
     int32_t width, pool;
     float norm_eps;
+    bool is_trial; /* of a round: the slots stay as they are */
 } store_keys_args;
 
 /* Rotates rope.width channels of every head in place. */
@@ -397,6 +406,52 @@ typedef struct {
     token_count *token_counts; /* [n_slots, vocab_size] */
 } sample_args;
 
+/* ---- Drafts ---- */
+
+enum { MAX_DRAFTS = 7 };
+
+/* The draft layer's input: out = [rms(embedding) * token_norm, rms(hidden) * hidden_norm]. */
+typedef struct {
+    int32_t n_rows, width;
+    const void *embeddings;     /* [n_rows, width] */
+    const void *hidden;         /* [any, width] */
+    const int32_t *hidden_rows; /* [n_rows]: rows of `hidden` */
+    void *out;                  /* [n_rows, 2 width] */
+    const float *token_norm, *hidden_norm;
+    float norm_eps;
+} join_args;
+
+/* Gives the rows of a round that follow each sequence's first their tokens. */
+typedef struct {
+    batch_view batch;
+    int32_t *tokens;       /* [n_rows] */
+    const int32_t *drafts; /* [any, n_slots]: each slot's first draft, each slot's second, and so on */
+    int32_t n_slots;
+} feed_args;
+
+/* The batches in which the draft layer runs, one after another, with a row for each sequence. */
+typedef struct {
+    int32_t n_steps;
+    int32_t *last_rows; /* [n_seqs]: in the batch that they follow */
+    batch_seq *seqs;    /* [n_steps, n_seqs], as are the next two */
+    batch_row *rows;
+    sample_request *requests;
+} draft_steps;
+
+/* Keeps each sequence's first row of a round, and then each draft that equals the token chosen by the row
+ * before it, unless that result is broken. The other rows become padding, and the draft steps, which were
+ * written as if all were kept, move back by as many positions. */
+typedef struct {
+    int32_t n_rows, n_seqs;
+    batch_seq *seqs;
+    batch_row *rows;
+    const int32_t *tokens;        /* [n_rows] */
+    const sample_result *results; /* [n_rows] */
+    int32_t *next_tokens;         /* [n_rows]: each kept row gets the token that it chose */
+    int32_t *slot_tokens;         /* [n_slots]: each slot gets the last of those */
+    draft_steps steps;
+} accept_args;
+
 /* ---- Synthetic data ---- */
 
 /* Uniform values in [low, high), a function of seed and index alone, rounded to the format.
@@ -429,7 +484,10 @@ typedef struct {
     X(STORE_KV, store_kv)                                                                                    \
     X(GQA, gqa)                                                                                              \
     X(SAMPLE, sample)                                                                                        \
-    X(FILL, fill)
+    X(FILL, fill)                                                                                            \
+    X(JOIN, join)                                                                                            \
+    X(FEED, feed)                                                                                            \
+    X(ACCEPT, accept)
 
 #define OP_ENUMERATOR(ID, name) OP_##ID,
 typedef enum { FOR_EACH_OP(OP_ENUMERATOR) N_OPS } op_id;

@@ -55,7 +55,7 @@ float twin_uniform(twin *t, float low, float high);
 /* Writes `count` distinct numbers in [0, bound), in random order. */
 void twin_distinct(twin *t, int32_t *out, int32_t count, int32_t bound);
 
-/* Its products are about as large as its inputs. FP8 block scales spread over a factor of 64. */
+/* Its products are about as large as its inputs. FP8 and NVFP4 scales spread over a factor of 64. */
 matrix twin_matrix(twin *t, weight_format format, int32_t n_out, int32_t n_in);
 /* The same for every expert, in shuffled places. */
 expert_matrices twin_experts(twin *t, weight_format format, int32_t n_experts, int32_t n_out, int32_t n_in);
@@ -68,7 +68,7 @@ typedef enum { TWIN_PROMPT, TWIN_GENERATING, TWIN_PADDING } twin_role;
 
 typedef struct {
     int32_t position, n_rows;
-    twin_role role; /* prompts come last; the others have one row */
+    twin_role role; /* prompts come last; the others have one row, except in a round */
     int32_t id;     /* which sequence it is, from 1; 0 means its place in the list */
 } twin_seq;
 
@@ -83,6 +83,8 @@ int32_t twin_n_slots(const twin *t);
 /* max_length is exact; raise it to stand for a graph. */
 batch_view twin_batch(twin *t, const twin_seq *seqs, int32_t n_seqs);
 batch_view twin_batch_of(twin *t, int32_t n_seqs, twin_seq each);
+/* Each sequence is padded to `run` rows. */
+batch_view twin_round(twin *t, const twin_seq *seqs, int32_t n_seqs, int32_t run);
 #define TWIN_BATCH(t, ...)                                                                                   \
     twin_batch(t, (twin_seq[]){__VA_ARGS__}, sizeof((twin_seq[]){__VA_ARGS__}) / sizeof(twin_seq))
 

@@ -155,6 +155,30 @@ static void write_heading(buffer *out, const char *name, const char *type, const
     buffer_printf(out, "# HELP vllm:%s %s\n# TYPE vllm:%s %s\n", name, help, name, type);
 }
 
+static void write_counter(buffer *out, const char *labels, const char *name, const char *help, uint64_t value)
+{
+    write_heading(out, name, "counter", help);
+    buffer_printf(out, "vllm:%s{%s} %" PRIu64 "\n", name, labels, value);
+}
+
+static void write_drafts(buffer *out, const char *labels, const glim_stats *now, int32_t max_drafts)
+{
+    static const char by_place[] = "spec_decode_num_accepted_tokens_per_pos_total";
+    uint64_t n_accepted = 0;
+    write_heading(out, by_place, "counter", "Accepted drafts, by their place in a round.");
+    for (int32_t i = 0; i < max_drafts; i++) {
+        buffer_printf(out, "vllm:%s{%s,position=\"%d\"} %" PRIu64 "\n", by_place, labels, i,
+                      now->n_accepted_drafts[i]);
+        n_accepted += now->n_accepted_drafts[i];
+    }
+    write_counter(out, labels, "spec_decode_num_drafts_total", "Times that a request's drafts were verified.",
+                  now->n_rounds);
+    write_counter(out, labels, "spec_decode_num_draft_tokens_total", "Drafts that were verified.",
+                  now->n_drafts);
+    write_counter(out, labels, "spec_decode_num_accepted_tokens_total", "Drafts that were accepted.",
+                  n_accepted);
+}
+
 static void write_engine(buffer *out, const char *labels, glim_engine *engine)
 {
     glim_stats now = glim_read_stats(engine);
@@ -180,6 +204,8 @@ static void write_engine(buffer *out, const char *labels, glim_engine *engine)
         json_write_double(out, rows[i].value);
         buffer_append_byte(out, '\n');
     }
+    if (glim_describe(engine)->num_speculative_tokens > 0)
+        write_drafts(out, labels, &now, glim_describe(engine)->num_speculative_tokens);
     write_heading(out, "cache_config_info", "gauge", "The cache's settings, as labels.");
     buffer_printf(out,
                   "vllm:cache_config_info{block_size=\"%d\",enable_prefix_caching=\"%s\",num_gpu_blocks=\"%"

@@ -1,7 +1,5 @@
 #include "state/prefix_key.h"
 
-#include "ops/ops.h"
-
 /* The later interface allocates for each digest, and links megabytes. */
 #define OPENSSL_API_COMPAT 10101
 #include <openssl/sha.h>
@@ -30,10 +28,10 @@ prefix_key prefix_key_of_salt(span salt)
     return end_digest(&context);
 }
 
-prefix_key prefix_key_extend(const prefix_key *before, const int32_t *tokens)
+prefix_key prefix_key_extend(const prefix_key *before, const int32_t *tokens, int32_t n_tokens)
 {
     SHA256_CTX context = begin_digest('P');
     SHA256_Update(&context, before->bytes, sizeof before->bytes);
-    SHA256_Update(&context, tokens, PAGE_TOKENS * sizeof *tokens);
+    SHA256_Update(&context, tokens, (size_t)n_tokens * sizeof *tokens);
     return end_digest(&context);
 }

@@ -11,5 +11,5 @@ typedef struct {
 
 /* Of no tokens. */
 prefix_key prefix_key_of_salt(span salt);
-/* Of `before`, and then PAGE_TOKENS more tokens. */
-prefix_key prefix_key_extend(const prefix_key *before, const int32_t *tokens);
+/* Of `before`, and then the tokens that the next page depends on. */
+prefix_key prefix_key_extend(const prefix_key *before, const int32_t *tokens, int32_t n_tokens);

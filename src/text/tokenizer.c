@@ -146,17 +146,23 @@ static bool read_sections(tokenizer *t, const json_object *file, error *err)
            error_prefix(err, "post_processor");
 }
 
+tokenizer *tokenizer_read(const json_object *file, error *err)
+{
+    tokenizer *t = xcalloc(1, sizeof *t);
+    if (read_sections(t, file, err))
+        return t;
+    tokenizer_close(t);
+    return NULL;
+}
+
 tokenizer *tokenizer_open(const char *path, error *err)
 {
     json_object *file = json_read_file(path, err);
     if (!file)
         return NULL;
-    tokenizer *t = xcalloc(1, sizeof *t);
-    if (!read_sections(t, file, err)) {
+    tokenizer *t = tokenizer_read(file, err);
+    if (!t)
         error_prefix(err, "%s", path);
-        tokenizer_close(t);
-        t = NULL;
-    }
     json_object_put(file);
     return t;
 }

@@ -1,7 +1,7 @@
 /* Byte-level BPE, read from a tokenizer.json. Once open it never changes, so any thread may use it. */
 #pragma once
 
-#include "base/buffer.h"
+#include "base/json.h"
 
 #include <stdint.h>
 
@@ -19,6 +19,8 @@ void token_list_free(token_list *list);
 
 /* Refuses, by name, any setting that it would not follow exactly. Errors name the path. */
 tokenizer *tokenizer_open(const char *path, error *err);
+/* The same, from the content of a tokenizer.json. */
+tokenizer *tokenizer_read(const json_object *file, error *err);
 void tokenizer_close(tokenizer *t);
 
 /* Appends the ids of the text, and no others. Added tokens, such as <|user|>, are recognised in it.

@@ -1,8 +1,12 @@
-/* Finds a folder's shards, and joins their tensors into one sorted list. */
+/* Finds a model's shards, and joins their tensors into one sorted list. */
 #include "weights/checkpoint.h"
+
+#include "base/log.h"
+#include "weights/gguf/files.h"
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 static const char *file_name(const shard *s)
@@ -10,17 +14,23 @@ static const char *file_name(const shard *s)
     return strrchr(s->path, '/') + 1;
 }
 
-static bool add_shard(checkpoint *c, const char *folder, const char *name, error *err)
+/* Takes the shard, and passes on the failure of a null one. */
+static bool adopt(checkpoint *c, shard *s)
 {
-    buffer path = {0};
-    buffer_printf(&path, "%s/%s", folder, name);
-    shard *s = shard_open(path.data, err);
-    buffer_free(&path);
     if (!s)
         return false;
     c->shards = xrealloc(c->shards, c->n_shards + 1, sizeof(shard *));
     c->shards[c->n_shards++] = s;
     return true;
+}
+
+static bool add_shard(checkpoint *c, const char *folder, const char *name, error *err)
+{
+    buffer path = {0};
+    buffer_printf(&path, "%s/%s", folder, name);
+    bool ok = adopt(c, shard_open(path.data, err));
+    buffer_free(&path);
+    return ok;
 }
 
 /* The index's map from tensors to files, which the caller releases. */
@@ -84,6 +94,8 @@ static bool list_tensors(checkpoint *c, error *err)
     size_t total = 0;
     for (size_t i = 0; i < c->n_shards; i++)
         total += c->shards[i]->n_tensors;
+    free(c->tensors);
+    c->n_tensors = 0;
     c->tensors = xcalloc(total + 1, sizeof(stored_tensor *));
     for (size_t i = 0; i < c->n_shards; i++)
         for (size_t j = 0; j < c->shards[i]->n_tensors; j++)
@@ -123,27 +135,97 @@ static bool open_sharded(checkpoint *c, const char *folder, error *err)
     return ok;
 }
 
-checkpoint *checkpoint_open(const char *folder, error *err)
+static bool has_file(const char *folder, const char *name)
+{
+    buffer path = {0};
+    buffer_printf(&path, "%s/%s", folder, name);
+    bool exists = access(path.data, F_OK) == 0;
+    buffer_free(&path);
+    return exists;
+}
+
+static bool open_safetensors(checkpoint *c, const char *folder, error *err)
+{
+    if (has_file(folder, CHECKPOINT_SINGLE_FILE)) /* transformers prefers it too */
+        return add_shard(c, folder, CHECKPOINT_SINGLE_FILE, err) && list_tensors(c, err);
+    if (has_file(folder, CHECKPOINT_INDEX_FILE))
+        return open_sharded(c, folder, err);
+    return fail(err,
+                "%s has no weights: neither " CHECKPOINT_SINGLE_FILE ", " CHECKPOINT_INDEX_FILE
+                " nor a " GGUF_SUFFIX " file",
+                folder);
+}
+
+/* Adds every part of the model whose first file this is. */
+static bool add_gguf_parts(checkpoint *c, const char *first_path, error *err)
+{
+    size_t start = c->n_shards;
+    if (!adopt(c, shard_open_gguf(first_path, false, err)))
+        return false;
+    for (int32_t part = 2; part <= gguf_parse_name(first_path).n_parts; part++) {
+        char *path = gguf_part_path(first_path, part);
+        bool ok = adopt(c, shard_open_gguf(path, false, err));
+        free(path);
+        if (!ok)
+            return false;
+    }
+    return gguf_check_parts(c->shards + start, c->n_shards - start, err);
+}
+
+static bool open_gguf(checkpoint *c, const char *path, error *err)
+{
+    char *first_path = gguf_find_model(path, err);
+    bool ok = first_path && add_gguf_parts(c, first_path, err) && list_tensors(c, err);
+    free(first_path);
+    return ok;
+}
+
+bool checkpoint_is_gguf(const char *path)
+{
+    struct stat status;
+    if (stat(path, &status) != 0)
+        return gguf_parse_name(path).is_gguf;
+    return !S_ISDIR(status.st_mode) || (!has_file(path, CHECKPOINT_SINGLE_FILE) &&
+                                        !has_file(path, CHECKPOINT_INDEX_FILE) && gguf_is_in_folder(path));
+}
+
+checkpoint *checkpoint_open(const char *path, error *err)
 {
     checkpoint *c = xcalloc(1, sizeof *c);
-    buffer index = {0}, single = {0};
-    buffer_printf(&index, "%s/" CHECKPOINT_INDEX_FILE, folder);
-    buffer_printf(&single, "%s/" CHECKPOINT_SINGLE_FILE, folder);
-    bool ok;
-    if (access(single.data, F_OK) == 0) /* transformers prefers it too */
-        ok = add_shard(c, folder, CHECKPOINT_SINGLE_FILE, err) && list_tensors(c, err);
-    else if (access(index.data, F_OK) == 0)
-        ok = open_sharded(c, folder, err);
-    else
-        ok = fail(err, "%s has no weights: neither " CHECKPOINT_SINGLE_FILE " nor " CHECKPOINT_INDEX_FILE,
-                  folder);
-    buffer_free(&index);
-    buffer_free(&single);
-    if (!ok) {
-        checkpoint_close(c);
-        return NULL;
+    c->is_gguf = checkpoint_is_gguf(path);
+    if (c->is_gguf ? open_gguf(c, path, err) : open_safetensors(c, path, err))
+        return c;
+    checkpoint_close(c);
+    return NULL;
+}
+
+static void keep_tensors(shard *s, const char *prefix)
+{
+    size_t n_kept = 0;
+    for (size_t i = 0; i < s->n_tensors; i++) {
+        if (strncmp(s->tensors[i].name, prefix, strlen(prefix)) == 0)
+            s->tensors[n_kept++] = s->tensors[i];
+        else
+            free(s->tensors[i].name);
     }
-    return c;
+    s->n_tensors = n_kept;
+}
+
+bool checkpoint_add_mtp_file(checkpoint *c, const char *prefix, error *err)
+{
+    char *path = NULL;
+    if (!gguf_find_mtp_file(c->shards[0]->path, &path, err))
+        return false;
+    if (!path)
+        return true;
+    log_info("reading the MTP layer from %s", path);
+    size_t start = c->n_shards;
+    bool ok = add_gguf_parts(c, path, err);
+    free(path);
+    /* The rest are copies of the embedding and the head. */
+    for (size_t i = start; i < c->n_shards; i++)
+        keep_tensors(c->shards[i], prefix);
+    return ok && list_tensors(c, err);
 }
 
 void checkpoint_close(checkpoint *c)

@@ -1,8 +1,7 @@
-/* A folder's tensors by name, whether it has one safetensors file or an index and its shards. */
+/* A model's tensors by name, whether they are in one safetensors file, an index's shards, or GGUF files. */
 #pragma once
 
-#include "base/json.h"
-#include "weights/safetensors.h"
+#include "weights/shard.h"
 
 #define CHECKPOINT_SINGLE_FILE "model.safetensors"
 #define CHECKPOINT_INDEX_FILE "model.safetensors.index.json"
@@ -12,12 +11,21 @@ typedef struct {
     size_t n_shards;
     const stored_tensor **tensors; /* sorted by name; no two are equal */
     size_t n_tensors;
+    bool is_gguf;
 } checkpoint;
 
-/* Reads every header, and keeps the files open. Fails if two shards hold the same name, or if the index
- * lists a tensor that its shard lacks. */
-checkpoint *checkpoint_open(const char *folder, error *err);
+/* Whether the path is a file, is named like a GGUF file, or is a folder with GGUF files and no safetensors.
+ */
+bool checkpoint_is_gguf(const char *path);
+
+/* Reads every header, and keeps the files open. Fails if two shards hold the same name, if the index lists a
+ * tensor that its shard lacks, or if a part of a split GGUF model is missing or is another model's. */
+checkpoint *checkpoint_open(const char *path, error *err);
 void checkpoint_close(checkpoint *c);
+
+/* Adds the tensors whose names start so from the mtp- file that goes with a GGUF model, if there is one.
+ * After a failure the checkpoint can only be closed. */
+bool checkpoint_add_mtp_file(checkpoint *c, const char *prefix, error *err);
 
 /* An array of the distinct files that the folder's index names, none of which leads out of the folder.
  * The caller releases it. Null on failure. */

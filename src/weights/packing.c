@@ -234,25 +234,6 @@ void pack_int4_row(void *to, weight_format format, const void *codes, const void
 
 /* ---- Rows in memory ---- */
 
-void slice_quantised_row(void *to, weight_format format, const void *from, int32_t n_in, int32_t first,
-                         int32_t count)
-{
-    uint8_t *out = to;
-    const uint8_t *in = from;
-    row_layout whole = row_layout_of(format, n_in), before = row_layout_of(format, first);
-    row_layout slice = begin_row(out, format, count);
-    memcpy(out, in + before.high_at, (size_t)slice.high_at);
-    memcpy(out + slice.high_at, in + whole.high_at + (before.fine_at - before.high_at),
-           (size_t)(slice.fine_at - slice.high_at));
-    memcpy(out + slice.fine_at, in + whole.fine_at + (before.coarse_at - before.fine_at),
-           (size_t)(slice.coarse_at - slice.fine_at));
-    memcpy(out + slice.coarse_at, in + whole.coarse_at + (before.zeros_at - before.coarse_at),
-           (size_t)(slice.zeros_at - slice.coarse_at));
-    int32_t group = format_block_values(format);
-    for (int32_t i = 0; slice.has_zeros && i < count / group; i++)
-        store_field(out + slice.zeros_at, i, 4, load_field(in + whole.zeros_at, first / group + i, 4));
-}
-
 static float plain_value(const matrix *m, const uint8_t *bytes, int32_t row, int64_t k)
 {
     switch (m->format) {

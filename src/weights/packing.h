@@ -20,9 +20,5 @@ void pack_nvfp4_row(void *to, const void *codes, const void *scales, int32_t n_i
 void pack_int4_row(void *to, weight_format format, const void *codes, const void *scales, const void *zeros,
                    int64_t row, int32_t n_in);
 
-/* Makes a row of values [first, first + count) of a row that is already in memory's layout. */
-void slice_quantised_row(void *to, weight_format format, const void *from, int32_t n_in, int32_t first,
-                         int32_t count);
-
 /* The values of one row of a matrix in any format, with every scale applied. Plain, and not fast. */
 void decode_matrix_row(float *to, const matrix *m, int32_t row);

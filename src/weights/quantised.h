@@ -19,9 +19,12 @@
 
 #include "weights/formats.h"
 
-#if defined(__CUDACC__) || defined(__HIP__)
+#if defined(__CUDA_ARCH__) || defined(__HIP__)
 #define DECODER HOST_DEVICE
 #define FULLY_UNROLLED _Pragma("unroll")
+#elif defined(__CUDACC__)
+#define DECODER HOST_DEVICE
+#define FULLY_UNROLLED
 #else
 #define DECODER static inline __attribute__((always_inline))
 #define FULLY_UNROLLED _Pragma("GCC unroll 8")

@@ -86,7 +86,8 @@ static void assert_cut_from(const char *name, const char *folder, int32_t n_laye
     ASSERT_SAME(hidden_size);
     ASSERT_SAME(dense_width);
     ASSERT_SAME(swiglu_limit);
-    ASSERT_SAME(is_fp8);
+    ASSERT_SAME(formats.experts);
+    ASSERT_SAME(formats.matrices);
     ASSERT_SAME(ties_embeddings);
     ASSERT_SAME(residual.n_streams);
     ASSERT_SAME(residual.sinkhorn_iters);

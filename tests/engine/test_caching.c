@@ -215,19 +215,42 @@ static void poison_device_state(glim_engine *engine)
     device_set_bytes(gpu, memory->slots, 0xFF, (size_t)(memory->n_slots * memory->layout->slot_bytes));
 }
 
+static void find_logits(void *user, op_id op, const void *args)
+{
+    if (op == OP_SAMPLE)
+        *(const float **)user = ((const sample_args *)args)->logits;
+}
+
+static const float *logits_on_device;
+
+/* Of an idle engine's last choice: where the model drafts, a draft's. */
+static buffer read_last_logits(glim_engine *engine)
+{
+    buffer bytes = {0};
+    error err;
+    assert_true(device_wait(gpu, &err));
+    buffer_append(&bytes, logits_on_device, (size_t)glim_describe(engine)->vocab_size * sizeof(float));
+    return bytes;
+}
+
 /* Asks for a prompt, pushes all of it off the device, and asks again. */
-static void assert_restores_exactly(const char *model, glim_cache_dtype cache_dtype, int32_t n_prompt)
+static void assert_restores_exactly(const char *model, glim_cache_dtype cache_dtype, int32_t n_prompt,
+                                    int32_t n_drafts)
 {
     int32_t n_pages = pages_for(n_prompt);
     glim_engine *engine = open_tiny(gpu, (glim_options){.model = model,
                                                         .cache_dtype = cache_dtype,
                                                         .num_pages = n_pages,
                                                         .max_num_seqs = 1,
-                                                        .host_cache_bytes = 100 << 20});
+                                                        .host_cache_bytes = 100 << 20,
+                                                        .num_speculative_tokens = n_drafts,
+                                                        .fixed_draft_length = true});
+    dispatcher_observe(engine_model(engine)->ops, find_logits, &logits_on_device);
     ask(engine, 0, n_prompt);
     reply from_device = reply_on(engine, 0, n_prompt, n_prompt);
     reply from_host = reply_on(engine, 0, n_prompt, n_prompt);
     run_together(&from_device, 1);
+    buffer last_logits = read_last_logits(engine);
     ask(engine, 1, n_pages * PAGE_TOKENS - 1);
     for (int32_t i = 0; i < engine_model(engine)->plan.n_snapshots; i++)
         ask(engine, 2 + (uint64_t)i, PAGE_TOKENS + 1);
@@ -238,6 +261,10 @@ static void assert_restores_exactly(const char *model, glim_cache_dtype cache_dt
     assert_int_equal(from_host.n_cached, (n_pages - 1) * PAGE_TOKENS);
     assert_int_equal(from_host.n_tokens, N_OUTPUT);
     assert_memory_equal(from_host.tokens, from_device.tokens, sizeof from_host.tokens);
+    buffer restored_logits = read_last_logits(engine);
+    assert_memory_equal(restored_logits.data, last_logits.data, last_logits.length);
+    buffer_free(&last_logits);
+    buffer_free(&restored_logits);
     reply_release(&from_device);
     reply_release(&from_host);
     glim_close(engine);
@@ -249,9 +276,9 @@ static void test_a_prefix_comes_back_from_the_host_bit_for_bit(void **state)
 {
     (void)state;
     for (size_t m = 0; m < COUNT_OF(MODELS); m++)
-        assert_restores_exactly(MODELS[m], GLIM_CACHE_AUTO, 200);
+        assert_restores_exactly(MODELS[m], GLIM_CACHE_AUTO, 200, 2);
     for (size_t m = 0; m < COUNT_OF(MODELS) && !IS_SANITIZED; m++)
-        assert_restores_exactly(MODELS[m], GLIM_CACHE_FP8, m == 0 ? 5000 : 200);
+        assert_restores_exactly(MODELS[m], GLIM_CACHE_FP8, m == 0 ? 5000 : 200, (int32_t)m);
 }
 
 static void test_salts_and_prompt_scores_keep_a_request_from_the_cache(void **state)

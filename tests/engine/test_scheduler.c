@@ -4,6 +4,7 @@
 #include "engine/batch.h"
 #include "engine/scheduler.h"
 #include "ops/random.h"
+#include "ops/rounds.h"
 
 #include <setjmp.h>
 #include <stdarg.h>
@@ -16,6 +17,7 @@ enum {
     MAX_SLOTS = 8,
     MAX_SNAPSHOTS = 8,
     MAX_ROWS = 200,
+    MAX_BATCH_ROWS = MAX_ROWS + MAX_SLOTS * MAX_DRAFTS,
     MAX_SEQUENCES = 24,
     VOCABULARY = 1000
 };
@@ -29,6 +31,7 @@ typedef struct {
 
 typedef struct {
     int32_t pages[MAX_PAGES][PAGE_TOKENS];
+    int32_t draft_pages[MAX_PAGES][PAGE_TOKENS]; /* each row's next token */
     uint64_t slots[MAX_SLOTS + MAX_SNAPSHOTS];
 } memory;
 
@@ -38,11 +41,12 @@ typedef struct {
     job jobs[MAX_SEQUENCES];
     int32_t n_jobs, n_completed;
     const step *in_flight;
-    int32_t results[2][MAX_ROWS + MAX_SLOTS];
+    int32_t results[2][MAX_BATCH_ROWS], n_kept[MAX_SLOTS];
 
     memory device, host;
     int32_t n_copies[COPY_FROM_HOST + 1][2], n_pauses;
-    int32_t slot_tokens[MAX_SLOTS];
+    int32_t slot_tokens[1 + MAX_DRAFTS][MAX_SLOTS];
+    int32_t n_accepted, n_rejected;
 } world;
 
 static uint64_t hash_tokens(const int32_t *tokens, int32_t count)
@@ -61,12 +65,13 @@ static uint64_t run_row(world *w, const batch *b, int32_t index)
     assert_int_equal(row.position - seq.position, index - seq.first_row);
     assert_int_equal(row.slot, seq.slot);
     assert_true(row.position < b->counts.max_length);
-    assert_true(index >= b->counts.n_generating || (row.seq == index && seq.n_rows == 1));
+    assert_true(index >= b->counts.n_generating || b->counts.n_generating > b->counts.n_seqs ||
+                (row.seq == index && seq.n_rows == 1));
     if (row.slot == NO_SLOT)
         return 0;
 
     const int32_t *pages = b->pages + row.first_page;
-    int32_t token = b->tokens[index] == TOKEN_FROM_SLOT ? w->slot_tokens[row.slot] : b->tokens[index];
+    int32_t token = b->tokens[index] == TOKEN_FROM_SLOT ? w->slot_tokens[0][row.slot] : b->tokens[index];
     int32_t page = pages[row.position / PAGE_TOKENS];
     const pool_item *written = &w->scheduler.cache.pages.device.items[page];
     assert_true(written->n_holders == 1 && !written->has_key);
@@ -84,10 +89,12 @@ static void run_copy(world *w, state_copy copy)
 {
     memory *to = copy.route == COPY_TO_HOST ? &w->host : &w->device;
     const memory *from = copy.route == COPY_FROM_HOST ? &w->host : &w->device;
-    if (copy.is_page)
+    if (copy.is_page) {
         memcpy(to->pages[copy.to], from->pages[copy.from], sizeof to->pages[0]);
-    else
+        memcpy(to->draft_pages[copy.to], from->draft_pages[copy.from], sizeof to->pages[0]);
+    } else {
         to->slots[copy.to] = from->slots[copy.from];
+    }
     w->n_copies[copy.route][copy.is_page]++;
 }
 
@@ -101,32 +108,91 @@ static void run_seqs(world *w, const batch *b, const batch_seq *seqs, int32_t n_
     }
 }
 
+/* The rows have advanced the slots, which a round must not. */
+static void keep_accepted(world *w, const batch *b, const int32_t *tokens, const uint64_t *earlier_slots)
+{
+    static sample_result results[MAX_BATCH_ROWS];
+    for (int32_t i = 0; i < b->counts.n_rows; i++)
+        results[i].token = tokens[i];
+    accept_args accept = {b->counts.n_rows, b->counts.n_seqs, b->seqs,           b->rows,  b->tokens,
+                          results,          b->next_tokens,   w->slot_tokens[0], b->drafts};
+    for (int32_t i = 0; i < b->counts.n_seqs; i++) {
+        int32_t n_offered = b->seqs[i].n_rows;
+        accept_sequence(&accept, i);
+        w->n_kept[i] = b->seqs[i].n_rows;
+        w->n_accepted += w->n_kept[i] - 1;
+        w->n_rejected += n_offered - w->n_kept[i];
+    }
+    uint64_t ignored[MAX_BATCH_ROWS];
+    memcpy(w->device.slots, earlier_slots, MAX_SLOTS * sizeof *earlier_slots);
+    run_seqs(w, b, b->seqs, b->counts.n_seqs, 0, ignored);
+}
+
+static int32_t *cached_at(int32_t (*pages)[PAGE_TOKENS], const batch *b, batch_row row, int32_t position)
+{
+    assert_in_range(row.first_page + position / PAGE_TOKENS, 0, b->counts.n_pages - 1);
+    return &pages[b->pages[row.first_page + position / PAGE_TOKENS]][position % PAGE_TOKENS];
+}
+
+/* Two drafts in three are right, if the draft layer's rows are. */
+static void make_drafts(world *w, const batch *b, int32_t n_drafts, const uint64_t *hashes)
+{
+    for (int32_t i = 0; i < b->counts.n_rows; i++) {
+        batch_row row = b->rows[i];
+        if (row.slot != NO_SLOT)
+            *cached_at(w->device.draft_pages, b, row, row.position) =
+                b->next_tokens[i] == TOKEN_FROM_SLOT ? w->slot_tokens[0][row.slot] : b->next_tokens[i];
+    }
+    for (int32_t i = 0; i < b->counts.n_seqs && n_drafts > 0; i++) {
+        uint64_t hash = hashes[b->drafts.last_rows[i]];
+        batch_row last = batch_draft_view(b, 0).rows[i];
+        for (int32_t p = 0; p < last.position; p++)
+            assert_int_equal(*cached_at(w->device.draft_pages, b, last, p),
+                             *cached_at(w->device.pages, b, last, p + 1));
+        for (int32_t j = 0; j < n_drafts && batch_draft_view(b, j).rows[i].slot != NO_SLOT; j++) {
+            batch_row row = batch_draft_view(b, j).rows[i];
+            assert_int_equal(row.position, b->rows[b->drafts.last_rows[i]].position + j);
+            assert_int_equal(b->drafts.requests[j * b->counts.n_seqs + i].position, row.position + 2);
+            *cached_at(w->device.draft_pages, b, row, row.position) = w->slot_tokens[j][row.slot];
+            hash = random_bits(hash, (uint64_t)w->slot_tokens[j][row.slot]);
+            w->slot_tokens[j + 1][row.slot] = (int32_t)((hash + (hash / VOCABULARY % 3 == 0)) % VOCABULARY);
+        }
+    }
+}
+
 /* From a copy of the block alone, as a device or another process would. */
 static void run_step(world *w, const step *planned, int32_t *results)
 {
-    static uint64_t written[4096];
+    static uint64_t written[8192];
     int32_t n_padding = planned->n_generating == planned->n_items ? MAX_SLOTS - planned->n_items : 0;
-    size_t n_bytes = batch_write(written, planned, n_padding).n_bytes;
+    size_t n_bytes = batch_write(written, planned, n_padding, w->scheduler.drafting.most).n_bytes;
     void *block = memcpy(xmalloc(n_bytes), written, n_bytes);
     batch b = batch_at(block, *(batch_counts *)block);
 
     for (int32_t i = 0; i < planned->n_copies; i++)
         run_copy(w, planned->copies[i]);
-    uint64_t hashes[MAX_ROWS + MAX_SLOTS] = {0};
-    recurrence_pause pause = batch_pause_of(&b, &b);
+    for (int32_t i = 0; planned->round_rows > 0 && i < b.counts.n_seqs; i++)
+        feed_sequence(&(feed_args){batch_view_of(&b), b.tokens, w->slot_tokens[1], MAX_SLOTS}, i);
+    uint64_t hashes[MAX_BATCH_ROWS] = {0}, earlier_slots[MAX_SLOTS];
+    memcpy(earlier_slots, w->device.slots, sizeof earlier_slots);
+    recurrence_pause pause = batch_pause_of(&b);
     run_seqs(w, &b, pause.n_seqs > 0 ? pause.before : b.seqs, b.counts.n_seqs, 0, hashes);
     for (int32_t i = 0; i < pause.n_seqs; i++, w->n_pauses++)
         run_copy(w, pause.copies[i]);
     run_seqs(w, &b, pause.after, pause.n_seqs, pause.first_row, hashes);
-    for (const step_item *item = planned->items; item < planned->items + planned->n_items; item++)
-        if (item->end_snapshot != NO_SLOT)
-            run_copy(w, (state_copy){.to = item->end_snapshot, .from = item->slot});
 
     for (int32_t i = 0; i < b.counts.n_outputs; i++) {
         results[i] = (int32_t)(hashes[b.output_rows[i]] % VOCABULARY);
         if (b.requests[i].slot != NO_SLOT)
-            w->slot_tokens[b.requests[i].slot] = results[i];
+            w->slot_tokens[0][b.requests[i].slot] = results[i];
     }
+    if (planned->round_rows > 0)
+        keep_accepted(w, &b, results, earlier_slots);
+    if (b.counts.max_drafts > 0)
+        make_drafts(w, &b, planned->n_drafts, hashes);
+    for (const step_item *item = planned->items; item < planned->items + planned->n_items; item++)
+        if (item->end_snapshot != NO_SLOT)
+            run_copy(w, (state_copy){.to = item->end_snapshot, .from = item->slot});
     free(block);
 }
 
@@ -139,10 +205,10 @@ static void remove_job(world *w, job *j)
 
 static void apply_step(world *w, const step *done, const int32_t *results)
 {
-    scheduler_complete(&w->scheduler, done);
     for (const step_item *item = done->items; item < done->items + done->n_items; item++) {
         job *j = (job *)item->seq;
-        for (int32_t i = 0; j && i < item->n_outputs; i++) {
+        int32_t n_results = done->round_rows > 0 ? w->n_kept[item - done->items] : item->n_outputs;
+        for (int32_t i = 0; j && i < n_results; i++) {
             int32_t position = item->position + item->n_rows - item->n_outputs + 1 + i;
             assert_true(j->is_live);
             assert_int_equal(position, j->next_position++);
@@ -150,11 +216,15 @@ static void apply_step(world *w, const step *done, const int32_t *results)
             if (position >= j->seq.n_prompt)
                 j->tokens[position] = j->seq.tokens[j->seq.n_known++] = results[i];
         }
+        results += done->round_rows > 0 ? done->round_rows : item->n_outputs;
+    }
+    scheduler_complete(&w->scheduler, done);
+    for (const step_item *item = done->items; item < done->items + done->n_items; item++) {
+        job *j = (job *)item->seq;
         if (j && j->next_position == j->seq.max_length) {
             remove_job(w, j);
             w->n_completed++;
         }
-        results += item->n_outputs;
     }
 }
 
@@ -219,7 +289,10 @@ static const step *turn(world *w)
     }
     if (w->in_flight)
         apply_step(w, w->in_flight, w->results[(n_steps + 1) % 2]);
-    w->in_flight = next;
+    if (next && w->scheduler.drafting.most > 0)
+        apply_step(w, next, w->results[n_steps % 2]);
+    else
+        w->in_flight = next;
     audit(w);
     return next;
 }
@@ -234,7 +307,7 @@ static job *add_sequel(world *w, const job *earlier, int32_t n_shared, int32_t n
                                     : (int32_t)(random_bits((uint64_t)w->n_jobs, (uint64_t)i) % VOCABULARY);
     sequence_init(&j->seq, j->tokens, n_prompt, max_tokens);
     if (w->is_cached)
-        sequence_enable_caching(&j->seq, span_of(""));
+        sequence_enable_caching(&j->seq, span_of(""), w->scheduler.drafting.most > 0);
     j->seq.id = (uint64_t)w->n_jobs;
     j->seq.prompt_n_top = is_scored ? 0 : NO_LOGPROBS;
     j->next_position = is_scored ? 1 : n_prompt;
@@ -435,14 +508,21 @@ static world *random_world(uint64_t seed, uint64_t *key)
     world *w = world_create(pick(key, sizes.n_slots, seed % 3 ? MAX_ROWS : 12), sizes);
     w->is_cached = seed % 5 > 0;
     w->is_recurrent = seed % 5 != 1;
+    if (seed % 2 == 1)
+        draft_length_init(&w->scheduler.drafting, pick(key, 1, MAX_DRAFTS), true, sizes.n_slots);
     return w;
 }
+
+static uint64_t running_seed;
 
 static void test_any_arrivals_and_removals_give_right_tokens_and_leak_nothing(void **state)
 {
     (void)state;
     int64_t n_preemptions = 0, n_pauses = 0, n_restored = 0, n_fetched_pages = 0, n_fetched_slots = 0;
-    for (uint64_t seed = 0; seed < 200; seed++) {
+    int64_t n_accepted = 0, n_rejected = 0;
+    const char *asked = getenv("GLIM_SIMULATIONS");
+    uint64_t n_seeds = MAX(asked ? strtoull(asked, NULL, 10) : 0, 400);
+    for (uint64_t seed = running_seed = 0; seed < n_seeds; running_seed = ++seed) {
         uint64_t key = seed;
         world *w = random_world(seed, &key);
         while (w->n_jobs < MAX_SEQUENCES || scheduler_oldest(&w->scheduler)) {
@@ -455,6 +535,8 @@ static void test_any_arrivals_and_removals_give_right_tokens_and_leak_nothing(vo
         }
         n_preemptions += (int64_t)w->scheduler.n_preemptions;
         n_pauses += w->n_pauses;
+        n_accepted += w->n_accepted;
+        n_rejected += w->n_rejected;
         n_restored += w->is_recurrent ? (int64_t)w->scheduler.n_prefix_hits / PAGE_TOKENS : 0;
         n_fetched_pages += w->n_copies[COPY_FROM_HOST][true];
         n_fetched_slots += w->n_copies[COPY_FROM_HOST][false];
@@ -462,6 +544,14 @@ static void test_any_arrivals_and_removals_give_right_tokens_and_leak_nothing(vo
     }
     assert_true(n_preemptions > 100 && n_pauses > 100 && n_restored > 100);
     assert_true(n_fetched_pages > 20 && n_fetched_slots > 20);
+    assert_true(n_accepted > 1000 && n_rejected > 1000);
+}
+
+static int name_last_seed(void **state)
+{
+    (void)state;
+    print_message("the simulations ended at seed %llu\n", (unsigned long long)running_seed);
+    return 0;
 }
 
 int main(void)
@@ -476,7 +566,8 @@ int main(void)
         cmocka_unit_test(test_nothing_is_found_before_its_step_has_finished),
         cmocka_unit_test(test_the_least_recently_used_prefix_is_evicted_from_its_end),
         cmocka_unit_test(test_a_preempted_sequence_resumes_from_the_cache),
-        cmocka_unit_test(test_any_arrivals_and_removals_give_right_tokens_and_leak_nothing),
+        cmocka_unit_test_teardown(test_any_arrivals_and_removals_give_right_tokens_and_leak_nothing,
+                                  name_last_seed),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -150,7 +150,7 @@ def test_an_extra_tensor_is_named(glim, tmp_path, model, name):
 
 def test_a_renamed_tensor_is_named_both_ways(glim, tmp_path):
     config, tensors = read_tiny("tiny-flash")
-    old, new = FLASH + "2.hc_attn_fn", FLASH + "2.attn_hc.fn"
+    old, new = FLASH + "2.hc_attn_fn", FLASH + "2.hc_attention_fn"
     tensors[new] = tensors.pop(old)
     message = refusal(glim, write_checkpoint(tmp_path, config, tensors))
     assert f"missing tensor {old}; unknown tensor {new}" in message
@@ -162,7 +162,7 @@ def test_a_renamed_tensor_is_named_both_ways(glim, tmp_path):
         ("0.self_attn.o_proj.weight", {"shape": (512, 256)}, "but config.json implies [256, 512]"),
         ("1.self_attn.q_a_proj.weight_scale_inv", {"shape": (2, 1)}, "has shape [2, 1]"),
         ("4.hnorm.weight", {"shape": (256, 1)}, "has shape [256, 1]"),
-        ("0.self_attn.q_proj.weight", {"dtype": "F16"}, "is F16"),
+        ("0.self_attn.q_proj.weight", {"dtype": "I32", "data": None}, "is I32"),
         ("0.input_layernorm.weight", {"dtype": "F8_E4M3", "data": None}, "is F8_E4M3, but must be BF16"),
         ("1.self_attn.o_proj.weight", {"dtype": "BF16", "data": None}, "scales a weight that is BF16"),
     ],
@@ -178,7 +178,7 @@ def test_a_wrong_shape_or_type_is_named(glim, tmp_path, name, changes, cause):
 def test_one_expert_of_another_type_is_named(glim, tmp_path):
     config, tensors = read_tiny("tiny-dsa")
     dequantise(tensors, "layers.1.mlp.experts.3.up_proj")
-    assert "experts.3.up_proj.weight is BF16" in refusal(glim, write_checkpoint(tmp_path, config, tensors))
+    assert "experts.3.up_proj.weight is bf16" in refusal(glim, write_checkpoint(tmp_path, config, tensors))
 
 
 def test_a_truncated_or_absent_shard_is_named(glim, tmp_path):

@@ -52,7 +52,8 @@ static void reads_the_tiny_models(void **state)
     error err;
     assert_true(config_read(&c, "tiny/tiny-flash", &err));
     assert_layers(c, "kFKF");
-    assert_true(c.is_fp8 && c.swiglu_limit == 2 && c.indexer.pool == 4 && c.kda.n_heads == 4);
+    assert_true(c.formats.experts == FORMAT_FP8_BLOCK && c.swiglu_limit == 2 && c.indexer.pool == 4 &&
+                c.kda.n_heads == 4);
     assert_true(c.generation.top_p == 0.95F && c.generation.n_eos_ids == 3 && c.generation.eos_ids[2] == 909);
 
     assert_true(config_read(&c, "tiny/tiny-dsa", &err));
@@ -68,7 +69,8 @@ static void absent_fields_take_the_defaults_of_transformers(void **state)
     (void)state;
     model_config c = parsed("{'model_type':'glm5_next'}");
     assert_layers(c, "kkkFKKKFKKKFKKKFKKKFKKKFKKKFKKKFKKKFKKKFKKKFK");
-    assert_true(c.indexer.pool == 16 && c.moe.n_experts == 288 && c.mla.rope_dim == 0 && !c.is_fp8);
+    assert_true(c.indexer.pool == 16 && c.moe.n_experts == 288 && c.mla.rope_dim == 0 &&
+                c.formats.experts == FORMAT_BF16);
 
     c = parsed(DSA("'head_dim':192,'n_shared_experts':2"));
     assert_true(c.n_layers == 78 && c.mla.rope_dim == 64 && c.moe.shared_width == 4096);

@@ -248,7 +248,7 @@ static void dummy_weights_take_the_formats_of_the_official_release(void **state)
         assert_int_equal(dummy->layers[1].indexer.key.format, m.weights->layers[1].indexer.key.format);
         weights_free(dummy);
 
-        m.config.is_fp8 = false;
+        m.config.formats = (declared_formats){FORMAT_BF16, FORMAT_BF16, FORMAT_BF16};
         dummy = weights_describe(&m.config, NULL, DTYPE_BF16, &err);
         assert_int_equal(dummy->layers[1].moe.gate.arena.format, FORMAT_BF16);
         weights_free(dummy);

@@ -2,11 +2,10 @@
 
 import json
 import re
-from pathlib import Path
 
 import pytest
 
-from support import Glim
+from support.emulated import emulated
 from support.model_configs import dsa, flash
 
 N_ROWS, SHORT, LONG = 8192, 1 << 14, 1 << 20
@@ -29,9 +28,8 @@ def working_bytes(program, folder, context):
 def test_the_indexers_scratch_does_not_grow_as_rows_times_context(glim, tmp_path, config, is_emulated):
     """Scores for every row and key would take 8.6 GB for Flash, and 34 GB without its pools. A kernel that
     asks for more than was planned stops the program, so the plan is also the peak."""
-    emulated = Glim([str(Path(glim.command[-1]).parent / "tests/ops/glim_emulated")], "cuda")
     if is_emulated and glim.device == "cuda":
         pytest.skip("the GPU itself is tested")
     (tmp_path / "config.json").write_text(json.dumps(config))
-    short, long = (working_bytes(emulated if is_emulated else glim, tmp_path, n) for n in (SHORT, LONG))
+    short, long = (working_bytes(emulated(glim) if is_emulated else glim, tmp_path, n) for n in (SHORT, LONG))
     assert long - short < 0.5e9

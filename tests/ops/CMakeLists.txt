@@ -48,8 +48,7 @@ endif()
 
 if(GLIM_CUDA)
   add_executable(twins_gpu suite/main.c suite/evict.cu)
-  get_target_property(cuda_options glim_gpu COMPILE_OPTIONS)
-  target_compile_options(twins_gpu PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_options}>")
+  target_compile_options(twins_gpu PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_options};${gencodes}>")
   target_link_libraries(twins_gpu PRIVATE twin_suite glim_host glim_gpu)
 endif()
 

@@ -146,6 +146,16 @@ def test_with_an_fp8_cache(glim, model, dtype, check):
 
 
 @pytest.mark.heavy
+def test_with_drafts(glim, model, dtype, check):
+    drafts = '{"method": "mtp", "num_speculative_tokens": 3, "adaptive": false}'
+    cache = "auto" if dtype == "float32" else "fp8"
+    with glim.serve(
+        TINY / model, "--dtype", dtype, *ROOMY, "--speculative-config", drafts, "--kv-cache-dtype", cache
+    ) as server:
+        check(server, f"3 drafts, cache {cache}", at_once=True)
+
+
+@pytest.mark.heavy
 def test_under_forced_preemption(glim, model, dtype, check):
     # Each count enters on one page and grows to four, so twelve of them cannot all finish in the cache.
     # Their salts keep them from sharing pages.

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-VALUE_BYTES = {"F8_E4M3": 1, "BF16": 2, "F16": 2, "F32": 4}
+VALUE_BYTES = {"U8": 1, "F8_E4M3": 1, "BF16": 2, "F16": 2, "F32": 4, "I32": 4, "I64": 8}
 INDEX = "model.safetensors.index.json"
 
 

@@ -7,6 +7,8 @@ enum { LINE_COLUMNS = 100 };
 
 int options_print_synopsis(const command *c, FILE *out)
 {
+    if (!c->operand)
+        return fprintf(out, "glim %s", c->name);
     const char *operand = option_named(c, c->operand)->value;
     return fprintf(out, c->needs_operand ? "glim %s %s" : "glim %s [%s]", c->name, operand);
 }

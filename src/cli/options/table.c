@@ -22,7 +22,8 @@
 enum {
     MODEL_COMMANDS = COMMAND_SERVE | COMMAND_CHAT,
     ENGINE_COMMANDS = MODEL_COMMANDS | COMMAND_BENCH,
-    ALL_COMMANDS = ENGINE_COMMANDS | COMMAND_CHECK | COMMAND_MANUAL,
+    DEVICE_COMMANDS = ENGINE_COMMANDS | COMMAND_KERNELS | COMMAND_SELFTEST,
+    ALL_COMMANDS = DEVICE_COMMANDS | COMMAND_CHECK | COMMAND_MANUAL,
 };
 
 static const char one_device[] = "running on several GPUs or hosts is not built";
@@ -31,7 +32,8 @@ static const char no_tls[] = "TLS is not built; put a proxy in front";
 
 const option option_table[] = {
     {"model", MODEL_COMMANDS, OPTION_TEXT, FIELD(engine.model), "MODEL",
-     .help = "The checkpoint's folder or Hub id, if it is not given as the first argument"},
+     .help = "The checkpoint's folder, GGUF file or Hub id (org/name, or org/name:QUANT), if it is not given "
+             "as the first argument"},
     {"revision", MODEL_COMMANDS, OPTION_TEXT, FIELD(revision), "REVISION",
      .help = "A branch, tag or commit of a Hub id; by default, main"},
     {"download-dir", MODEL_COMMANDS, OPTION_TEXT, FIELD(download_folder), "FOLDER",
@@ -103,13 +105,20 @@ const option option_table[] = {
     {"format", COMMAND_MANUAL, OPTION_CHOICE, FIELD(manual_format), "man|markdown|bash|zsh|fish",
      .help = "What to print, if it is not given as the first argument"},
 
-    {"device", ENGINE_COMMANDS, OPTION_CHOICE, FIELD(engine.device), "auto|cpu|cuda", "auto",
+    {"arch", COMMAND_KERNELS, OPTION_TEXT, FIELD(arch), "ARCH",
+     .help = "Answer for a GPU that is not present, such as sm_121 or gfx942"},
+
+    {"device", DEVICE_COMMANDS, OPTION_CHOICE, FIELD(engine.device), "auto|cpu|cuda|rocm", "auto",
      .help = "auto takes the GPU, if there is one"},
     {"dtype", ENGINE_COMMANDS, OPTION_CHOICE, FIELD(engine.dtype), "auto|bfloat16|float32", "auto",
      .help = "Of activations; auto is bfloat16, and float32 is for the CPU"},
     {"kv-cache-dtype", ENGINE_COMMANDS, OPTION_CHOICE, FIELD(engine.cache_dtype), "auto|fp8/fp8_e4m3", "auto",
      .help = "Of the cache's pages; auto is the activations' type"},
-    {"load-format", MODEL_COMMANDS, OPTION_CHOICE, FIELD(engine.load_format), "auto|safetensors|dummy",
+    {"quantization", ENGINE_COMMANDS, OPTION_CHOICE, FIELD(engine.quantization),
+     "auto/modelopt/modelopt_fp4/compressed-tensors/gguf|fp8", "auto", .alias = "q",
+     .help =
+         "fp8 converts the large 16-bit matrices as they load; the others keep each weight as it is stored"},
+    {"load-format", MODEL_COMMANDS, OPTION_CHOICE, FIELD(engine.load_format), "auto/gguf|safetensors|dummy",
      "auto", .help = "dummy makes random weights, and reads none"},
     {"max-model-len", ENGINE_COMMANDS, OPTION_SIZE_OR_AUTO, FIELD(engine.max_model_len), "N|auto", "auto", 1,
      INT32_MAX, .help = "Tokens of prompt and output in one request; auto is as many as fit"},
@@ -130,7 +139,7 @@ const option option_table[] = {
      .read_object = read_speculative_config,
      .help =
          "With method mtp, drafts up to num_speculative_tokens in a step; adaptive false fixes the length"},
-    {"kernels", ENGINE_COMMANDS, OPTION_TEXT, FIELD(engine.kernels), "OPERATION=NAME,...",
+    {"kernels", DEVICE_COMMANDS, OPTION_TEXT, FIELD(engine.kernels), "OPERATION=NAME,...",
      .help = "Forces kernels, or tiers such as portable; a bare NAME counts for each operation that has it"},
     {"enforce-eager", ENGINE_COMMANDS, OPTION_SWITCH, FIELD(engine.enforce_eager),
      .help = "Use no CUDA graphs"},

@@ -69,7 +69,7 @@ static void store_sequence_keys(const void *args, task *t)
                        t->type);
     }
 
-    if (n_open > 0)
+    if (n_open > 0 && !a->is_trial)
         store_floats(slot_state(a->open_pool, seq->slot), 0, tokens, n_open * token_values, t->type);
 }
 

@@ -55,7 +55,7 @@ static void save_convolution(const kda_args *a, const batch_seq *seq, const conv
 
 typedef struct {
     int64_t index;
-    float *matrix; /* [key channel, value channel], in the slot */
+    float *matrix; /* [key channel, value channel]; in the slot, except in a trial */
     convolution q, k, v;
     float *decay, *probe, *error, *gate, *out; /* [head_dim] */
 } kda_head;
@@ -95,6 +95,8 @@ static void advance(const kda_args *a, kda_head *h, int64_t row, dtype type)
     for (int32_t i = 0; i < dim; i++)
         h->decay[i] = expf(a->gate_bound * sigmoid(rate * (h->decay[i] + a->dt_bias[h->index * dim + i])));
     update_and_read(h, dim, sigmoid(a->beta[row * a->n_heads + h->index]));
+    if (!a->out)
+        return;
 
     rms_norm(h->out, a->norm, dim, a->norm_eps);
     load_floats(h->gate, a->gate, offset, dim, type);
@@ -109,12 +111,12 @@ static void run_head(const void *args, task *t)
     const batch_seq *seq = &a->batch.seqs[t->index / a->n_heads];
     int64_t dim = a->head_dim, n_channels = a->n_heads * dim, end_row = seq->first_row + seq->n_rows;
     kda_head h = {.index = t->index % a->n_heads, .out = task_floats(t, dim)};
-    if (seq->slot == NO_SLOT) {
-        clear_floats(h.out, dim);
-        for (int64_t row = seq->first_row; row < end_row; row++)
-            store_floats(a->out, row * n_channels + h.index * dim, h.out, dim, t->type);
+    int64_t end_of_run = is_round(&a->batch) ? seq->first_row + a->batch.n_rows / a->batch.n_seqs : end_row;
+    clear_floats(h.out, dim);
+    for (int64_t row = seq->slot == NO_SLOT ? seq->first_row : end_row; a->out && row < end_of_run; row++)
+        store_floats(a->out, row * n_channels + h.index * dim, h.out, dim, t->type);
+    if (seq->slot == NO_SLOT)
         return;
-    }
 
     h.decay = task_floats(t, dim);
     h.probe = task_floats(t, dim);
@@ -124,11 +126,15 @@ static void run_head(const void *args, task *t)
     h.k = resume_convolution(a, seq, n_channels + h.index * dim, t);
     h.v = resume_convolution(a, seq, 2 * n_channels + h.index * dim, t);
     h.matrix = (float *)slot_state(a->matrices, seq->slot) + h.index * dim * dim;
+    if (a->is_trial)
+        h.matrix = memcpy(task_floats(t, dim * dim), h.matrix, dim * dim * sizeof *h.matrix);
     if (seq->position == 0)
         clear_floats(h.matrix, dim * dim);
 
     for (int64_t row = seq->first_row; row < end_row; row++)
         advance(a, &h, row, t->type);
+    if (a->is_trial)
+        return;
 
     save_convolution(a, seq, &h.q, t->type);
     save_convolution(a, seq, &h.k, t->type);
@@ -142,7 +148,7 @@ static task_list kda_tasks(const kda_args *a)
         .run = run_head,
         .n_tasks = (int64_t)a->batch.n_seqs * a->n_heads,
         .work = dim * a->n_heads * a->batch.n_rows * 6 * (dim + SCALAR_WORK),
-        .room_floats = (5 + 3 * (a->n_taps + 1)) * dim,
+        .room_floats = (5 + 3 * (a->n_taps + 1) + (a->is_trial ? dim : 0)) * dim,
     };
 }
 

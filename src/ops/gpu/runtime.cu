@@ -1,40 +1,34 @@
-/* The CUDA back end: every runtime call that device.h and launch() need. It uses the first visible GPU,
- * which is also every thread's default, so any thread can take over the device. */
+/* The GPU back end: every runtime call that device.h and launch() need, under CUDA's names. It uses the first
+ * visible GPU, which is also every thread's default, so any thread can take over the device. */
 #include "ops/backend.h"
-#include "ops/gpu/simt.cuh"
 
-#include <stdio.h>
+#ifdef GLIM_AMD
+#include "ops/gpu/amd_runtime.cuh"
+#else
+#include "ops/gpu/nvidia_runtime.cuh"
+#endif
+
 #include <stdlib.h>
 
 namespace
 {
 
-constexpr int PORTABLE_CLUSTER_BLOCKS = 8;
-
-struct cuda_device {
+struct gpu_device {
     device base;
-    size_t max_shared_bytes;
-    const void **prepared; /* kernels whose limits have been raised */
-    int n_prepared;
+    vendor_state vendor;
     const void *last_launched;
     bool has_failed;
     error failure;
 };
 
-cuda_device *own(device *d)
+gpu_device *own(device *d)
 {
-    return reinterpret_cast<cuda_device *>(d);
+    return reinterpret_cast<gpu_device *>(d);
 }
 
 cudaStream_t stream_of(const device *d)
 {
     return static_cast<cudaStream_t>(d->stream);
-}
-
-const char *kernel_name(const void *function)
-{
-    const char *name = nullptr;
-    return cudaFuncGetName(&name, function) == cudaSuccess ? name : "a kernel";
 }
 
 /* Keeps the first failure for the next wait. */
@@ -206,27 +200,6 @@ void graph_launch(device *d, device_graph *graph)
     check(d, cudaGraphLaunch(native(graph), stream_of(d)), "launch a graph");
 }
 
-/* ---- Kernels ---- */
-
-/* Lets the kernel use all shared memory and the largest clusters, which launches must otherwise not. */
-cudaError_t raise_limits(cuda_device *gpu, const void *function)
-{
-    for (int i = 0; i < gpu->n_prepared; i++)
-        if (gpu->prepared[i] == function)
-            return cudaSuccess;
-    gpu->prepared = static_cast<const void **>(xrealloc(gpu->prepared, gpu->n_prepared + 1, sizeof function));
-    gpu->prepared[gpu->n_prepared++] = function;
-
-    cudaFuncAttributes attributes;
-    cudaError_t status = cudaFuncGetAttributes(&attributes, function);
-    if (status == cudaSuccess)
-        status = cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                      (int)(gpu->max_shared_bytes - attributes.sharedSizeBytes));
-    if (status == cudaSuccess && gpu->base.info.arch >= 90)
-        status = cudaFuncSetAttribute(function, cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
-    return status;
-}
-
 /* ---- Opening and closing ---- */
 
 void close(device *d)
@@ -235,11 +208,11 @@ void close(device *d)
         cudaStreamSynchronize(stream_of(d));
         cudaStreamDestroy(stream_of(d));
     }
-    free(own(d)->prepared);
+    release_vendor_state(&own(d)->vendor);
     free(d);
 }
 
-const device_backend cuda_backend = {
+const device_backend gpu_backend = {
     .kernels = gpu_kernels,
     .close = close,
     .free_bytes = free_bytes,
@@ -263,57 +236,24 @@ const device_backend cuda_backend = {
     .graph_free = graph_free,
 };
 
-/* Never launched: whether it loads shows whether this build has code for the GPU. */
-__global__ void probe_kernel()
-{
-}
-
-bool find_gpu(cudaDeviceProp *properties, error *err)
-{
-    int driver = 0;
-    if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0)
-        return fail(err, "no NVIDIA driver is installed");
-    cudaError_t status = cudaGetDeviceProperties(properties, 0);
-    if (status == cudaErrorInsufficientDriver)
-        return fail(err, "the NVIDIA driver is too old: it runs CUDA %d.%d, and this build needs %d.0",
-                    driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000);
-    return status == cudaSuccess || fail(err, "CUDA finds no GPU: %s", cudaGetErrorString(status));
-}
-
-bool start(device *d, error *err)
-{
-    cudaFuncAttributes attributes;
-    cudaError_t status = cudaFuncGetAttributes(&attributes, probe_kernel);
-    if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction)
-        return fail(err, "cannot use %s (sm_%d): this build has kernels only for Hopper (sm_90)",
-                    d->info.name, d->info.arch);
-    cudaStream_t stream = nullptr;
-    if (check(d, status, "start"))
-        check(d, cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
-    d->stream = stream;
-    return is_healthy(d, err);
-}
-
 } // namespace
+
+const device_kind gpu_kind = VENDOR_KIND;
 
 device *gpu_device_open(bool *saw_gpu, error *err)
 {
-    cudaDeviceProp properties;
-    *saw_gpu = find_gpu(&properties, err);
-    if (!*saw_gpu)
-        return nullptr;
-
-    auto *gpu = static_cast<cuda_device *>(xcalloc(1, sizeof(cuda_device)));
-    gpu->max_shared_bytes = properties.sharedMemPerBlockOptin;
+    auto *gpu = static_cast<gpu_device *>(xcalloc(1, sizeof(gpu_device)));
     device *d = &gpu->base;
-    d->backend = &cuda_backend;
-    d->info = {.kind = DEVICE_CUDA,
-               .arch = 10 * properties.major + properties.minor,
-               .n_cores = properties.multiProcessorCount,
-               .total_bytes = properties.totalGlobalMem};
-    snprintf(d->info.name, sizeof d->info.name, "%s", properties.name);
-    if (start(d, err))
-        return d;
+    d->backend = &gpu_backend;
+    d->info.kind = VENDOR_KIND;
+    *saw_gpu = find_gpu(&d->info, &gpu->vendor, err);
+    if (*saw_gpu && load_kernels(&d->info, err)) {
+        cudaStream_t stream = nullptr;
+        check(d, cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
+        d->stream = stream;
+        if (is_healthy(d, err))
+            return d;
+    }
     close(d);
     return nullptr;
 }
@@ -323,30 +263,9 @@ void launch_kernel(const void *function, const launch_shape &shape, const void *
 {
     /* A context's description is the one inside its device. */
     auto *d = reinterpret_cast<device *>((uintptr_t)context->device - offsetof(device, info));
-    INVARIANT(d->backend == &cuda_backend);
-
-    cudaLaunchAttribute attributes[2];
-    cudaLaunchConfig_t config = {.gridDim = shape.grid,
-                                 .blockDim = dim3(shape.n_threads),
-                                 .dynamicSmemBytes = shape.shared_bytes,
-                                 .stream = static_cast<cudaStream_t>(context->stream),
-                                 .attrs = attributes};
-    if (d->info.arch >= 90) {
-        cudaLaunchAttribute &overlap = attributes[config.numAttrs++];
-        overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-        overlap.val.programmaticStreamSerializationAllowed = 1;
-    }
-    if (shape.cluster_blocks > 1) {
-        cudaLaunchAttribute &cluster = attributes[config.numAttrs++];
-        cluster.id = cudaLaunchAttributeClusterDimension;
-        cluster.val.clusterDim = {(unsigned)shape.cluster_blocks, 1, 1};
-    }
-
-    bool is_large = shape.shared_bytes > 0 || shape.cluster_blocks > PORTABLE_CLUSTER_BLOCKS;
-    cudaError_t status = is_large ? raise_limits(own(d), function) : cudaSuccess;
+    INVARIANT(d->backend == &gpu_backend);
     void *arguments[] = {const_cast<void *>(params)};
-    if (status == cudaSuccess)
-        status = cudaLaunchKernelExC(&config, function, arguments);
+    cudaError_t status = launch_on_stream(&own(d)->vendor, function, shape, arguments, context);
     if (status != cudaSuccess)
         check(d, status, "launch ", kernel_name(function));
     own(d)->last_launched = function;

@@ -114,6 +114,17 @@ DEVICE int tile_quarter()
     return (int)threadIdx.x / QUARTER_LANES % 4;
 }
 
+/* Eight values of each of a lane's rows, as the operands of two products. */
+struct octet_tiles {
+    tile halves[2];
+
+    DEVICE void set(int r, uint4 values)
+    {
+        halves[0].pairs[r][0] = values.x, halves[0].pairs[r][1] = values.y;
+        halves[1].pairs[r][0] = values.z, halves[1].pairs[r][1] = values.w;
+    }
+};
+
 DEVICE tile round_to_tile(const tile_sums &sums)
 {
     tile rounded;

@@ -78,16 +78,14 @@ static reserved_seq find_home(twin *t, const twin_seq *seqs, int32_t place)
     return t->reserved[index];
 }
 
-batch_view twin_batch(twin *t, const twin_seq *seqs, int32_t n_seqs)
+/* With a run of 0, each sequence has only its own rows. */
+static batch_view lay_out_batch(twin *t, const twin_seq *seqs, int32_t n_seqs, int32_t run)
 {
     if (!t->reserved)
         reserve_for_batch(t, seqs, n_seqs);
     batch_view batch = {.n_seqs = n_seqs, .pages = t->pages};
     for (int32_t i = 0; i < n_seqs; i++) {
-        if (seqs[i].role != TWIN_PROMPT)
-            twin_expect(t, batch.n_generating++ == i && seqs[i].n_rows == 1,
-                        "sequence %d must have one row, and come before the prompts", i + 1);
-        batch.n_rows += seqs[i].n_rows;
+        batch.n_rows += MAX(seqs[i].n_rows, run);
         batch.max_length = MAX(batch.max_length, seqs[i].position + seqs[i].n_rows);
     }
 
@@ -98,9 +96,28 @@ batch_view twin_batch(twin *t, const twin_seq *seqs, int32_t n_seqs)
         out[i] = (batch_seq){row, seqs[i].n_rows, seqs[i].position, home.slot};
         for (int32_t j = 0; j < seqs[i].n_rows; j++)
             rows[row++] = (batch_row){i, seqs[i].position + j, home.slot, home.first_page};
+        for (int32_t j = seqs[i].n_rows; j < run; j++)
+            rows[row++] = (batch_row){.seq = i, .slot = NO_SLOT};
     }
     batch.seqs = out;
     batch.rows = rows;
+    return batch;
+}
+
+batch_view twin_batch(twin *t, const twin_seq *seqs, int32_t n_seqs)
+{
+    batch_view batch = lay_out_batch(t, seqs, n_seqs, 0);
+    for (int32_t i = 0; i < n_seqs; i++)
+        if (seqs[i].role != TWIN_PROMPT)
+            twin_expect(t, batch.n_generating++ == i && seqs[i].n_rows == 1,
+                        "sequence %d must have one row, and come before the prompts", i + 1);
+    return batch;
+}
+
+batch_view twin_round(twin *t, const twin_seq *seqs, int32_t n_seqs, int32_t run)
+{
+    batch_view batch = lay_out_batch(t, seqs, n_seqs, run);
+    batch.n_generating = batch.n_rows;
     return batch;
 }
 

@@ -1,5 +1,5 @@
 /* A case's memory and random inputs. */
-#include "ops/random.h"
+#include "ops/random_rows.h"
 #include "ops/suite/suite.h"
 
 #include <stdlib.h>
@@ -161,7 +161,23 @@ int32_t *twin_blank_ints(twin *t, int64_t count)
 
 static int64_t count_scales(const matrix *m)
 {
-    return (int64_t)CEIL_DIV(m->n_out, FP8_BLOCK) * CEIL_DIV(m->n_in, FP8_BLOCK);
+    return format_scale_count(m->format, m->n_out, m->n_in);
+}
+
+static const void *random_rows(twin *t, weight_format format, int64_t n_rows, int32_t n_in, float bound)
+{
+    tensor *x = new_tensor(t, HOLDS_INTS, 0, (size_t)(n_rows * format_row_bytes(format, n_in)));
+    fill_args args = {
+        t->has_cpu_side ? x->host : x->gpu, n_rows * n_in, format, draw(t), -bound, bound, n_in};
+    row_layout layout = row_layout_of(format, n_in);
+    x->is_sent = !t->has_cpu_side;
+    if (x->is_sent)
+        find_gpu_kernel(t, OP_FILL, "portable/fill_rows")->run(&args, &t->context);
+    int64_t n_words = x->is_sent ? 0 : random_word_count(&args);
+#pragma omp parallel for if (n_words > PARALLEL_COUNT)
+    for (int64_t i = 0; i < n_words; i++)
+        store_random_word(&args, &layout, i);
+    return x->host;
 }
 
 /* Back to back, as are their scales. Returns the first. */
@@ -171,14 +187,15 @@ static matrix random_matrices(twin *t, weight_format format, int32_t n_matrices,
     matrix m = {.format = format, .n_out = n_out, .n_in = n_in};
     int64_t count = (int64_t)n_matrices * n_out * n_in;
     float bound = sqrtf(3.0F / (float)n_in);
-    if (format != FORMAT_FP8_BLOCK) {
-        m.data = twin_random(t, format, count, -bound, bound);
+    float largest = format == FORMAT_FP8_BLOCK ? fp8_max : bound;
+    m.data = format >= FORMAT_F16 ? random_rows(t, format, count / n_in, n_in, bound)
+                                  : twin_random(t, format, count, -largest, largest);
+    if (count_scales(&m) == 0)
         return m;
-    }
-    m.data = twin_random(t, format, count, -fp8_max, fp8_max);
+    float usual = format == FORMAT_NVFP4 ? random_nvfp4_scale(bound) : bound / fp8_max;
     float *scales = twin_blank(t, FORMAT_F32, n_matrices * count_scales(&m));
     for (int64_t i = 0; i < n_matrices * count_scales(&m); i++)
-        scales[i] = bound / fp8_max * exp2f(twin_uniform(t, -4.5F, 1.5F));
+        scales[i] = usual * exp2f(twin_uniform(t, -4.5F, 1.5F));
     m.scales = scales;
     return m;
 }
@@ -191,7 +208,7 @@ matrix twin_matrix(twin *t, weight_format format, int32_t n_out, int32_t n_in)
 expert_matrices twin_experts(twin *t, weight_format format, int32_t n_experts, int32_t n_out, int32_t n_in)
 {
     matrix arena = random_matrices(t, format, n_experts, n_out, n_in);
-    int64_t place_bytes = (int64_t)n_out * n_in * format_value_bytes(format);
+    int64_t place_bytes = n_out * format_row_bytes(format, n_in);
     int32_t *places = case_alloc(t, (size_t)n_experts, sizeof *places);
     twin_distinct(t, places, n_experts, n_experts);
     expert_pointers *table =

@@ -47,7 +47,7 @@ static void check_attend(twin *t, batch_view batch, attend_shape shape)
                               : twin_pages(t, &batch, TWIN_AFTER_BATCH, width, 1);
     twin_set_work(t, (double)n_listed * args.cache.row_bytes,
                   2.0 * (double)n_listed * shape.n_heads * (width + RANK));
-    twin_run(t, OP_ATTEND, "hopper/wgmma", &args, sizeof args);
+    twin_run(t, OP_ATTEND, TWIN_EACH(t, "hopper/wgmma", "portable/tiles"), &args, sizeof args);
     twin_expect_close(t, "out", args.out, 5e-3);
 }
 
@@ -60,17 +60,38 @@ static batch_view ragged_batch(twin *t)
                       {0, 6, TWIN_PROMPT, 0}, {2040, 14, TWIN_PROMPT, 0});
 }
 
-TWIN_CASE(attend_flash_in_splits, TWIN_LARGE)
+static batch_view short_batch(twin *t)
+{
+    return TWIN_BATCH(t, {300, 1, TWIN_GENERATING, 0}, {0, 1, TWIN_PADDING, 0}, {0, 2, TWIN_PROMPT, 0});
+}
+
+TWIN_CASE(attend_short_lists_in_splits, TWIN_SMALL)
+{
+    check_attend(t, short_batch(t), (attend_shape){5, 64, 150});
+}
+
+TWIN_CASE(attend_short_lists_from_fp8, TWIN_SMALL)
+{
+    twin_place_state_far(t);
+    check_attend(t, short_batch(t), (attend_shape){19, 64, 37, true});
+}
+
+TWIN_CASE(attend_a_short_prompt_with_many_heads, TWIN_SMALL)
+{
+    check_attend(t, TWIN_BATCH(t, {0, 24, TWIN_PROMPT, 0}), (attend_shape){70, 0, 19});
+}
+
+TWIN_CASE(attend_flash_in_splits, TWIN_REAL)
 {
     check_attend(t, ragged_batch(t), FLASH);
 }
 
-TWIN_CASE(attend_dsa_in_splits, TWIN_LARGE)
+TWIN_CASE(attend_dsa_in_splits, TWIN_REAL)
 {
     check_attend(t, ragged_batch(t), DSA);
 }
 
-TWIN_CASE(attend_flash_from_fp8, TWIN_LARGE)
+TWIN_CASE(attend_flash_from_fp8, TWIN_REAL)
 {
     check_attend(t, ragged_batch(t), FLASH_FP8);
 }

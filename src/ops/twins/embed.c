@@ -14,7 +14,7 @@ static void check_embed(twin *t, batch_view batch, weight_format format, int32_t
     embed_args args = {batch,       twin_blank(t, FORMAT_BF16, n_values),      tokens,
                        slot_tokens, twin_matrix(t, format, VOCAB_SIZE, width), n_streams};
     twin_set_work(t, 2.0 * (double)n_values, 0);
-    twin_run(t, OP_EMBED, "portable/embed", &args, sizeof args);
+    twin_run(t, OP_EMBED, format < FORMAT_F16 ? "portable/embed" : "portable/decoded", &args, sizeof args);
     twin_expect_equal(t, "streams", args.streams);
 }
 
@@ -33,7 +33,15 @@ TWIN_CASE(embed_from_an_f32_table, TWIN_SMALL)
     check_embed(t, mixed_batch(t), FORMAT_F32, 72, 1);
 }
 
-TWIN_CASE(embed_flash_decode, TWIN_LARGE)
+/* Every decoder, value for value. */
+TWIN_CASE(embed_from_every_other_format, TWIN_SMALL)
+{
+    batch_view batch = mixed_batch(t);
+    for (int format = FORMAT_F16; format < N_FORMATS; format++)
+        check_embed(t, batch, (weight_format)format, 512, 2);
+}
+
+TWIN_CASE(embed_flash_decode, TWIN_REAL)
 {
     check_embed(t, TWIN_BATCH(t, {9, 1, TWIN_GENERATING}), FORMAT_BF16, 4096, 4);
 }

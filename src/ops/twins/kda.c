@@ -14,6 +14,8 @@ typedef struct {
  * allowed two units of that rounding. */
 static const tolerances RECURRENT = {1e-3, 1e-5}, CHUNKED = {0x1p-7, 0x1p-7};
 
+static const char PORTABLE[] = "portable/recurrent";
+
 static void give_tokens(twin *t, kda_args *args, batch_view batch)
 {
     int64_t n_values = (int64_t)batch.n_rows * args->n_heads * HEAD_DIM;
@@ -45,8 +47,12 @@ static void check(twin *t, const kda_args *args, tolerances allowed)
     double n_channels = (double)args->n_heads * HEAD_DIM, n_values = n_channels * args->batch.n_rows;
     double state_bytes = args->batch.n_seqs * n_channels * HEAD_DIM * sizeof(float);
     twin_set_work(t, 6 * n_values * sizeof(bf16) + 2 * state_bytes, 6 * n_values * HEAD_DIM);
-    twin_run(t, OP_KDA, "hopper/chunked", args, sizeof *args);
-    twin_expect_close(t, "out", args->out, allowed.out);
+    const char *name = is_round(&args->batch) ? PORTABLE : TWIN_EACH(t, "hopper/chunked", PORTABLE);
+    if (name == PORTABLE)
+        allowed = RECURRENT;
+    twin_run(t, OP_KDA, name, args, sizeof *args);
+    if (args->out)
+        twin_expect_close(t, "out", args->out, allowed.out);
     twin_expect_close(t, "matrices", args->matrices.base, allowed.state);
     twin_expect_equal(t, "history", args->history.base);
 }
@@ -172,7 +178,33 @@ TWIN_CASE(kda_takes_keys_that_are_nearly_alike, TWIN_SMALL)
     check(t, &args, (tolerances){.out = CHUNKED.out, .state = 2 * 0.02});
 }
 
-TWIN_CASE(kda_real_decode, TWIN_LARGE)
+static void check_round(twin *t, int32_t n_heads)
+{
+    static const twin_seq seqs[] = {{70, 4}, {1, 1}, {9, 2}, {0, 1, TWIN_PADDING}};
+    kda_args args = make_kda(t, twin_round(t, seqs, COUNT_OF(seqs), 4), n_heads);
+    args.is_trial = true;
+    check(t, &args, RECURRENT);
+    args.is_trial = false;
+    args.out = NULL;
+    check(t, &args, RECURRENT);
+}
+
+TWIN_CASE(kda_tries_a_round_and_then_keeps_it, TWIN_SMALL)
+{
+    check_round(t, 2);
+}
+
+TWIN_CASE(kda_real_round, TWIN_REAL)
+{
+    check_round(t, 64);
+}
+
+TWIN_CASE(kda_real_short_prompt, TWIN_REAL)
+{
+    check_batch(t, TWIN_BATCH(t, {1000, 1, TWIN_GENERATING}, {4096, 133}), 64);
+}
+
+TWIN_CASE(kda_real_decode, TWIN_REAL)
 {
     check_batch(t, twin_batch_of(t, 16, (twin_seq){1000, 1, TWIN_GENERATING}), 64);
 }

@@ -6,9 +6,10 @@
 
 #define BF16 FORMAT_BF16
 #define FP8 FORMAT_FP8_BLOCK
-#define STREAM "hopper/stream"
-#define DIRECT "hopper/direct"
-#define WGMMA "hopper/wgmma"
+#define PORTABLE "portable/tiles"
+#define STREAM TWIN_EACH(t, "hopper/stream", PORTABLE)
+#define DIRECT TWIN_EACH(t, "hopper/direct", PORTABLE)
+#define WGMMA TWIN_EACH(t, "hopper/wgmma", PORTABLE)
 
 /* Rounding to E4M3 costs 2.7% of a uniform or normal tensor's norm. */
 static const double ONE_ROUNDING = 3e-3, TWO_ROUNDINGS = 6e-3, INNER_IN_FP8 = 3.5e-2;
@@ -37,7 +38,7 @@ static void *exact_rows(twin *t, int32_t n_rows, int32_t width, float largest)
 
 static double matrix_bytes(matrix weight)
 {
-    return (double)weight.n_out * weight.n_in * format_value_bytes(weight.format);
+    return (double)(weight.n_out * format_row_bytes(weight.format, weight.n_in));
 }
 
 static void check_linear(twin *t, const char *kernel_name, int32_t n_rows, const part_shape *shapes,
@@ -67,8 +68,12 @@ static void check_linear(twin *t, const char *kernel_name, int32_t n_rows, const
     }
     twin_set_work(t, n_bytes, n_flops);
     twin_run(t, OP_LINEAR, kernel_name, &args, sizeof args);
-    for (int32_t i = 0; i < n_parts; i++)
-        twin_expect_close(t, "out", args.parts[i].out, ONE_ROUNDING);
+    for (int32_t i = 0; i < n_parts; i++) {
+        /* The portable kernels round a weight, with its scale, to BF16. */
+        bool rounds_weights = strcmp(kernel_name, PORTABLE) == 0 && shapes[i].format != BF16;
+        twin_expect_close(t, "out", args.parts[i].out,
+                          rounds_weights && !shapes[i].out_is_f32 ? TWO_ROUNDINGS : ONE_ROUNDING);
+    }
 }
 
 #define LINEAR_CASE(name, size, kernel_name, n_rows, ...)                                                    \
@@ -97,9 +102,9 @@ static void check_linear(twin *t, const char *kernel_name, int32_t n_rows, const
 LINEAR_CASE(stream_one_row, TWIN_SMALL, STREAM, 1, WHOLE_CHUNKS)
 LINEAR_CASE(stream_two_tiles_of_rows, TWIN_SMALL, STREAM, 13, WHOLE_CHUNKS)
 LINEAR_CASE(stream_long_fp8_rows, TWIN_SMALL, STREAM, 5, DENSE(FP8, 40, 17536))
-LINEAR_CASE(stream_kda_input, TWIN_LARGE, STREAM, 1, KDA_INPUT)
+LINEAR_CASE(stream_kda_input, TWIN_REAL, STREAM, 1, KDA_INPUT)
 LINEAR_CASE(stream_kda_gates, TWIN_LARGE, STREAM, 16, KDA_GATES)
-LINEAR_CASE(stream_mla_input, TWIN_LARGE, STREAM, 9, MLA_INPUT)
+LINEAR_CASE(stream_mla_input, TWIN_REAL, STREAM, 9, MLA_INPUT)
 LINEAR_CASE(stream_mla_heads, TWIN_LARGE, STREAM, 2, MLA_HEADS)
 LINEAR_CASE(stream_mla_output, TWIN_LARGE, STREAM, 1, DENSE(FP8, 4096, 16384))
 LINEAR_CASE(wgmma_awkward, TWIN_LARGE, WGMMA, 37, AWKWARD)
@@ -107,8 +112,8 @@ LINEAR_CASE(wgmma_awkward_one_row, TWIN_LARGE, WGMMA, 1, AWKWARD)
 LINEAR_CASE(wgmma_router, TWIN_LARGE, WGMMA, 100, LOGITS(288, 4096))
 LINEAR_CASE(wgmma_awkward_and_wide, TWIN_LARGE, WGMMA, 1001, DENSE(FP8, 4168, 400), LOGITS(4099, 400))
 LINEAR_CASE(wgmma_kda_input, TWIN_LARGE, WGMMA, 300, KDA_INPUT)
-LINEAR_CASE(wgmma_mla_input, TWIN_LARGE, WGMMA, 128, MLA_INPUT)
-LINEAR_CASE(wgmma_mla_heads, TWIN_LARGE, WGMMA, 200, MLA_HEADS)
+LINEAR_CASE(wgmma_mla_input, TWIN_REAL, WGMMA, 128, MLA_INPUT)
+LINEAR_CASE(wgmma_mla_heads, TWIN_REAL, WGMMA, 200, MLA_HEADS)
 LINEAR_CASE(wgmma_mla_query, TWIN_LARGE, WGMMA, 333, DENSE(FP8, 16384, 2048))
 LINEAR_CASE(wgmma_several_bands, TWIN_LARGE, WGMMA, 4500, DENSE(BF16, 1000, 256))
 LINEAR_CASE(stream_head, TWIN_TIMED, STREAM, 1, LOGITS(154880, 4096))
@@ -119,6 +124,32 @@ LINEAR_CASE(wgmma_kda_gates_8192, TWIN_TIMED, WGMMA, 8192, KDA_GATES)
 LINEAR_CASE(wgmma_mla_heads_8192, TWIN_TIMED, WGMMA, 8192, MLA_HEADS)
 LINEAR_CASE(wgmma_mla_output_128, TWIN_TIMED, WGMMA, 128, DENSE(FP8, 6144, 16384))
 LINEAR_CASE(wgmma_mla_output_8192, TWIN_TIMED, WGMMA, 8192, DENSE(FP8, 6144, 16384))
+
+LINEAR_CASE(portable_awkward_few_rows, TWIN_SMALL, PORTABLE, 19, AWKWARD)
+LINEAR_CASE(portable_awkward_many_rows, TWIN_SMALL, PORTABLE, 83, DENSE(FP8, 261, 400), LOGITS(5, 400),
+            HEADS(3, 40, 48))
+LINEAR_CASE(portable_q8_kda_input, TWIN_REAL, PORTABLE, 1, DENSE(FORMAT_Q8_0, 8192, 4096),
+            DENSE(FORMAT_Q6_K, 8192, 4096))
+LINEAR_CASE(portable_q8_head, TWIN_TIMED, PORTABLE, 1, DENSE(FORMAT_Q8_0, 154880, 4096))
+
+static void check_every_format(twin *t, int32_t n_rows)
+{
+    for (int format = 0; format < N_FORMATS; format++) {
+        int32_t n_in = ROUND_UP(288, format_block_values((weight_format)format));
+        check_linear(t, PORTABLE, n_rows, &(part_shape){(weight_format)format, 19, n_in, .out_is_f32 = true},
+                     1);
+    }
+}
+
+TWIN_CASE(linear_few_rows_in_every_format, TWIN_SMALL)
+{
+    check_every_format(t, 11);
+}
+
+TWIN_CASE(linear_many_rows_in_every_format, TWIN_SMALL)
+{
+    check_every_format(t, 65);
+}
 
 /* With the identity as x, the products are the weights themselves. */
 TWIN_CASE(linear_stream_widens_every_fp8_code, TWIN_SMALL)
@@ -131,6 +162,7 @@ TWIN_CASE(linear_stream_widens_every_fp8_code, TWIN_SMALL)
         ((uint8_t *)weight.data)[i] = isnan(fp8_to_float(code)) || code == 0x80 ? 0 : code;
         x[i] = bf16_from_float(i / WIDTH == i % WIDTH ? 1.0F : 0.0F);
     }
+    *(float *)weight.scales = 0x1p-7F;
     float *out = twin_blank(t, FORMAT_F32, (int64_t)SIDE * SIDE);
     linear_args args = {SIDE, 1, {{weight, x, out, WIDTH, SIDE, 0, 0, true}}};
     twin_run(t, OP_LINEAR, STREAM, &args, sizeof args);
@@ -165,7 +197,7 @@ static void *block_input(twin *t, int32_t n_rows, int32_t width)
 
 static double block_tolerance(const char *kernel_name, block_shape shape)
 {
-    return shape.format == FP8 && strcmp(kernel_name, WGMMA) == 0 ? INNER_IN_FP8 : TWO_ROUNDINGS;
+    return shape.format == FP8 && strcmp(kernel_name, "hopper/wgmma") == 0 ? INNER_IN_FP8 : TWO_ROUNDINGS;
 }
 
 static void check_mlp(twin *t, const char *kernel_name, int32_t n_rows, block_shape shape)
@@ -222,10 +254,10 @@ static void check_experts(twin *t, const char *kernel_name, int32_t n_rows, bloc
 
 MLP_CASE(stream_fp8_clamps, TWIN_SMALL, STREAM, 11, FP8, 640, 384)
 MLP_CASE(stream_bf16_clamps, TWIN_SMALL, STREAM, 3, BF16, 320, 192)
-MLP_CASE(stream_shared_expert, TWIN_LARGE, STREAM, 1, FP8, 4096, 2048)
+MLP_CASE(stream_shared_expert, TWIN_REAL, STREAM, 1, FP8, 4096, 2048)
 MLP_CASE(wgmma_fp8_clamps, TWIN_LARGE, WGMMA, 70, FP8, 528, 144)
 MLP_CASE(wgmma_bf16_clamps, TWIN_LARGE, WGMMA, 70, BF16, 272, 80)
-MLP_CASE(wgmma_shared_expert, TWIN_LARGE, WGMMA, 128, FP8, 6144, 2048)
+MLP_CASE(wgmma_shared_expert, TWIN_REAL, WGMMA, 128, FP8, 6144, 2048)
 MLP_CASE(wgmma_dense_fp8, TWIN_LARGE, WGMMA, 200, FP8, 4096, 12288)
 MLP_CASE(wgmma_dense_bf16, TWIN_LARGE, WGMMA, 1000, BF16, 1024, 2064)
 MLP_CASE(wgmma_dense_8192, TWIN_TIMED, WGMMA, 8192, FP8, 4096, 12288)
@@ -234,11 +266,11 @@ EXPERTS_CASE(direct_fp8_clamps, TWIN_SMALL, DIRECT, 1, FP8, 384, 128, 12, 10)
 EXPERTS_CASE(direct_bf16_clamps, TWIN_SMALL, DIRECT, 1, BF16, 192, 320, 5, 2)
 EXPERTS_CASE(stream_fp8_clamps, TWIN_SMALL, STREAM, 21, FP8, 640, 128, 13, 3)
 EXPERTS_CASE(stream_bf16_clamps, TWIN_SMALL, STREAM, 100, BF16, 64, 64, 80, 4)
-EXPERTS_CASE(direct_flash, TWIN_LARGE, DIRECT, 1, FP8, 4096, 2048, 16, 8)
-EXPERTS_CASE(stream_dsa, TWIN_LARGE, STREAM, 10, FP8, 6144, 2048, 16, 8)
+EXPERTS_CASE(direct_flash, TWIN_REAL, DIRECT, 1, FP8, 4096, 2048, 16, 8)
+EXPERTS_CASE(stream_dsa, TWIN_REAL, STREAM, 10, FP8, 6144, 2048, 16, 8)
 EXPERTS_CASE(wgmma_fp8_clamps, TWIN_LARGE, WGMMA, 100, FP8, 272, 144, 5, 3)
 EXPERTS_CASE(wgmma_bf16_clamps, TWIN_LARGE, WGMMA, 700, BF16, 272, 144, 300, 8)
-EXPERTS_CASE(wgmma_wide_and_ragged, TWIN_LARGE, WGMMA, 1000, FP8, 528, 400, 50, 7)
+EXPERTS_CASE(wgmma_wide_and_ragged, TWIN_REAL, WGMMA, 1000, FP8, 528, 400, 50, 7)
 EXPERTS_CASE(wgmma_in_pairs, TWIN_LARGE, WGMMA, 1024, FP8, 528, 400, 28, 7)
 EXPERTS_CASE(wgmma_flash, TWIN_LARGE, WGMMA, 300, FP8, 4096, 2048, 16, 8)
 EXPERTS_CASE(stream_flash_128, TWIN_TIMED, STREAM, 128, FP8, 4096, 2048, 288, 8)
@@ -246,3 +278,12 @@ EXPERTS_CASE(stream_flash_32, TWIN_TIMED, STREAM, 32, FP8, 4096, 2048, 288, 8)
 EXPERTS_CASE(wgmma_flash_128, TWIN_TIMED, WGMMA, 128, FP8, 4096, 2048, 288, 8)
 EXPERTS_CASE(wgmma_flash_1024, TWIN_TIMED, WGMMA, 1024, FP8, 4096, 2048, 288, 8)
 EXPERTS_CASE(wgmma_flash_8192, TWIN_TIMED, WGMMA, 8192, FP8, 4096, 2048, 288, 8)
+
+MLP_CASE(portable_many_rows_clamp, TWIN_SMALL, PORTABLE, 70, FP8, 144, 272)
+EXPERTS_CASE(portable_many_rows_clamp, TWIN_SMALL, PORTABLE, 100, FORMAT_Q4_0, 96, 64, 4, 3)
+EXPERTS_CASE(portable_nvfp4_clamps, TWIN_SMALL, PORTABLE, 5, FORMAT_NVFP4, 160, 96, 6, 2)
+EXPERTS_CASE(portable_iq2_flash, TWIN_REAL, PORTABLE, 1, FORMAT_IQ2_XS, 4096, 2048, 12, 8)
+EXPERTS_CASE(portable_iq2_flash_1, TWIN_TIMED, PORTABLE, 1, FORMAT_IQ2_XS, 4096, 2048, 288, 8)
+EXPERTS_CASE(portable_iq2_flash_8192, TWIN_TIMED, PORTABLE, 8192, FORMAT_IQ2_XS, 4096, 2048, 288, 8)
+EXPERTS_CASE(portable_nvfp4_flash_1, TWIN_TIMED, PORTABLE, 1, FORMAT_NVFP4, 4096, 2048, 288, 8)
+EXPERTS_CASE(portable_nvfp4_flash_8192, TWIN_TIMED, PORTABLE, 8192, FORMAT_NVFP4, 4096, 2048, 288, 8)

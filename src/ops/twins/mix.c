@@ -1,7 +1,9 @@
 /* The residual streams: `mix` and `read_out`. */
 #include "ops/twin.h"
 
-static const char ADD_NORM[] = "portable/add_norm", ROW[] = "hopper/row", TILES[] = "hopper/tiles";
+#define ADD_NORM "portable/add_norm"
+#define ROW TWIN_EACH(t, "hopper/row", "portable/streams")
+#define TILES TWIN_EACH(t, "hopper/tiles", "portable/streams")
 
 /* Both sides compute in F32, so BF16 results differ only where a value lies near a rounding boundary. */
 static const double TOLERANCE = 1e-3;
@@ -67,9 +69,9 @@ MIX_CASE(mix_tiles_awkward_width, TWIN_SMALL, TILES, 19, 4, 1064, LATER_BLOCK)
 MIX_CASE(mix_tiles_widest, TWIN_SMALL, TILES, 2, 4, 8192, LATER_BLOCK)
 MIX_CASE(mix_tiles_several_to_a_cluster, TWIN_SMALL, TILES, 691, 4, 72, LATER_BLOCK)
 
-MIX_CASE(mix_one_stream_real_shape, TWIN_LARGE, ADD_NORM, 1001, 1, 6144, LATER_BLOCK)
-MIX_CASE(mix_row_real_shape, TWIN_LARGE, ROW, 16, 4, 4096, LATER_BLOCK)
-MIX_CASE(mix_tiles_real_decode, TWIN_LARGE, TILES, 128, 4, 4096, LATER_BLOCK)
+MIX_CASE(mix_one_stream_real_shape, TWIN_REAL, ADD_NORM, 1001, 1, 6144, LATER_BLOCK)
+MIX_CASE(mix_row_real_shape, TWIN_REAL, ROW, 16, 4, 4096, LATER_BLOCK)
+MIX_CASE(mix_tiles_real_decode, TWIN_REAL, TILES, 128, 4, 4096, LATER_BLOCK)
 MIX_CASE(mix_tiles_real_prefill, TWIN_LARGE, TILES, 2051, 4, 4096, LATER_BLOCK)
 MIX_CASE(mix_one_stream_more_rows_than_a_grid_side, TWIN_LARGE, ADD_NORM, 262144, 1, 64, LATER_BLOCK)
 MIX_CASE(mix_tiles_more_blocks_than_a_grid_side, TWIN_LARGE, TILES, 262147, 4, 64, LATER_BLOCK)
@@ -144,7 +146,7 @@ TWIN_CASE(read_out_awkward_shapes, TWIN_SMALL)
     check_read_out(t, 2, 4, 8, FIRST_BLOCK);
 }
 
-TWIN_CASE(read_out_real_shapes, TWIN_LARGE)
+TWIN_CASE(read_out_real_shapes, TWIN_REAL)
 {
     check_read_out(t, 128, 1, 6144, LATER_BLOCK);
     check_read_out(t, 128, 4, 4096, LATER_BLOCK);

@@ -99,7 +99,7 @@ static void run(twin *t, const select_args *args)
         n_keys_read += row < args->batch.n_generating ? n_keys : 0;
     }
     twin_set_work(t, n_keys_read * args->cache.row_bytes, 2 * n_pairs * args->n_heads * WIDTH);
-    twin_run(t, OP_SELECT, "hopper/select", args, sizeof *args);
+    twin_run(t, OP_SELECT, TWIN_EACH(t, "hopper/select", "portable/select"), args, sizeof *args);
 }
 
 /* A row lists as many whole pools as it may, in rising order, and directly after them its open pool.
@@ -403,7 +403,7 @@ static batch_view real_batch(twin *t)
     return twin_batch(t, seqs, N_GENERATING + 2);
 }
 
-TWIN_CASE(select_real_tokens, TWIN_LARGE)
+TWIN_CASE(select_real_tokens, TWIN_REAL)
 {
     check_exact(t, real_batch(t), 32, 1, 2048);
 }
@@ -423,7 +423,7 @@ TWIN_CASE(select_fp8_real_tokens, TWIN_LARGE)
     check_fp8(t, real_batch(t), 32, 1, 2048);
 }
 
-TWIN_CASE(select_fp8_real_pools, TWIN_LARGE)
+TWIN_CASE(select_fp8_real_pools, TWIN_REAL)
 {
     check_fp8(t, real_batch(t), 32, 4, 2048);
 }

@@ -44,6 +44,16 @@ static batch_view ragged_batch(twin *t)
                       {0, 1, TWIN_PADDING}, {0, 37, TWIN_PROMPT}, {61, 70, TWIN_PROMPT}, {5, 1, TWIN_PROMPT});
 }
 
+TWIN_CASE(store_keys_tries_a_round_and_then_keeps_it, TWIN_SMALL)
+{
+    static const twin_seq seqs[] = {{60, 6}, {61, 1}, {62, 5}, {63, 2}, {0, 1, TWIN_PADDING}};
+    store_keys_args args = make_args(t, twin_round(t, seqs, COUNT_OF(seqs), 6), 4, 0, false);
+    args.is_trial = true;
+    check(t, args);
+    args.is_trial = false;
+    check(t, args);
+}
+
 TWIN_CASE(store_keys_rotates_adjacent_pairs, TWIN_SMALL)
 {
     check(t, make_args(t, ragged_batch(t), 1, 64, true));

@@ -21,7 +21,7 @@ namespace
 
 constexpr size_t TOTAL_BYTES = 1 << 30;
 #ifdef GLIM_AMD
-constexpr device_info DESCRIPTION = {DEVICE_CUDA, "an emulated AMD GPU", 942, 304, TOTAL_BYTES, true};
+constexpr device_info DESCRIPTION = {DEVICE_ROCM, "an emulated AMD GPU", 942, 304, TOTAL_BYTES, true};
 #else
 constexpr device_info DESCRIPTION = {DEVICE_CUDA, "an emulated GPU", 90, 132, TOTAL_BYTES, true};
 #endif
@@ -87,47 +87,8 @@ void graph_launch(device *, device_graph *graph)
         queue(work);
 }
 
-/* An operation's CPU kernel, as the last resort where only a real GPU could run the proper one. It lets a
- * whole forward pass run; the twin suite names its kernels, and so never gets one. */
-template <op_id OP, typename Args>
-struct stand_in {
-    static op_context on_one_thread(const op_context *context)
-    {
-        static const device_info cpu = {.kind = DEVICE_CPU, .n_cores = 1};
-        op_context changed = *context;
-        changed.device = &cpu;
-        return changed;
-    }
-
-    static size_t scratch_bytes(const void *args, const op_context *context)
-    {
-        op_context on_cpu = on_one_thread(context);
-        return cpu_kernels[OP]->scratch_bytes(args, &on_cpu);
-    }
-
-    static void run(const void *untyped, const op_context *context)
-    {
-        queue([args = *static_cast<const Args *>(untyped), on_cpu = on_one_thread(context)] {
-            cpu_kernels[OP]->run(&args, &on_cpu);
-        });
-    }
-
-    static constexpr kernel entry = {OP, "emulator/cpu", INT32_MIN, nullptr, scratch_bytes, run};
-};
-
-const kernel *const *list_kernels()
-{
-    static std::vector<const kernel *> kernels = {
-        &stand_in<OP_LINEAR, linear_args>::entry, &stand_in<OP_MLP, mlp_args>::entry,
-        &stand_in<OP_EXPERTS, experts_args>::entry, &stand_in<OP_ATTEND, attend_args>::entry};
-    for (const kernel *const *k = gpu_kernels; *k; k++)
-        kernels.push_back(*k);
-    kernels.push_back(nullptr);
-    return kernels.data();
-}
-
 const device_backend emulated_backend = {
-    .kernels = list_kernels(),
+    .kernels = gpu_kernels,
     .close = [](device *d) { delete d; },
     .free_bytes = free_bytes,
     .alloc = alloc,
@@ -157,6 +118,8 @@ void emulate_launch(dim3 grid, int n_threads, size_t shared_bytes, int cluster_b
 {
     queue([=] { emulator::run_grid(grid, n_threads, shared_bytes, cluster_blocks, kernel); });
 }
+
+const device_kind gpu_kind = DESCRIPTION.kind;
 
 device *gpu_device_open(bool *saw_gpu, error *)
 {

@@ -1,5 +1,6 @@
 /* Chooses the cases, and runs them with a line for each. A GPU that has faulted is lost to its process, so
  * cases run in a child, and a new child takes up after one that dies. */
+#include "ops/backend.h"
 #include "ops/suite/cases.h"
 #include "ops/suite/timing.h"
 
@@ -60,7 +61,7 @@ static int run_remaining_cases(void)
 {
     error err;
     twin_bench bench = {.wants = has_the_prefix, .epilogue = is_timing ? report_time : NULL};
-    bench.gpu = device_open(DEVICE_CUDA, &err);
+    bench.gpu = device_open(gpu_kind, &err);
     bench.cpu = bench.gpu ? device_open(DEVICE_CPU, &err) : NULL;
     if (!bench.cpu) {
         fprintf(stderr, "%s\n", err.message);

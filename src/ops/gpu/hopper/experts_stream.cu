@@ -3,8 +3,8 @@
  * "direct" gives every (row, expert) pair its own blocks and combines inside the down projection: two
  * launches, whose weights start loading early because the routing precedes the shared expert.
  * "stream" first groups the pairs, so that an expert which several rows chose is read once. */
-#include "ops/gpu/hopper/expert_groups.cuh"
 #include "ops/gpu/hopper/stream.cuh"
+#include "ops/gpu/portable/expert_groups.cuh"
 
 namespace
 {

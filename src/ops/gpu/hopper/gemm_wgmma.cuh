@@ -1,7 +1,7 @@
 /* Tiled matrix products for many rows: dense, by head, gated, and by expert. */
 #pragma once
 
-#include "ops/gpu/hopper/expert_groups.cuh"
+#include "ops/gpu/hopper/matrix_rules.cuh"
 
 constexpr int GEMM_TILE_ROWS = 128;
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/gpu/hopper/warp.cuh"
+#include "ops/gpu/portable/expert_groups.cuh"
 
 /* A streaming block multiplies its weights by this many rows at most. */
 constexpr int STREAM_ROWS = 16;
@@ -34,6 +35,12 @@ inline const char *unfit_mlp(const matrix &gate, const matrix &up, const matrix 
         return "gate and up must have one format";
     const char *reason = unfit_matrix(gate, context);
     return reason ? reason : unfit_matrix(down, context);
+}
+
+inline const char *unfit_experts(const experts_args &args, const op_context *context)
+{
+    const char *reason = unfit_grouping(args);
+    return reason ? reason : unfit_mlp(args.gate.arena, args.up.arena, args.down.arena, context);
 }
 
 HOST_DEVICE int64_t matrix_row_bytes(const matrix &weight)

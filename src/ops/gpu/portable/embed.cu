@@ -42,6 +42,8 @@ const char *unfit(const void *untyped, const op_context *context)
     const auto &args = *static_cast<const embed_args *>(untyped);
     if (context->activations != DTYPE_BF16)
         return "it needs BF16 activations";
+    if (args.table.format != FORMAT_BF16 && args.table.format != FORMAT_F32)
+        return "it takes BF16 and F32 tables";
     return args.table.n_in % 8 == 0 ? nullptr : "it needs a width that is a multiple of 8";
 }
 

@@ -1,73 +1,12 @@
-/* `mix` for one stream, and `read_out`: a weighted sum of rows, normalised.
+/* `mix` for one stream, `read_out` and `join`: a weighted sum of rows, normalised.
  *
  * Bound by latency for a few rows and by bandwidth for many. A block holds one row in registers between
  * the sum and the norm, so every value is read once, and the norm's weights are loaded before the wait. */
+#include "ops/gpu/portable/row_share.cuh"
 #include "ops/gpu/streams.cuh"
 
 namespace
 {
-
-constexpr int VECTOR = 8;
-constexpr int VECTORS_PER_THREAD = 2;
-constexpr int MAX_THREADS = 1024;
-constexpr int MAX_WIDTH = MAX_THREADS * VECTORS_PER_THREAD * VECTOR;
-
-/* A thread's share of a row. Columns beyond the width are zeros. */
-struct row_share {
-    float values[VECTORS_PER_THREAD][VECTOR];
-};
-
-DEVICE int column_of(int vector)
-{
-    return (int)(vector * blockDim.x + threadIdx.x) * VECTOR;
-}
-
-DEVICE row_share load_norm(const float *norm, int width)
-{
-    row_share share = {};
-#pragma unroll
-    for (int v = 0; v < VECTORS_PER_THREAD; v++)
-        if (column_of(v) < width)
-            load_f32x8(norm + column_of(v), share.values[v]);
-    return share;
-}
-
-DEVICE void add_row(row_share &sum, float weight, const void *rows, int64_t row, int width)
-{
-#pragma unroll
-    for (int v = 0; v < VECTORS_PER_THREAD; v++) {
-        const bf16 *from = static_cast<const bf16 *>(rows) + row * width + column_of(v);
-        add_bf16x8(sum.values[v], weight, load_16_bytes_if(column_of(v) < width, from));
-    }
-}
-
-/* Leaves in `share` what was stored. */
-DEVICE void store_row(void *rows, int64_t row, int width, row_share &share)
-{
-#pragma unroll
-    for (int v = 0; v < VECTORS_PER_THREAD; v++) {
-        uint4 rounded = pack_bf16x8(share.values[v]);
-        if (column_of(v) < width)
-            *reinterpret_cast<uint4 *>(static_cast<bf16 *>(rows) + row * width + column_of(v)) = rounded;
-        unpack_bf16x8(rounded, share.values[v]);
-    }
-}
-
-DEVICE void normalise(row_share &share, const row_share &norm, int width, float eps)
-{
-    float squares = 0.0F;
-#pragma unroll
-    for (int v = 0; v < VECTORS_PER_THREAD; v++)
-#pragma unroll
-        for (int i = 0; i < VECTOR; i++)
-            squares += share.values[v][i] * share.values[v][i];
-    float scale = rsqrtf(block_sum(squares, shared_memory<float>()) / (float)width + eps);
-#pragma unroll
-    for (int v = 0; v < VECTORS_PER_THREAD; v++)
-#pragma unroll
-        for (int i = 0; i < VECTOR; i++)
-            share.values[v][i] *= scale * norm.values[v][i];
-}
 
 __global__ void __launch_bounds__(MAX_THREADS) add_and_norm(mix_args args)
 {
@@ -115,25 +54,25 @@ __global__ void __launch_bounds__(MAX_THREADS) average_and_norm(read_out_args ar
     store_row(args.x, blockIdx.x, residual.width, mean);
 }
 
-launch_shape block_per_row(int n_rows, int width)
+/* A block makes one half of a row. */
+__global__ void __launch_bounds__(MAX_THREADS) norm_halves(join_args args)
 {
-    int n_warps = CEIL_DIV(width, LANES * VECTORS_PER_THREAD * VECTOR);
-    return {dim3(n_rows), n_warps * LANES, n_warps * sizeof(float)};
-}
+    release_next();
+    int row = (int)blockIdx.x / 2;
+    bool is_hidden = blockIdx.x % 2 != 0;
+    row_share norm = load_norm(is_hidden ? args.hidden_norm : args.token_norm, args.width), half = {};
+    await_inputs();
 
-const char *unfit_rows(const residual_view &residual, const op_context *context)
-{
-    if (context->activations != DTYPE_BF16)
-        return "it needs BF16 activations";
-    if (residual.width % VECTOR != 0 || residual.width > MAX_WIDTH)
-        return "it needs a width that is a multiple of 8, up to 16384";
-    return nullptr;
+    add_row(half, 1.0F, is_hidden ? args.hidden : args.embeddings, is_hidden ? args.hidden_rows[row] : row,
+            args.width);
+    normalise(half, norm, args.width, args.norm_eps);
+    store_row(args.out, blockIdx.x, args.width, half);
 }
 
 const char *unfit_mix(const void *untyped, const op_context *context)
 {
     const residual_view &residual = static_cast<const mix_args *>(untyped)->residual;
-    return residual.n_streams != 1 ? "it needs one stream" : unfit_rows(residual, context);
+    return residual.n_streams != 1 ? "it needs one stream" : unfit_rows(residual.width, context);
 }
 
 void run_mix(const void *untyped, const op_context *context)
@@ -147,7 +86,7 @@ const char *unfit_read_out(const void *untyped, const op_context *context)
     const residual_view &residual = static_cast<const read_out_args *>(untyped)->residual;
     if (residual.n_streams != 1 && residual.n_streams != STREAMS)
         return "it needs one stream or four";
-    return unfit_rows(residual, context);
+    return unfit_rows(residual.width, context);
 }
 
 void run_read_out(const void *untyped, const op_context *context)
@@ -157,8 +96,20 @@ void run_read_out(const void *untyped, const op_context *context)
            block_per_row(args.n_rows, args.residual.width), args, context);
 }
 
+const char *unfit_join(const void *untyped, const op_context *context)
+{
+    return unfit_rows(static_cast<const join_args *>(untyped)->width, context);
+}
+
+void run_join(const void *untyped, const op_context *context)
+{
+    const auto &args = *static_cast<const join_args *>(untyped);
+    launch(norm_halves, block_per_row(2 * args.n_rows, args.width), args, context);
+}
+
 } // namespace
 
 extern const kernel portable_mix = {OP_MIX, "portable/add_norm", 0, unfit_mix, nullptr, run_mix};
 extern const kernel portable_read_out = {OP_READ_OUT, "portable/read_out", 0, unfit_read_out,
                                          nullptr,     run_read_out};
+extern const kernel portable_join = {OP_JOIN, "portable/join", 0, unfit_join, nullptr, run_join};

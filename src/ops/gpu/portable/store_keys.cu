@@ -170,6 +170,7 @@ DEVICE void store_weighted_sum(const lane_channels &own, pool_member *members, i
 }
 
 /* A block for each row, and a warp for each place in a pool. */
+template <bool IS_TRIAL>
 __global__ void __launch_bounds__(MAX_POOL *LANES) store_pooled_keys(store_keys_args args)
 {
     release_next();
@@ -225,7 +226,7 @@ __global__ void __launch_bounds__(MAX_POOL *LANES) store_pooled_keys(store_keys_
     }
 
     int waiting = (end & -args.pool) + place;
-    if (leads_piece && waiting >= seq.position && waiting < end) {
+    if (!IS_TRIAL && leads_piece && waiting >= seq.position && waiting < end) {
         load_from_piece(waiting);
         store_row(own, open_key, key);
         store_row(own, open_gate, gate);
@@ -252,8 +253,8 @@ void run(const void *untyped, const op_context *context)
         launch(store_token_keys, {dim3(CEIL_DIV(n_rows, TOKENS_PER_BLOCK)), TOKENS_PER_BLOCK * LANES}, args,
                context);
     else
-        launch(store_pooled_keys, {dim3(n_rows), args.pool * LANES, args.pool * sizeof(pool_member)}, args,
-               context);
+        launch(args.is_trial ? store_pooled_keys<true> : store_pooled_keys<false>,
+               {dim3(n_rows), args.pool * LANES, args.pool * sizeof(pool_member)}, args, context);
 }
 
 } // namespace

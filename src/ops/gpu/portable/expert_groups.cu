@@ -1,5 +1,5 @@
 /* Grouping is one block, bound by latency. Combining is bound by bandwidth. */
-#include "ops/gpu/hopper/expert_groups.cuh"
+#include "ops/gpu/portable/expert_groups.cuh"
 
 namespace
 {
@@ -125,11 +125,4 @@ void combine_experts(const experts_args &args, const expert_groups &groups, cons
 {
     dim3 grid(args.n_rows, CEIL_DIV(args.down.arena.n_out, COMBINE_THREADS * 8));
     launch(combine_results, {grid, COMBINE_THREADS}, group_params{args, groups}, context);
-}
-
-const char *unfit_experts(const experts_args &args, const op_context *context)
-{
-    if (args.n_experts > MAX_GROUPED_EXPERTS)
-        return "it takes up to 1,024 experts";
-    return unfit_mlp(args.gate.arena, args.up.arena, args.down.arena, context);
 }

@@ -1,7 +1,7 @@
 /* Sorting a step's (row, expert) pairs by expert, and adding their results back to the rows. */
 #pragma once
 
-#include "ops/gpu/hopper/matrix_rules.cuh"
+#include "ops/gpu/math.cuh"
 #include "ops/gpu/scratch.cuh"
 
 constexpr int MAX_GROUPED_EXPERTS = 1024;
@@ -26,4 +26,8 @@ struct expert_groups {
 expert_groups carve_expert_groups(scratch_carver &scratch, const experts_args &args, int tile_places);
 void group_by_expert(const experts_args &args, const expert_groups &groups, const op_context *context);
 void combine_experts(const experts_args &args, const expert_groups &groups, const op_context *context);
-const char *unfit_experts(const experts_args &args, const op_context *context);
+
+inline const char *unfit_grouping(const experts_args &args)
+{
+    return args.n_experts > MAX_GROUPED_EXPERTS ? "it takes up to 1,024 experts" : nullptr;
+}

@@ -1,0 +1,26 @@
+/* What the forward pass and the draft layer share. */
+#pragma once
+
+#include "model/blocks.h"
+
+struct network {
+    const model_config *config;
+    const model_weights *weights;
+    dispatcher *ops;
+    int32_t max_rows, max_logit_rows;
+    void *memory, *log_memory;
+    workspace buffers;
+    round_log log;
+};
+
+forward_pass pass_of(const network *net, const forward_input *input);
+/* With the latest block's output pending. */
+residual_view residual_of(const network *net, int32_t n_streams);
+
+/* Adds the pending output to the residual streams, and draws the next block's input from them. */
+void run_residual(const forward_pass *pass, residual_view residual, const mix_weights *w);
+void embed_tokens(const network *net, const forward_input *input, void *streams, int32_t n_streams);
+/* The normalised mean of some rows' streams. */
+void read_out(const network *net, residual_view residual, const float *norm, const int32_t *rows,
+              int32_t n_rows, void *x);
+const float *apply_head(const network *net, const void *x, int32_t n_rows);

@@ -1,0 +1,11 @@
+/* A GGUF model's tokenizer and chat template, as the files that they were converted from would have them.
+ * The caller releases each result, which is null on failure. Errors name the path. */
+#pragma once
+
+#include "base/json.h"
+
+/* As tokenizer.json. */
+json_object *gguf_read_tokenizer(const char *path, error *err);
+
+/* As tokenizer_config.json: the special tokens, and the chat template if there is one. */
+json_object *gguf_read_tokenizer_config(const char *path, error *err);

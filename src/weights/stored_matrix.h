@@ -1,0 +1,30 @@
+/* A matrix as a checkpoint has it, in one tensor or several, and the reading of any rectangle of it.
+ * Any number of threads may read at once. */
+#pragma once
+
+#include "weights/shard.h"
+
+/* Its tensors' types and shapes have been checked against its format and sides. */
+typedef struct {
+    weight_format format;
+    int32_t n_out, n_in;
+    const stored_tensor *values;
+    int64_t rows_before;         /* in `values`, where a tensor stacks several matrices */
+    const stored_tensor *scales; /* of safetensors' FP8, NVFP4 and INT4 */
+    const stored_tensor *zeros;  /* of some INT4 */
+    const stored_tensor *global; /* NVFP4's one scale */
+    bool global_divides;
+} stored_matrix;
+
+/* Its inputs are whole blocks of the format. For FP8's scales to apply, it starts on one of theirs. */
+typedef struct {
+    int32_t first_out, n_out;
+    int32_t first_in, n_in;
+} rectangle;
+
+/* As the data of a `matrix` of the rectangle's sides. */
+bool stored_matrix_read(const stored_matrix *m, rectangle r, void *rows, error *err);
+/* As that matrix's scales. */
+bool stored_matrix_read_scales(const stored_matrix *m, rectangle r, float *scales, error *err);
+/* As F32, with every scale applied. Any rectangle will do. */
+bool stored_matrix_read_floats(const stored_matrix *m, rectangle r, float *values, error *err);

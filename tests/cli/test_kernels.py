@@ -1,0 +1,111 @@
+"""`glim kernels` and `glim selftest`, and whole models on the emulated GPUs."""
+
+import re
+
+import pytest
+
+from support import TINY
+from support.emulated import emulated
+from support.expected import MODELS, text_cases
+
+SMALL = ["--max-model-len", 256, "--max-num-seqs", 1, "--max-num-batched-tokens", 96]
+PLANTED = "GLIM_EMULATOR_SHUFFLES_32=1"
+
+
+def listing(program, *flags):
+    """{(operation, kernel): what the listing says of it}"""
+    result = program.run("kernels", *flags)
+    assert result.returncode == 0, result.stderr
+    found, operation = {}, ""
+    for name, kernel, verdict in re.findall(r"^(\w*) +(\w+/\w+) +(.*)$", result.stdout, re.M):
+        operation = name or operation
+        found[operation, kernel] = verdict
+    return found
+
+
+@pytest.fixture
+def with_kernels(glim):
+    return emulated(glim) if "GPUs: none" in glim.run("--version").stdout else glim
+
+
+def test_every_kernel_is_reachable(with_kernels):
+    hopper, other = (listing(with_kernels, "--arch", arch) for arch in ("sm_90", "sm_121"))
+    assert hopper.keys() == other.keys()
+    assert len(hopper) > 30
+    assert [key for key in hopper if "unused" in hopper[key] and "unused" in other[key]] == []
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_121", "gfx942"])
+def test_another_gpu_gets_the_portable_tier_and_is_told_why(with_kernels, arch):
+    for (_, kernel), verdict in listing(with_kernels, "--arch", arch).items():
+        expected = (
+            r"1-\d+ rows|2-\d+ rows" if kernel.startswith("portable/") else "unused: it needs a Hopper GPU"
+        )
+        assert re.match(expected, verdict), kernel
+
+
+def test_a_choice_can_be_forced_unless_it_is_impossible(with_kernels):
+    forced = listing(with_kernels, "--arch", "sm_90", "--kernels", "portable,select=hopper")
+    assert [key for key in forced if not key[1].startswith("portable/")] == [("select", "hopper/select")]
+    for flags, cause in [
+        (["--arch", "sm_121", "--kernels", "kda=hopper"], "it needs a Hopper GPU"),
+        (["--arch", "sm_70"], "unknown GPU architecture 'sm_70'; there are sm_80"),
+        (["sm_90"], "takes only options"),
+    ]:
+        result = with_kernels.run("kernels", *flags)
+        assert result.returncode != 0
+        assert cause in result.stderr
+
+
+def test_the_selftest_needs_a_gpu(glim):
+    result = glim.run("selftest", "--device", "cpu")
+    assert result.returncode == 1
+    assert "no GPU to test" in result.stderr
+
+
+@pytest.mark.heavy
+def test_the_selftest_reports_a_planted_32_lane_assumption_and_serve_refuses(glim):
+    faulty = emulated(glim, "amd", PLANTED)
+    result = faulty.run("selftest")
+    assert result.returncode == 1
+    assert re.search(r"^an emulated AMD GPU: gfx942, 304 multiprocessors", result.stdout, re.M)
+    assert re.search(r"^read_out +portable/read_out +0 +1 ", result.stdout, re.M)
+    assert re.search(r"^rotate +portable/rotate +[1-9] +0 ", result.stdout, re.M)
+    result = faulty.run("serve", TINY / "tiny-dsa", "--port", 0, *SMALL)
+    assert result.returncode == 1
+    assert "kernels give wrong results on an emulated AMD GPU" in result.stderr
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("vendor", ["nvidia", "amd"])
+def test_whole_models_answer_and_draft_on_the_portable_tier(glim, vendor, model):
+    drafts = '{"method": "mtp", "num_speculative_tokens": 2, "adaptive": false}'
+    flags = [
+        "--kernels",
+        "portable",
+        "--speculative-config",
+        drafts,
+        "--kv-cache-dtype",
+        "fp8" if vendor == "amd" else "auto",
+    ]
+    with emulated(glim, vendor).serve(TINY / model, *SMALL, *flags) as server:
+        assert "hopper/" not in server.log
+        assert ("tests its kernels first" in server.log) == (vendor == "amd")
+        for name in ("china", "needle-8"):
+            case = text_cases(model)[name]
+            ids = case["output_ids"][:8]
+            reply = server.post(
+                "/v1/completions",
+                prompt=case["prompt_ids"],
+                temperature=0,
+                max_tokens=len(ids),
+                return_token_ids=True,
+                logprobs=0,
+            )
+            assert reply["choices"][0]["token_ids"] == ids
+            best = [row[0][1] for row in case["top_logprobs"][:8]]
+            assert reply["choices"][0]["logprobs"]["token_logprobs"] == pytest.approx(best, abs=0.15)
+        assert re.search(
+            r"spec_decode_num_accepted_tokens_total\{.*\} [1-9]", server.http.get("/metrics").text
+        )
