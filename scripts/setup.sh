@@ -42,7 +42,7 @@ need_test_tools() {
 }
 
 # usage: need_conda_tools PACKAGE=VERSION...
-# Puts programs that Debian lacks in .tools/bin.
+# Puts programs and libraries that Debian lacks in .tools. They run on the system's own libraries.
 need_conda_tools() {
     local package missing=() verb=create
     for package; do
@@ -51,7 +51,7 @@ need_conda_tools() {
     ((${#missing[@]} > 0)) || return 0
     command -v micromamba >/dev/null || { echo "micromamba is needed, to install ${missing[*]}" >&2; exit 1; }
     [[ -d .tools/conda-meta ]] && verb=install
-    micromamba "$verb" --quiet --yes --prefix "$PWD/.tools" --channel conda-forge "${missing[@]}"
+    micromamba "$verb" --quiet --yes --no-deps --prefix "$PWD/.tools" --channel conda-forge "${missing[@]}"
 }
 
 need_python_tools() {

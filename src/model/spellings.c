@@ -242,8 +242,10 @@ static bool claim_int4(claims *c, tensor_name name, stored_matrix *m, error *err
     claim(c, name, "_shape");
     if (!check_shape(m->values, (tensor_shape){2, {m->n_out, m->n_in / 8}}, err))
         return error_prefix(err, "of packed integers, glim reads only 4 bits");
-    if (!m->scales)
+    if (!m->scales) {
+        m->values = NULL; /* its format cannot be told */
         return true;
+    }
     int64_t n_groups = m->scales->shape.rank == 2 ? MAX(m->scales->shape.sizes[1], 1) : 1;
     if (m->scales->type != STORED_BF16 && m->scales->type != STORED_F16)
         return refuse_type(m->scales, "BF16 or F16", err);
@@ -315,6 +317,7 @@ static bool claim_safetensors(claims *c, const model_tensor *t, int32_t part, st
 static const stored_tensor *find_in_gguf(claims *c, const model_tensor *t, int32_t part)
 {
     spelling names = spelling_of(t);
+    INVARIANT(names.gguf);
     const char *patterns[] = {names.gguf, names.older_gguf};
     for (size_t i = 0; i < 2 * COUNT_OF(patterns) && patterns[i / 2]; i++) {
         const stored_tensor *found = claim(c, spell(c, t, patterns[i / 2], part), i % 2 ? "" : ".weight");

@@ -1,0 +1,122 @@
+"""The tiny models in NVFP4 and INT4, and converted to FP8 as they load."""
+
+import re
+
+import numpy as np
+import pytest
+
+from support.float_models import (
+    SMALL,
+    as_floats,
+    as_stored,
+    assert_answers,
+    assert_scores,
+    exact_flags,
+    need_judge,
+    plain_logprobs,
+    read_floats,
+    scored_ids,
+    served_logprobs,
+    write_model,
+)
+from support.four_bits import by_formula, by_library
+
+SCHEMES = {
+    "modelopt": {"group": 16, "is_float": True},
+    "nvfp4": {"group": 16, "is_float": True},
+    "int4-128": {"group": 128},
+    "int4-32-asymmetric": {"group": 32, "is_symmetric": False},
+}
+MAKERS = {"glim": by_formula, "transformers": by_library}
+# One layer's experts are left as they are, though the config excludes nothing.
+QUANTISED = r"(?!.*layers\.2\.mlp\.experts).*(mlp\..*_proj|q_b_proj|kv_b_proj|o_proj)\.weight"
+
+
+def in_modelopt_spelling(tensors):
+    return {
+        "weight": tensors["weight_packed"],
+        "weight_scale": tensors["weight_scale"],
+        "weight_scale_2": as_stored(np.array(1 / as_floats(tensors["weight_global_scale"])[0])),
+        "input_scale": as_stored(np.array(0.02, np.float32)),
+    }
+
+
+def quantised(model, scheme, maker=by_formula):
+    config, arrays = read_floats(model)
+    config["quantization_config"] = {"quant_method": scheme if scheme == "modelopt" else "compressed-tensors"}
+    tensors = {}
+    for name, x in arrays.items():
+        if not re.match(QUANTISED, name):
+            tensors[name] = as_stored(x)
+            continue
+        if model == "tiny-dsa":  # which has no clamp, so up's global scale can be moved far from gate's
+            x *= 0.25 if "up_proj" in name else 4 if "down_proj" in name else 1
+        parts, arrays[name] = maker(x, **SCHEMES[scheme])
+        parts = in_modelopt_spelling(parts) if scheme == "modelopt" else parts
+        tensors |= {name.removesuffix("weight") + suffix: t for suffix, t in parts.items()}
+    return config, tensors, arrays
+
+
+@pytest.mark.parametrize("judge", MAKERS)
+@pytest.mark.parametrize("model", [pytest.param("tiny-flash", marks=pytest.mark.heavy), "tiny-dsa"])
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_scheme_matches_its_dequantised_weights_and_keeps_the_answers(glim, tmp_path, scheme, model, judge):
+    """Guards against one global scale for gate and up, and an unquantised layer taken for a quantised one."""
+    need_judge(judge)
+    config, tensors, arrays = quantised(model, scheme, MAKERS[judge])
+    for name in (name for name in tensors if re.search(r"gate_proj.weight_(scale_2|global_scale)", name)):
+        assert tensors[name] != tensors[name.replace("gate_proj", "up_proj")]
+    expected = plain_logprobs(judge, glim, tmp_path / "plain", model, arrays)
+    with glim.serve(write_model(tmp_path / "small", model, config, tensors), *exact_flags(glim)) as server:
+        assert_scores(glim, server, model, expected)
+        assert_answers(server, model)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "suffix"),
+    [("modelopt", "weight_scale_2"), ("nvfp4", "weight_global_scale"), ("int4-128", "weight_scale")],
+)
+def test_a_missing_scale_is_named(glim, tmp_path, scheme, suffix):
+    config, tensors, _ = quantised("tiny-dsa", scheme)
+    name = f"model.layers.1.mlp.experts.5.up_proj.{suffix}"
+    del tensors[name]
+    result = glim.run("serve", write_model(tmp_path / "small", "tiny-dsa", config, tensors), "--port", 0)
+    assert f"missing tensor {name}\n" in result.stderr
+
+
+def test_the_names_of_transformers_modules_are_read(glim, tmp_path):
+    config, arrays = read_floats("tiny-flash")
+    expected = plain_logprobs("glim", glim, tmp_path / "plain", "tiny-flash", arrays)
+    for p in [name.removesuffix("q_conv1d.weight") for name in arrays if "q_conv1d" in name]:
+        arrays[p + "conv1d.weight"] = np.concatenate([arrays.pop(f"{p}{x}_conv1d.weight") for x in "qkv"])
+    for p in [name.removesuffix("0.up_proj.weight") for name in arrays if "experts.0.up_proj" in name]:
+        gate, up, down = (
+            np.stack([arrays.pop(f"{p}{e}.{x}_proj.weight") for e in range(8)])
+            for x in ("gate", "up", "down")
+        )
+        arrays |= {p + "gate_up_proj": np.concatenate([gate, up], 1), p + "down_proj": down}
+    tensors = {}
+    for name, x in arrays.items():
+        module = re.sub(r"(f_[ab]_proj|dt_bias|A_log)", r"forget_gate.\1", name)
+        tensors[re.sub(r"hc_(attn|ffn)_", r"\1_hc.", module)] = as_stored(x)
+    with glim.serve(
+        write_model(tmp_path / "saved", "tiny-flash", config, tensors), *exact_flags(glim)
+    ) as server:
+        assert_scores(glim, server, "tiny-flash", expected)
+
+
+@pytest.mark.parametrize("model", [pytest.param("tiny-flash", marks=pytest.mark.heavy), "tiny-dsa"])
+def test_converting_to_fp8_saves_memory_and_keeps_the_answers(glim, tmp_path, model):
+    config, arrays = read_floats(model)
+    folder = write_model(tmp_path / "wide", model, config, {n: as_stored(x) for n, x in arrays.items()})
+    scores, sizes = [], []
+    for flags in ([], ["--quantization", "fp8"]):
+        with glim.serve(folder, *SMALL, *flags) as server:
+            assert_answers(server, model)
+            scores.append(served_logprobs(server, scored_ids(model)))
+            sizes.append(float(re.search(r"weights +([\d.]+) MB", server.log)[1]))
+    error = np.abs(np.subtract(*scores)).mean()
+    print(f"mean error {error:.3f}; {sizes[0]} MB become {sizes[1]}")
+    assert sizes[1] < 0.4 * sizes[0]
+    # tiny-dsa was stored in FP8 throughout, so converting it must give its codes back.
+    assert error < {"tiny-flash": 0.15, "tiny-dsa": 0.01}[model]
