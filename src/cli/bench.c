@@ -65,6 +65,9 @@ static bool run_model(bench *b, const bench_model *model, error *err)
     options.load_format = GLIM_LOAD_DUMMY;
     options.skip_tokenizer = true;
     options.max_num_batched_tokens = model->step_tokens;
+    options.num_speculative_tokens = model->n_drafts;
+    options.fixed_draft_length = true;
+    options.disable_prefix_caching = model->n_drafts > 0; /* whose snapshots cut some rounds short */
     for (size_t i = 0; i < b->n_chosen; i++)
         if (b->chosen[i].model == model)
             workload_reserve(&b->chosen[i], &options);

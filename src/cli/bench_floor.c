@@ -40,11 +40,13 @@ static double vector_bytes(const model_config *config, const layer_config *kind,
     return 2.0 * n_bf16 + 4.0 * n_f32;
 }
 
-/* Every layer's weights, with n_experts of the routed experts. What a layer lacks has no shape. */
-static floor_work count_layers(const model_config *config, const model_weights *weights, double n_experts)
+/* The weights of a range of layers, with n_experts of the routed experts. What a layer lacks has no shape. */
+static floor_work count_layers(const model_config *config, const model_weights *weights, int32_t first,
+                               int32_t end, double n_experts)
 {
     floor_work work = {0};
-    for (int32_t i = 0; i < config->n_layers; i++) {
+    for (int32_t i = first; i < end; i++) {
+        layer_config kind = config_layer(config, i);
         const layer_weights *layer = &weights->layers[i];
         const kda_weights *kda = &layer->kda;
         const mla_weights *mla = &layer->mla;
@@ -57,7 +59,7 @@ static floor_work count_layers(const model_config *config, const model_weights *
             as_stored(config, mla, mla->k_up), as_stored(config, mla, mla->v_up),
             indexer->query, indexer->key, indexer->head_weights, indexer->pool_gate,
             layer->gqa.q, layer->gqa.k, layer->gqa.v, layer->gqa.out,
-            layer->mlp.gate, layer->mlp.up, layer->mlp.down, layer->moe.router,
+            layer->mlp.gate, layer->mlp.up, layer->mlp.down, layer->moe.router, layer->mtp.join,
         };
         /* clang-format on */
         for (size_t j = 0; j < COUNT_OF(matrices); j++)
@@ -65,7 +67,7 @@ static floor_work count_layers(const model_config *config, const model_weights *
         add_matrix(&work, layer->moe.gate.arena, n_experts);
         add_matrix(&work, layer->moe.up.arena, n_experts);
         add_matrix(&work, layer->moe.down.arena, n_experts);
-        work.bytes += vector_bytes(config, &config->layers[i], layer);
+        work.bytes += vector_bytes(config, &kind, layer);
     }
     return work;
 }
@@ -95,8 +97,11 @@ static double state_bytes(const model_config *config, dtype activations, int32_t
 floor_work floor_of_decode(const model_config *config, const model_weights *weights, dtype activations,
                            int32_t n_streams, int32_t n_tokens, double n_distinct)
 {
-    floor_work work = count_layers(config, weights, n_distinct);
-    add_matrix(&work, weights->head, 1);
+    floor_work work = count_layers(config, weights, 0, config->n_layers, n_distinct);
+    floor_work draft =
+        count_layers(config, weights, config->n_layers, config_count_layers(config), config->moe.top_k);
+    work.bytes += config->max_drafts * draft.bytes;
+    add_matrix(&work, weights->head, 1 + config->max_drafts);
     return (floor_work){.bytes = work.bytes + n_streams * state_bytes(config, activations, n_tokens)};
 }
 
@@ -117,7 +122,7 @@ static double attention_flops(const model_config *config, int32_t n_tokens)
 
 floor_work floor_of_prefill(const model_config *config, const model_weights *weights, int32_t n_tokens)
 {
-    floor_work token = count_layers(config, weights, config->moe.top_k), head = {0};
+    floor_work token = count_layers(config, weights, 0, config->n_layers, config->moe.top_k), head = {0};
     add_matrix(&head, weights->head, 1);
     return (floor_work){
         .bf16_flops = n_tokens * token.bf16_flops + head.bf16_flops + attention_flops(config, n_tokens),

@@ -11,7 +11,8 @@ typedef struct {
 } floor_work;
 
 /* One step of n_streams at a context of n_tokens, whose routing uses n_distinct experts a layer:
- * each weight once, KDA state read and written, all index keys, and the selected latent rows. */
+ * each weight once, KDA state read and written, all index keys, and the selected latent rows.
+ * In a model that drafts, each draft adds the MTP layer, with one token's experts, and the head. */
 floor_work floor_of_decode(const model_config *config, const model_weights *weights, dtype activations,
                            int32_t n_streams, int32_t n_tokens, double n_distinct);
 

@@ -37,6 +37,7 @@ struct script {
     stream *streams;
     int32_t n_submitted, n_unfinished;
     int32_t n_cues; /* steps since every stream began to generate, or prompts read */
+    uint64_t cued_step;
     double run_start;
     int64_t n_routings, n_distinct_experts;
     bool is_profiling, is_ending, has_failed;
@@ -47,7 +48,8 @@ static int32_t context_limit(const workload *w)
 {
     if (w->kind == WORKLOAD_PREFILL)
         return w->n_tokens + 1;
-    return MAX(w->n_tokens + SPARE_TOKENS, w->kind == WORKLOAD_HTTP ? 2 * served_tokens(w) : 0);
+    int32_t n_spare = SPARE_TOKENS * (1 + w->model->n_drafts);
+    return MAX(w->n_tokens + n_spare, w->kind == WORKLOAD_HTTP ? 2 * served_tokens(w) : 0);
 }
 
 void workload_reserve(const workload *w, glim_options *options)
@@ -60,12 +62,18 @@ void workload_reserve(const workload *w, glim_options *options)
 
 /* ---- Observing, which graphs would hide ---- */
 
+static bool is_of_the_mtp_layer(const loaded_model *model, const route_args *route)
+{
+    return model->config.max_drafts > 0 &&
+           route->bias == model->weights->layers[model->config.n_layers].moe.router_bias;
+}
+
 static void count_experts(void *user, op_id op, const void *args)
 {
-    if (op != OP_ROUTE)
-        return;
     script *s = user;
     const route_args *route = args;
+    if (op != OP_ROUTE || is_of_the_mtp_layer(s->model, route))
+        return;
     device *dev = dispatcher_device(s->model->ops);
     size_t n_ids = (size_t)route->batch.n_rows * (size_t)route->top_k;
     int32_t *ids = xcalloc(n_ids, sizeof *ids);
@@ -244,7 +252,11 @@ static void follow_event(script *s, stream *which, const glim_event *event)
     } else if (w->kind == WORKLOAD_PREFILL) {
         cue_prefill(s, s->n_cues++);
     } else if (which == &s->streams[w->n_streams - 1]) { /* the last to start, and the last in each step */
-        cue_decode(s, s->n_cues++);
+        /* A round has an event for each token that it accepts. */
+        uint64_t this_step = glim_read_stats(s->engine).n_steps;
+        if (this_step != s->cued_step)
+            cue_decode(s, s->n_cues++);
+        s->cued_step = this_step;
     }
 }
 

@@ -7,9 +7,10 @@ enum { MAX_STREAMS = 4096 };
 
 /* The models have a few more positions than the real ones, so that decoding can follow the longest prompt. */
 /* clang-format off */
+#define IN_FP8 "\"quantization_config\": {\"quant_method\": \"fp8\"},"
+
 #define COMMON_FIELDS \
-    "\"quantization_config\": {\"quant_method\": \"fp8\", \"fmt\": \"e4m3\"," \
-    "                          \"weight_block_size\": [128, 128]}," \
+    "\"num_nextn_predict_layers\": 1, \"index_share_for_mtp_iteration\": true," \
     "\"max_position_embeddings\": 1049600, \"rms_norm_eps\": 1e-5, \"routed_scaling_factor\": 2.5," \
     "\"kv_lora_rank\": 512, \"index_n_heads\": 32, \"index_head_dim\": 128,"
 
@@ -26,23 +27,31 @@ enum { MAX_STREAMS = 4096 };
     COMMON_FIELDS REAL_FIELDS FLASH_FIELDS \
     "\"hidden_size\": 4096, \"q_lora_rank\": 1536, \"qk_nope_head_dim\": 256, \"linear_num_heads\": 64,"
 
-static const bench_model flash_deep = {
-    .name = "flash-deep",
+#define DEEP_CONFIG \
+    "{" IN_FP8 REAL_FLASH_FIELDS "\"num_hidden_layers\": 45, \"first_k_dense_replace\": 3, \"n_routed_experts\": 32}"
+
+static const bench_model flash_deep = {"flash-deep", DEEP_CONFIG, .step_tokens = 8192};
+static const bench_model flash_deep_drafting = {"flash-deep", DEEP_CONFIG, .step_tokens = 8192, .n_drafts = 3};
+
+static const bench_model flash_q3 = {
+    .name = "flash-q3",
     .config_json = "{" REAL_FLASH_FIELDS
-        "\"num_hidden_layers\": 45, \"first_k_dense_replace\": 3, \"n_routed_experts\": 32}",
+        "\"quantization_config\": {\"quant_method\": \"dummy\", \"experts\": \"iq2_xs\","
+        "                          \"experts_down\": \"iq3_xxs\", \"matrices\": \"q8_0\"},"
+        "\"num_hidden_layers\": 45, \"first_k_dense_replace\": 3, \"n_routed_experts\": 288}",
     .step_tokens = 8192,
 };
 
 static const bench_model flash_wide = {
     .name = "flash-wide",
-    .config_json = "{" REAL_FLASH_FIELDS
+    .config_json = "{" IN_FP8 REAL_FLASH_FIELDS
         "\"num_hidden_layers\": 8, \"first_k_dense_replace\": 1, \"n_routed_experts\": 288}",
     .step_tokens = 8192,
 };
 
 static const bench_model dsa_wide = {
     .name = "dsa-wide",
-    .config_json = "{" COMMON_FIELDS REAL_FIELDS
+    .config_json = "{" IN_FP8 COMMON_FIELDS REAL_FIELDS
         "\"architectures\": [\"GlmMoeDsaForCausalLM\"], \"hidden_size\": 6144, \"q_lora_rank\": 2048,"
         "\"qk_nope_head_dim\": 192, \"qk_rope_head_dim\": 64, \"rope_theta\": 8000000,"
         "\"indexer_types\": [\"full\", \"full\", \"full\", \"shared\", \"shared\", \"shared\"],"
@@ -51,20 +60,22 @@ static const bench_model dsa_wide = {
 };
 
 /* For trying the benchmark itself. */
-static const bench_model toy = {
-    .name = "toy",
-    .config_json = "{" COMMON_FIELDS FLASH_FIELDS
-        "\"vocab_size\": 1024, \"intermediate_size\": 512, \"moe_intermediate_size\": 256,"
-        "\"num_experts_per_tok\": 2, \"num_attention_heads\": 4, \"v_head_dim\": 128, \"index_topk\": 64,"
-        "\"hidden_size\": 256, \"q_lora_rank\": 128, \"qk_nope_head_dim\": 128, \"linear_num_heads\": 2,"
-        "\"num_hidden_layers\": 4, \"first_k_dense_replace\": 1, \"n_routed_experts\": 8}",
-    .step_tokens = 64,
-    .runs_on_cpu = true,
-};
+#define TOY_CONFIG \
+    "{" IN_FP8 COMMON_FIELDS FLASH_FIELDS \
+    "\"vocab_size\": 1024, \"intermediate_size\": 512, \"moe_intermediate_size\": 256," \
+    "\"num_experts_per_tok\": 2, \"num_attention_heads\": 4, \"v_head_dim\": 128, \"index_topk\": 64," \
+    "\"hidden_size\": 256, \"q_lora_rank\": 128, \"qk_nope_head_dim\": 128, \"linear_num_heads\": 2," \
+    "\"num_hidden_layers\": 4, \"first_k_dense_replace\": 1, \"n_routed_experts\": 8}"
+
+static const bench_model toy = {"toy", TOY_CONFIG, .step_tokens = 64, .runs_on_cpu = true};
+static const bench_model toy_drafting = {"toy", TOY_CONFIG, .step_tokens = 64, .n_drafts = 3, .runs_on_cpu = true};
 
 const workload workloads[] = {
     {"deep",              &flash_deep, WORKLOAD_DECODE,    1,   4096, 32, true},
     {"deep-128k",         &flash_deep, WORKLOAD_DECODE,    1, 131072, 32, false},
+    {"deep-mtp", &flash_deep_drafting, WORKLOAD_DECODE,    1,   4096, 16, false},
+    {"q3-decode",         &flash_q3,   WORKLOAD_DECODE,    1,   4096, 32, false},
+    {"q3-prefill",        &flash_q3,   WORKLOAD_PREFILL,   1,   8192,  0, false},
     {"wide-decode",       &flash_wide, WORKLOAD_DECODE,  128,   1536, 12, true},
     {"wide-decode-8k",    &flash_wide, WORKLOAD_DECODE,  128,   8192, 12, false},
     {"wide-decode-1m",    &flash_wide, WORKLOAD_DECODE,    1, 1048704, 32, false},
@@ -75,6 +86,7 @@ const workload workloads[] = {
     {"dsa-prefill",       &dsa_wide,   WORKLOAD_PREFILL,   1,   8192,  0, true},
     {"dsa-http",          &dsa_wide,   WORKLOAD_HTTP,    128,   1536, 12, false},
     {"toy-decode",        &toy,        WORKLOAD_DECODE,    3,     96,  4, false},
+    {"toy-mtp",         &toy_drafting, WORKLOAD_DECODE,    1,     96,  4, false},
     {"toy-prefill",       &toy,        WORKLOAD_PREFILL,   1,     96,  0, false},
     {"toy-http",          &toy,        WORKLOAD_HTTP,      3,     48,  4, false},
 };

@@ -39,6 +39,15 @@ def test_http_waves_are_served_whole_and_counted_as_prompts_plus_steps(glim):
     assert pair["bytes"] == pytest.approx(31 * step["bytes"], rel=0.15)
 
 
+def test_a_round_of_drafts_is_timed_and_counted_as_one_step(glim):
+    result = glim.run("bench", "toy-mtp", "toy-decode@1", "--json", "--device", glim.device)
+    assert result.returncode == 0, result.stderr
+    drafting, plain = json.loads(result.stdout)["workloads"]
+    calls = {part["operation"]: part["calls"] for part in drafting["breakdown"]}
+    assert (calls["accept"], calls["sample"]) == (1, 1 + 3)
+    assert 1.5 < drafting["bytes"] / plain["bytes"] < 3
+
+
 def test_text_is_labelled_synthetic(glim):
     result = glim.run("bench", "toy-prefill", "--device", glim.device)
     assert result.returncode == 0, result.stderr
