@@ -5,6 +5,7 @@
 
 bool run_serve(const settings *s, error *err);
 bool run_chat(const settings *s, error *err);
+bool run_plan(const settings *s, error *err);
 bool run_check(const settings *s, error *err);
 bool run_bench(const settings *s, error *err);
 bool run_kernels(const settings *s, error *err);

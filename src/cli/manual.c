@@ -5,9 +5,10 @@
 
 #include <string.h>
 
-#define FOR_EACH_COMMAND(c) for (const command *c = command_table; (c) < command_table + command_count; (c)++)
+#define FOR_EACH_COMMAND(c)                                                                                  \
+    for (const command *(c) = command_table; (c) < command_table + command_count; (c)++)
 #define FOR_EACH_OPTION(o, c)                                                                                \
-    for (const option *o = option_table; (o) < option_table + option_count; (o)++)                           \
+    for (const option *(o) = option_table; (o) < option_table + option_count; (o)++)                         \
         if ((o)->commands & (c)->id)
 
 /* Puts a backslash before each of `specials`. */

@@ -3,6 +3,7 @@
 
 #include "chat/template.h"
 #include "cli/options.h"
+#include "weights/hub.h"
 
 typedef struct {
     glim_engine *engine;
@@ -12,3 +13,6 @@ typedef struct {
 /* Leaves nothing to close on failure. */
 bool local_model_open(local_model *m, const settings *s, error *err);
 void local_model_close(local_model *m);
+
+/* The files, as far as a plan needs them. Release them in either case. */
+bool local_model_find_headers(hub_copy *files, const settings *s, error *err);

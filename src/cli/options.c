@@ -199,9 +199,8 @@ static bool apply(const source *line, const source *file, error *err)
 static bool check_operand(const source *line, const source *file, error *err)
 {
     const command *c = line->command;
-    const option *o = c->operand ? option_named(c, c->operand) : NULL;
-    return !c->needs_operand || line->settings->help || is_given(mention_of(line, o)) ||
-           is_given(mention_of(file, o)) ||
+    const option *o = c->needs_operand ? option_named(c, c->operand) : NULL;
+    return !o || line->settings->help || is_given(mention_of(line, o)) || is_given(mention_of(file, o)) ||
            fail(err, "%s is missing: glim %s %s [OPTION...]", o->value, c->name, o->value);
 }
 

@@ -17,6 +17,7 @@ typedef enum {
     COMMAND_MANUAL = 1 << 4,
     COMMAND_KERNELS = 1 << 5,
     COMMAND_SELFTEST = 1 << 6,
+    COMMAND_PLAN = 1 << 7,
 } command_id;
 
 typedef enum { MANUAL_MAN, MANUAL_MARKDOWN, MANUAL_BASH, MANUAL_ZSH, MANUAL_FISH } manual_format;
@@ -50,7 +51,8 @@ typedef struct {
     word_list workloads;
     bool json;
 
-    const char *arch; /* of a GPU that is not present */
+    const char *arch;         /* of a GPU that is not present */
+    double gpu_gib, host_gib; /* of a machine that is not; NaN for this one */
 
     check_options check;
     manual_format manual_format;

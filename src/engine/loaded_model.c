@@ -95,37 +95,38 @@ static const char *dtype_name(dtype type)
     return type == DTYPE_F32 ? "float32" : "bfloat16";
 }
 
-static bool make_plan(loaded_model *model, const glim_options *options, runner_limits limits, error *err)
+static void count_memory(loaded_model *model, const glim_options *options)
 {
     device *dev = dispatcher_device(model->ops);
     const state_layout *layout = runner_state(model->runner)->layout;
-    memory_needs needs = {
+    model->needs = (memory_needs){
         .weight_bytes = (int64_t)model->weights->device_bytes,
         .working_bytes = (int64_t)runner_working_bytes(model->runner),
         .page_bytes = layout->page_bytes,
         .slot_bytes = layout->slot_bytes,
         .round_bytes = (int64_t)runner_round_bytes(model->runner),
         .max_positions = model->config.max_positions,
-        .n_slots = limits.max_seqs,
+        .n_slots = model->limits.max_seqs,
         .max_length = options->max_model_len,
         .n_pages = options->num_pages,
         .wants_prefix_caching = !options->disable_prefix_caching,
         .host_tier_bytes = options->host_cache_bytes,
     };
-    memory_supply supply = {
+    model->supply = (memory_supply){
         .device = *device_describe(dev),
         .free_bytes = (int64_t)device_free_bytes(dev),
         .utilization =
             options->gpu_memory_utilization > 0 ? options->gpu_memory_utilization : DEFAULT_UTILIZATION,
     };
-    if (!plan_memory(&model->plan, &needs, &supply, err))
-        return false;
-    dispatcher_log_plan(model->ops);
-    plan_log(&model->plan, &needs, layout->is_fp8 ? "fp8_e4m3" : dtype_name(layout->type));
-    return true;
 }
 
-bool model_load(loaded_model *model, device *dev, const glim_options *options, error *err)
+const char *model_cache_type(const loaded_model *model)
+{
+    const state_layout *layout = runner_state(model->runner)->layout;
+    return layout->is_fp8 ? "fp8_e4m3" : dtype_name(layout->type);
+}
+
+bool model_describe(loaded_model *model, device *dev, const glim_options *options, error *err)
 {
     const model_config *config = &model->config;
     const device_info *info = device_describe(dev);
@@ -139,15 +140,28 @@ bool model_load(loaded_model *model, device *dev, const glim_options *options, e
     model->weights = weights_describe(config, files, activations, err);
     if (!model->weights)
         return false;
-    runner_limits limits = settle_limits(options, config, info->kind);
+    model->limits = settle_limits(options, config, info->kind);
     model->ops = dispatcher_create(dev, activations);
     if (options->kernels && !dispatcher_force(model->ops, options->kernels, err))
         return false;
-    model->runner = runner_create(config, model->weights, model->ops, limits, err);
-    if (!model->runner || !make_plan(model, options, limits, err) || !open_tokenizer(model, options, err))
-        return false;
+    model->runner = runner_create(config, model->weights, model->ops, model->limits, err);
+    if (model->runner)
+        count_memory(model, options);
+    return model->runner != NULL;
+}
 
-    if (!weights_load(model->weights, model->ops, err) || !runner_allocate(model->runner, &model->plan, err))
+bool model_load(loaded_model *model, device *dev, const glim_options *options, error *err)
+{
+    const model_config *config = &model->config;
+    const device_info *info = device_describe(dev);
+    if (!model_describe(model, dev, options, err) ||
+        !plan_memory(&model->plan, &model->needs, &model->supply, err))
+        return false;
+    dispatcher_log_plan(model->ops);
+    plan_log(&model->plan, &model->needs, model_cache_type(model));
+
+    if (!open_tokenizer(model, options, err) || !weights_load(model->weights, model->ops, err) ||
+        !runner_allocate(model->runner, &model->plan, err))
         return false;
     if (info->kind != DEVICE_CPU && !options->enforce_eager && !runner_capture_graphs(model->runner, err))
         return false;
@@ -159,7 +173,7 @@ bool model_load(loaded_model *model, device *dev, const glim_options *options, e
         .selection_limit = config->indexer.top_k,
         .max_model_len = model->plan.max_length,
         .max_num_seqs = model->plan.n_slots,
-        .max_num_batched_tokens = limits.max_rows,
+        .max_num_batched_tokens = model->limits.max_rows,
         .num_speculative_tokens = config->max_drafts,
         .has_prefix_caching = model->plan.has_prefix_caching,
         .sampling = {config->generation.temperature, config->generation.top_p, config->generation.top_k},

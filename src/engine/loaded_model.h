@@ -9,12 +9,21 @@
 typedef struct {
     glim_model facts;
     model_config config;
+    runner_limits limits;
+    memory_needs needs;
+    memory_supply supply;
     memory_plan plan;
     tokenizer *tokenizer; /* null with skip_tokenizer */
     dispatcher *ops;
     model_weights *weights;
     runner *runner;
 } loaded_model;
+
+/* Loading's first steps, which read only configs and headers and leave the device alone. They fill all up to
+ * `supply`, and `weights`. The same rules apply. */
+bool model_describe(loaded_model *model, device *dev, const glim_options *options, error *err);
+/* "bfloat16", "float32" or "fp8_e4m3" */
+const char *model_cache_type(const loaded_model *model);
 
 /* Borrows the device. `model` starts zeroed and must not move; after a failure it can only be unloaded. */
 bool model_load(loaded_model *model, device *dev, const glim_options *options, error *err);

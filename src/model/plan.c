@@ -54,6 +54,29 @@ static int64_t sequence_bytes(const memory_needs *needs)
     return needs->slot_bytes + needs->round_bytes;
 }
 
+static int64_t least_pages(const memory_needs *needs)
+{
+    return needs->n_pages > 0 ? needs->n_pages : MAX(pages_of(needs->max_length), 1);
+}
+
+static int64_t least_bytes(const memory_needs *needs)
+{
+    return needs->weight_bytes + needs->working_bytes + sequence_bytes(needs) +
+           least_pages(needs) * needs->page_bytes;
+}
+
+int64_t plan_shortfall(const memory_needs *needs, const memory_supply *supply)
+{
+    return least_bytes(needs) - usable_bytes(supply);
+}
+
+int64_t plan_least_device(const memory_needs *needs, const memory_supply *supply)
+{
+    bool is_cpu = supply->device.kind == DEVICE_CPU;
+    int64_t n_bytes = least_bytes(needs) + (is_cpu ? 0 : DRIVER_BYTES) + 1;
+    return (int64_t)((double)n_bytes / (is_cpu ? HOST_UTILIZATION : supply->utilization)) + 1;
+}
+
 static bool refuse(const memory_needs *needs, const memory_supply *supply, int64_t n_pages, error *err)
 {
     int64_t fixed_bytes = needs->weight_bytes + needs->working_bytes + sequence_bytes(needs);
@@ -112,8 +135,8 @@ bool plan_memory(memory_plan *plan, const memory_needs *needs, const memory_supp
 
     int64_t usable = usable_bytes(supply);
     int64_t room = usable - needs->weight_bytes - needs->working_bytes;
-    int64_t fewest_pages = needs->n_pages > 0 ? needs->n_pages : MAX(pages_of(needs->max_length), 1);
-    if (sequence_bytes(needs) + fewest_pages * needs->page_bytes > room)
+    int64_t fewest_pages = least_pages(needs);
+    if (plan_shortfall(needs, supply) > 0)
         return refuse(needs, supply, fewest_pages, err);
 
     int32_t max_length = needs->max_length > 0 ? needs->max_length : needs->max_positions;
@@ -144,32 +167,36 @@ bool plan_memory(memory_plan *plan, const memory_needs *needs, const memory_supp
     return plan_host_tier(plan, needs, err);
 }
 
-static void log_prefix_cache(const memory_plan *plan, const memory_needs *needs)
+void plan_describe(buffer *text, const memory_plan *plan, const memory_needs *needs, const char *cache_type)
 {
+    buffer_printf(text, "memory plan: %s of the %s that may be used\n", in_units(plan->total_bytes).text,
+                  in_units(plan->usable_bytes).text);
+    buffer_printf(text, "  weights         %9s\n", in_units(needs->weight_bytes).text);
+    buffer_printf(text, "  working memory  %9s\n", in_units(needs->working_bytes).text);
+    buffer_printf(text, "  slots           %9s  for max_num_seqs %d\n",
+                  in_units(plan->n_slots * sequence_bytes(needs)).text, plan->n_slots);
+    buffer_printf(text, "  cache           %9s  for %" PRId64 " tokens in %d pages; cache type %s\n",
+                  in_units(plan->n_pages * needs->page_bytes).text, (int64_t)plan->n_pages * PAGE_TOKENS,
+                  plan->n_pages, cache_type);
     if (plan->n_snapshots > 0)
-        log_info("  snapshots       %9s  for %d prefixes",
-                 in_units(plan->n_snapshots * needs->slot_bytes).text, plan->n_snapshots);
+        buffer_printf(text, "  snapshots       %9s  for %d prefixes\n",
+                      in_units(plan->n_snapshots * needs->slot_bytes).text, plan->n_snapshots);
     if (plan->has_prefix_caching && needs->host_tier_bytes > 0)
-        log_info("  on the host     %9s  for %" PRId64 " tokens and %d snapshots",
-                 in_units(needs->host_tier_bytes).text, (int64_t)plan->n_host_pages * PAGE_TOKENS,
-                 plan->n_host_snapshots);
-    if (needs->wants_prefix_caching && !plan->has_prefix_caching)
-        log_warning("prefix caching is off, since there is no room for a snapshot of %s",
-                    in_units(needs->slot_bytes).text);
+        buffer_printf(text, "  on the host     %9s  for %" PRId64 " tokens and %d snapshots\n",
+                      in_units(needs->host_tier_bytes).text, (int64_t)plan->n_host_pages * PAGE_TOKENS,
+                      plan->n_host_snapshots);
 }
 
 void plan_log(const memory_plan *plan, const memory_needs *needs, const char *cache_type)
 {
-    log_info("memory plan: %s of the %s that may be used", in_units(plan->total_bytes).text,
-             in_units(plan->usable_bytes).text);
-    log_info("  weights         %9s", in_units(needs->weight_bytes).text);
-    log_info("  working memory  %9s", in_units(needs->working_bytes).text);
-    log_info("  slots           %9s  for max_num_seqs %d",
-             in_units(plan->n_slots * sequence_bytes(needs)).text, plan->n_slots);
-    log_info("  cache           %9s  for %" PRId64 " tokens in %d pages; cache type %s",
-             in_units(plan->n_pages * needs->page_bytes).text, (int64_t)plan->n_pages * PAGE_TOKENS,
-             plan->n_pages, cache_type);
-    log_prefix_cache(plan, needs);
+    buffer text = {0};
+    plan_describe(&text, plan, needs, cache_type);
+    for (char *rest = text.data; *rest;)
+        log_info("%s", strsep(&rest, "\n"));
+    buffer_free(&text);
+    if (needs->wants_prefix_caching && !plan->has_prefix_caching)
+        log_warning("prefix caching is off, since there is no room for a snapshot of %s",
+                    in_units(needs->slot_bytes).text);
     if (plan->n_slots < needs->n_slots)
         log_warning("max_num_seqs is lowered from %d to %d, since each sequence holds %s of state",
                     needs->n_slots, plan->n_slots, in_units(sequence_bytes(needs)).text);

@@ -2,6 +2,7 @@
  * pages. It is arithmetic alone, done before any weight is read. */
 #pragma once
 
+#include "base/buffer.h"
 #include "ops/device.h"
 
 typedef struct {
@@ -34,5 +35,12 @@ typedef struct {
 /* The error says how much is needed and how much there is. */
 bool plan_memory(memory_plan *plan, const memory_needs *needs, const memory_supply *supply, error *err);
 
-/* Logs the plan, and each limit that it had to lower. */
+/* The size of the smallest device of this kind, all free, on which plan_memory() succeeds. */
+int64_t plan_least_device(const memory_needs *needs, const memory_supply *supply);
+/* How much the needs would have to shrink; negative if there is room to spare. */
+int64_t plan_shortfall(const memory_needs *needs, const memory_supply *supply);
+
+/* Appends a line for each share of the memory. */
+void plan_describe(buffer *text, const memory_plan *plan, const memory_needs *needs, const char *cache_type);
+/* Logs those lines, and each limit that it had to lower. */
 void plan_log(const memory_plan *plan, const memory_needs *needs, const char *cache_type);

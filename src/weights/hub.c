@@ -4,7 +4,10 @@
 #include "base/common.h"
 #include "base/log.h"
 #include "weights/checkpoint.h"
+#include "weights/gguf/files.h"
 #include "weights/hub/download.h"
+#include "weights/hub/outline.h"
+#include "weights/hub/quants.h"
 
 #include <ctype.h>
 #include <stdlib.h>
@@ -32,14 +35,19 @@ static size_t name_length(const char *text)
 bool hub_is_id(const char *text)
 {
     const char *slash = text + name_length(text);
+    if (slash == text || *slash != '/' || name_length(slash + 1) == 0)
+        return false;
+    const char *end = slash + 1 + name_length(slash + 1);
+    if (*end == ':' && name_length(end + 1) > 0)
+        end += 1 + name_length(end + 1);
     /* Two dashes would make the name of its folder in the cache ambiguous. */
-    return slash > text && *slash == '/' && slash[1] && !slash[1 + name_length(slash + 1)] &&
-           !strstr(text, "--") && !strstr(text, "..");
+    return !*end && !strstr(text, "--") && !strstr(text, "..");
 }
 
 /* The files that are needed and not yet in the snapshot. */
 typedef struct {
     const repository *repository;
+    const hub_request *request;
     hub_file *files;
     size_t count;
 } wish_list;
@@ -105,47 +113,126 @@ static bool wish_for_weights(wish_list *list, error *err)
            wish_for_shards(list, err);
 }
 
-/* The small files come first, so a snapshot that has its weights has the optional files too. */
-static bool fill_snapshot(const repository *r, const hub_request *request, error *err)
+/* Returns the folder in which the wishes have come true, or null. */
+static const char *bring_weights(wish_list *list, hub_copy *copy, error *err)
 {
-    wish_list list = {.repository = r};
-    bool ok = wish_for_small_files(&list, request->needs_tokenizer, err) && download_wishes(&list, err) &&
-              request->vet(request->user, r->snapshot.data, err) &&
-              (!request->needs_weights || (wish_for_weights(&list, err) && download_wishes(&list, err)));
+    if (list->request->depth != HUB_HEADERS || list->count == 0)
+        return download_wishes(list, err) ? list->repository->snapshot.data : NULL;
+    return outline_snapshot(list->repository, list->files, list->count, &copy->temporary, err)
+               ? copy->temporary
+               : NULL;
+}
+
+/* The small files come first, so a snapshot that has its weights has the optional files too. */
+static bool fetch_safetensors(wish_list *list, hub_copy *copy, error *err)
+{
+    const hub_request *request = list->request;
+    if (!wish_for_small_files(list, request->needs_tokenizer, err) || !download_wishes(list, err) ||
+        !request->vet(request->user, list->repository->snapshot.data, err) ||
+        (request->depth != HUB_NO_WEIGHTS && !wish_for_weights(list, err)))
+        return false;
+    const char *folder = bring_weights(list, copy, err);
+    copy->path = folder ? xstrdup(folder) : NULL;
+    return folder != NULL;
+}
+
+static bool wish_for_parts(wish_list *list, const char *first, error *err)
+{
+    bool ok = true;
+    for (int32_t part = 1; ok && part <= gguf_parse_name(first).n_parts; part++) {
+        char *name = gguf_part_path(first, part);
+        ok = wish_for(list, name, err);
+        free(name);
+    }
+    return ok;
+}
+
+static char *path_in(const char *folder, const char *name)
+{
+    buffer path = {0};
+    buffer_printf(&path, "%s/%s", folder, name);
+    return path.data;
+}
+
+/* The first part has the config and the tokenizer. */
+static bool vet_first_part(wish_list *list, const char *first, error *err)
+{
+    char *path = path_in(list->repository->snapshot.data, first);
+    bool ok = wish_for(list, first, err) && download_wishes(list, err) &&
+              list->request->vet(list->request->user, path, err);
+    free(path);
+    return ok;
+}
+
+static bool fetch_gguf(wish_list *list, const json_object *names, const char *quant, hub_copy *copy,
+                       error *err)
+{
+    const hub_request *request = list->request;
+    char *first = choose_quant(names, quant, err);
+    const char *mtp = NULL;
+    bool ok = first && (request->depth == HUB_HEADERS || vet_first_part(list, first, err));
+    if (ok && request->depth != HUB_NO_WEIGHTS)
+        ok = wish_for_parts(list, first, err) &&
+             (!request->needs_mtp || gguf_choose_mtp_file(names, first, &mtp, err)) &&
+             (!mtp || wish_for_parts(list, mtp, err));
+    const char *folder = ok ? bring_weights(list, copy, err) : NULL;
+    copy->path = folder ? path_in(folder, first) : NULL;
+    free(first);
+    return folder != NULL;
+}
+
+static bool fill_snapshot(const repository *r, const hub_request *request, hub_copy *copy, error *err)
+{
+    const char *colon = strchr(request->id, ':');
+    wish_list list = {.repository = r, .request = request};
+    json_object *names = list_gguf_files(r);
+    bool is_gguf = colon || (json_count(names) > 0 && !exists(r, CHECKPOINT_SINGLE_FILE) &&
+                             !exists(r, CHECKPOINT_INDEX_FILE));
+    bool ok = is_gguf ? fetch_gguf(&list, names, colon ? colon + 1 : NULL, copy, err)
+                      : fetch_safetensors(&list, copy, err);
+    json_object_put(names);
     free(list.files);
     return ok;
 }
 
-static bool fetch(repository *r, const hub_request *request, error *err)
+static bool fetch(repository *r, const hub_request *request, hub_copy *copy, error *err)
 {
     if (r->is_offline)
-        return (cache_read_revision(r, err) && fill_snapshot(r, request, err)) ||
+        return (cache_read_revision(r, err) && fill_snapshot(r, request, copy, err)) ||
                error_prefix(err, "HF_HUB_OFFLINE is set");
     /* The revision moves last, so that an unfinished update leaves the earlier commit in use offline. */
     if (repository_list(r, err))
-        return fill_snapshot(r, request, err) && cache_write_revision(r, err);
+        return fill_snapshot(r, request, copy, err) && (copy->temporary || cache_write_revision(r, err));
     error cause;
     if (!cache_read_revision(r, &cause))
         return error_prefix(err, "no folder has that name, and asking the hub failed");
-    if (!fill_snapshot(r, request, &cause))
+    if (!fill_snapshot(r, request, copy, &cause))
         return error_prefix(err, "%s, and asking the hub failed", cause.message);
     log_warning("using the cached copy of %s, since asking the hub failed: %s", r->id, err->message);
     return true;
 }
 
-char *hub_fetch(const hub_request *request, error *err)
+bool hub_fetch(const hub_request *request, hub_copy *copy, error *err)
 {
     INVARIANT(hub_is_id(request->id));
+    *copy = (hub_copy){0};
+    char *id = xstrdup(request->id);
+    id[strcspn(id, ":")] = '\0';
     repository r;
-    char *folder = NULL;
-    if (repository_open(&r, request->id, request->revision ? request->revision : "main", request->cache,
-                        err) &&
-        fetch(&r, request, err)) {
+    bool ok = repository_open(&r, id, request->revision ? request->revision : "main", request->cache, err) &&
+              fetch(&r, request, copy, err);
+    if (ok)
         log_info("%s is commit %s, in %s", r.id, r.commit, r.folder.data);
-        folder = xstrdup(r.snapshot.data);
-    } else {
-        error_prefix(err, "%s", request->id);
-    }
     repository_close(&r);
-    return folder;
+    free(id);
+    return ok || error_prefix(err, "%s", request->id);
+}
+
+void hub_release(hub_copy *copy)
+{
+    if (copy->temporary)
+        outline_remove(copy->temporary);
+    free(copy->temporary);
+    free(copy->path);
+    *copy = (hub_copy){0};
 }

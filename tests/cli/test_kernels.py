@@ -23,11 +23,6 @@ def listing(program, *flags):
     return found
 
 
-@pytest.fixture
-def with_kernels(glim):
-    return emulated(glim) if "GPUs: none" in glim.run("--version").stdout else glim
-
-
 def test_every_kernel_is_reachable(with_kernels):
     hopper, other = (listing(with_kernels, "--arch", arch) for arch in ("sm_90", "sm_121"))
     assert hopper.keys() == other.keys()

@@ -14,7 +14,7 @@ FILES_A_PAGE = 4
 
 
 def is_large(name: str) -> bool:
-    return name.endswith(".safetensors")
+    return name.endswith((".safetensors", ".gguf"))
 
 
 def git_hash(data: bytes) -> str:
@@ -53,10 +53,13 @@ class MockHub(LoopbackServer):
             commit = revision if revision in self.revisions.values() else self.revisions.get(revision)
             exchange.reply(200 if commit else 404, {"id": MODEL, "sha": commit})
         elif url.path.startswith(f"/api/models/{MODEL}/tree/"):
-            end = int(parse_qs(url.query).get("cursor", ["0"])[0]) + FILES_A_PAGE
-            link = {"Link": f'<{self.later_pages_url}{url.path}?cursor={end}>; rel="next"'}
-            page = [self.entry(name) for name in sorted(self.files)[end - FILES_A_PAGE : end]]
-            exchange.reply(200, page, link if end < len(self.files) else {})
+            query = parse_qs(url.query)
+            names = sorted(name for name in self.files if "recursive" in query or "/" not in name)
+            end = int(query.get("cursor", ["0"])[0]) + FILES_A_PAGE
+            kept = "recursive=true&" * ("recursive" in query)
+            link = {"Link": f'<{self.later_pages_url}{url.path}?{kept}cursor={end}>; rel="next"'}
+            page = [self.entry(name) for name in names[end - FILES_A_PAGE : end]]
+            exchange.reply(200, page, link if end < len(names) else {})
         elif match := re.fullmatch(f"/{MODEL}/resolve/([^/]+)/(.+)", url.path):
             self.resolve(exchange, self.revisions.get(match[1], match[1]), match[2])
         elif url.path.startswith("/content/"):

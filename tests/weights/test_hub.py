@@ -9,10 +9,14 @@ import pty
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
+from gguf import GGMLQuantizationType as Type
+from huggingface_hub import try_to_load_from_cache
 
 from support import TINY
+from support.gguf_models import GgufModel
 from support.hub import COMMIT, MODEL, MockHub, digest_of
 
 FILES = {path.name: path.read_bytes() for path in (TINY / "tiny-dsa").iterdir()}
@@ -321,3 +325,86 @@ def test_a_terminal_gets_a_progress_bar(glim, hub):
     os.close(ours)
     size = f"{sum(len(FILES[name]) for name in SHARDS) / 1e6:.1f} MB"
     assert f"\r[{'#' * 30}] 100%, {size} of {size}, " in shown.decode()
+
+
+# ---- GGUF ----
+
+
+@pytest.fixture(scope="module")
+def quants(tmp_path_factory):
+    """One model in a folder of parts, and others that must never be fetched."""
+    folder = tmp_path_factory.mktemp("quants")
+    made = GgufModel("tiny-dsa", lambda _: Type.Q8_0)
+    made.write(folder / "tiny-UD-Q8_K_XL.gguf", r"(?!blk\.3\.)", split_max_tensors=30, small_first_shard=True)
+    files = {f"UD-Q8_K_XL/{path.name}": path.read_bytes() for path in folder.iterdir()}
+    files["mtp-tiny.gguf"] = made.write(folder / "mtp.gguf", r"blk\.3\.").read_bytes()
+    return files | dict.fromkeys(["tiny-Q4_0.gguf", "tiny-UD-Q4_0.gguf", "mmproj-F16.gguf"], b"GGUF")
+
+
+def chat(glim, quant, *flags):
+    return glim.run("chat", MODEL + quant, "--device", glim.device, *SMALL, *flags)
+
+
+def test_a_quantisation_is_chosen_by_the_end_of_its_name(glim, hub, quants, tmp_path, monkeypatch):
+    hub.files = dict(quants)
+    parts = sorted(name for name in quants if "/" in name)
+    with glim.serve(f"{MODEL}:q8_k_xl", *SMALL) as server:
+        assert server.post("/v1/completions", prompt="2+2=", temperature=0)["choices"][0]["text"] == "4"
+    assert sorted(name for name, _ in hub.downloads) == parts
+    theirs = try_to_load_from_cache(MODEL, parts[1], cache_dir=tmp_path / "hub")
+    assert Path(theirs).read_bytes() == quants[parts[1]]
+
+    assert chat(glim, ":UD-Q8_K_XL", "--speculative-config.method", "mtp").returncode == 0
+    assert hub.downloads[len(parts) :] == [("mtp-tiny.gguf", 0)]
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert chat(glim, ":Q8_K_XL").returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("quant", "cause"),
+    [
+        ("", "several GGUF models fit"),
+        (
+            ":K_XL",
+            "no GGUF model fits, so put the end of one of these names after a colon: tiny-UD-Q8_K_XL, ",
+        ),
+        (":Q4_0", "/tiny-Q4_0.gguf: "),
+        (":UD-Q4_0", "/tiny-UD-Q4_0.gguf: "),
+    ],
+)
+def test_a_bad_choice_of_quantisation_is_explained(glim, hub, quants, quant, cause):
+    hub.files = dict(quants)
+    assert cause in chat(glim, quant).stderr
+
+
+def test_a_part_that_the_hub_lacks_is_named_before_the_long_download(glim, hub, quants):
+    first, second, *_ = sorted(name for name in quants if "/" in name)
+    hub.files = {name: data for name, data in quants.items() if name != second}
+    assert f"has no file {second}" in chat(glim, ":Q8_K_XL").stderr
+    assert hub.downloads == [(first, 0)]
+
+
+def test_a_listed_name_cannot_lead_out_of_the_cache(glim, hub):
+    hub.files = {"../../x-Q4_0.gguf": b"GGUF"}
+    assert "outside the repository" in chat(glim, ":Q4_0").stderr
+    assert hub.downloads == []
+
+
+# ---- Planning ----
+
+
+@pytest.mark.parametrize("quant", ["", ":Q8_K_XL"])
+def test_a_plan_needs_no_download_and_equals_that_of_the_files(
+    glim, hub, quants, repo, tmp_path, monkeypatch, quant
+):
+    hub.files = dict(quants if quant else FILES)
+    (tmp_path / "scratch").mkdir()
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "scratch"))
+    before = glim.run("plan", MODEL + quant, "--host-memory", 8)
+    assert "concurrency" in before.stdout, before.stderr
+    assert sum(path.stat().st_size for path in repo.glob("blobs/*")) < 100_000
+    assert list((tmp_path / "scratch").iterdir()) == []
+    assert chat(glim, quant).returncode == 0
+    n_downloads = len(hub.downloads)
+    assert glim.run("plan", MODEL + quant, "--host-memory", 8).stdout == before.stdout
+    assert len(hub.downloads) == n_downloads

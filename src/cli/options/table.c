@@ -105,8 +105,12 @@ const option option_table[] = {
     {"format", COMMAND_MANUAL, OPTION_CHOICE, FIELD(manual_format), "man|markdown|bash|zsh|fish",
      .help = "What to print, if it is not given as the first argument"},
 
-    {"arch", COMMAND_KERNELS, OPTION_TEXT, FIELD(arch), "ARCH",
+    {"arch", COMMAND_KERNELS | COMMAND_PLAN, OPTION_TEXT, FIELD(arch), "ARCH",
      .help = "Answer for a GPU that is not present, such as sm_121 or gfx942"},
+    {"gpu-memory", COMMAND_PLAN, OPTION_REAL, FIELD(gpu_gib), "GIB", NULL, 0.001, 1e6,
+     .help = "Plan for a GPU with this much memory, which is sm_90 unless --arch says otherwise"},
+    {"host-memory", COMMAND_PLAN, OPTION_REAL, FIELD(host_gib), "GIB", NULL, 0.001, 1e6,
+     .help = "Plan for a host with this much memory, and no GPU unless --gpu-memory gives one"},
 
     {"device", DEVICE_COMMANDS, OPTION_CHOICE, FIELD(engine.device), "auto|cpu|cuda|rocm", "auto",
      .help = "auto takes the GPU, if there is one"},

@@ -148,11 +148,9 @@ static bool on_bytes(void *user, int status, span bytes, error *err)
 static bool request_rest(partial *p, error *err)
 {
     const repository *r = p->repository;
-    buffer url = {0};
-    buffer_printf(&url, "%s/%s/resolve/%s/", r->endpoint.data, r->id, r->commit);
-    http_append_segment(&url, p->file->name);
+    char *url = repository_file_url(r, p->file);
     http_request request = {
-        .url = url.data,
+        .url = url,
         .token = r->token.length > 0 ? r->token.data : NULL,
         .first_byte = p->length,
         .patience_s = PATIENCE_S,
@@ -166,7 +164,7 @@ static bool request_rest(partial *p, error *err)
     if (reply.status / 100 == 4 && reply.status != 408 && reply.status != 429)
         p->is_beyond_help = true;
     http_reply_free(&reply);
-    buffer_free(&url);
+    free(url);
     return ok && (p->length == p->file->size || fail(err, "the hub sent %lld of %lld bytes",
                                                      (long long)p->length, (long long)p->file->size));
 }

@@ -24,8 +24,7 @@ int64_t file_size(const char *format, ...)
     return length < PATH_MAX && stat(path, &status) == 0 && S_ISREG(status.st_mode) ? status.st_size : -1;
 }
 
-/* Makes each folder that a slash ends. */
-static bool make_folders(buffer *path, error *err)
+bool make_folders(buffer *path, error *err)
 {
     bool ok = true;
     for (char *slash = path->data; ok && (slash = strchr(slash + 1, '/')); *slash = '/') {
@@ -149,11 +148,14 @@ int cache_lock(const repository *r, const hub_file *file, error *err)
 bool cache_link(const repository *r, const hub_file *file, error *err)
 {
     buffer target = {0}, path = {0}, draft = {0};
+    for (const char *slash = file->name; (slash = strchr(slash, '/')); slash++)
+        buffer_append_text(&target, "../");
     buffer_printf(&target, "../../blobs/%s", file->digest);
     buffer_printf(&path, "%s/%s", r->snapshot.data, file->name);
     name_draft(&draft, r);
-    bool ok = (symlink(target.data, draft.data) == 0 && rename(draft.data, path.data) == 0) ||
-              fail(err, "cannot link %s: %s", path.data, strerror(errno));
+    bool ok = make_folders(&path, err) &&
+              ((symlink(target.data, draft.data) == 0 && rename(draft.data, path.data) == 0) ||
+               fail(err, "cannot link %s: %s", path.data, strerror(errno)));
     buffer_free(&target);
     buffer_free(&path);
     buffer_free(&draft);

@@ -1,4 +1,5 @@
 /* Asks the hub which commit a revision names, and which files that commit has. */
+#include "base/common.h"
 #include "base/http_client.h"
 #include "weights/hub/repository.h"
 
@@ -68,7 +69,7 @@ bool repository_list(repository *r, error *err)
     if (!find_commit(r, err))
         return false;
     buffer url = {0};
-    buffer_printf(&url, "%s/api/models/%s/tree/%s", r->endpoint.data, r->id, r->commit);
+    buffer_printf(&url, "%s/api/models/%s/tree/%s?recursive=true", r->endpoint.data, r->id, r->commit);
     json_object *listing = json_object_new_object();
     bool ok = true;
     for (int n_pages = 0; ok && url.length > 0; n_pages++) {
@@ -85,11 +86,25 @@ bool repository_list(repository *r, error *err)
     return ok;
 }
 
+/* No part of it may be empty, or lead elsewhere. */
+static bool is_safe_path(const char *path)
+{
+    for (;; path += strcspn(path, "/") + 1) {
+        size_t length = strcspn(path, "/");
+        if (length <= 2 && strspn(path, ".") == length)
+            return false;
+        if (!path[length])
+            return true;
+    }
+}
+
 bool repository_describe(const repository *r, const char *name, hub_file *file, error *err)
 {
     const json_object *entry = json_field(r->listing, name), *large = json_field(entry, "lfs");
     if (!entry)
         return fail(err, "revision %s has no file %s", r->revision, name);
+    if (!is_safe_path(name))
+        return fail(err, "the hub lists a file outside the repository: %s", name);
     span digest = json_span(json_field(large ? large : entry, "oid"));
     *file = (hub_file){json_span(json_field(entry, "path")).data, digest.data, 0};
     if (!is_hex(digest, large ? SHA256_DIGITS : SHA1_DIGITS))
@@ -97,4 +112,17 @@ bool repository_describe(const repository *r, const char *name, hub_file *file, 
     return (json_require(entry, "size", err) &&
             json_get_int(entry, "size", 0, MAX_FILE_BYTES, &file->size, err)) ||
            error_prefix(err, "the hub's entry for %s", name);
+}
+
+char *repository_file_url(const repository *r, const hub_file *file)
+{
+    buffer url = {0};
+    buffer_printf(&url, "%s/%s/resolve/%s", r->endpoint.data, r->id, r->commit);
+    char *name = xstrdup(file->name);
+    for (char *rest = name; rest;) {
+        buffer_append_byte(&url, '/');
+        http_append_segment(&url, strsep(&rest, "/"));
+    }
+    free(name);
+    return url.data;
 }

@@ -25,7 +25,7 @@ typedef struct {
 
     char commit[COMMIT_DIGITS + 1];
     buffer snapshot;      /* the commit's folder */
-    json_object *listing; /* the hub's entries for the commit's top folder, by name; null if not listed */
+    json_object *listing; /* the hub's entries for the commit's files, by name; null if not listed */
 } repository;
 
 /* Reads the environment. Borrows its arguments, of which `cache` may be null. Close it in either case. */
@@ -43,6 +43,8 @@ bool repository_set_commit(repository *r, span commit, error *err);
 bool repository_list(repository *r, error *err);
 /* Borrows from the listing. Fails if that lacks the file, or describes it badly. */
 bool repository_describe(const repository *r, const char *name, hub_file *file, error *err);
+/* The caller frees it. */
+char *repository_file_url(const repository *r, const hub_file *file);
 /* Adds to the error of a refused request what its reader can do about it. Returns false. */
 bool repository_advise(const repository *r, int status, error *err);
 
@@ -52,6 +54,8 @@ bool repository_advise(const repository *r, int status, error *err);
 bool cache_read_revision(repository *r, error *err);
 bool cache_write_revision(const repository *r, error *err);
 
+/* Makes each folder that a slash ends. */
+bool make_folders(buffer *path, error *err);
 bool cache_make_folders(const repository *r, error *err);
 /* The size of the file at the path that the format gives, following links; -1 if there is none. */
 int64_t file_size(const char *format, ...) PRINTF_LIKE(1, 2);

@@ -1,0 +1,134 @@
+#include "weights/hub/outline.h"
+
+#include "base/http_client.h"
+#include "weights/gguf/files.h"
+#include "weights/shard.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <ftw.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { PATIENCE_S = 30, N_CONNECTIONS = 8, FIRST_TRY_BYTES = 64 << 10, MAX_HEADER_BYTES = 256 << 20 };
+
+typedef struct {
+    const char *path;
+    int file;
+    int64_t length, next_try;
+    bool has_enough;
+} outline;
+
+/* GGUF does not state its header's length, so the reader is tried on ever more of it. */
+static bool holds_its_header(const outline *o)
+{
+    error ignored;
+    shard *s = gguf_parse_name(o->path).is_gguf ? shard_open_gguf(o->path, false, &ignored)
+                                                : shard_open(o->path, &ignored);
+    bool holds = s && s->n_tensors > 0 && s->tensors[0].offset <= o->length;
+    shard_close(s);
+    return holds;
+}
+
+static bool on_bytes(void *user, int status, span bytes, error *err)
+{
+    (void)status;
+    outline *o = user;
+    if (write(o->file, bytes.data, bytes.length) != (ssize_t)bytes.length)
+        return fail(err, "cannot write %s", o->path);
+    o->length += (int64_t)bytes.length;
+    if (o->length < o->next_try)
+        return true;
+    o->next_try = 2 * o->length;
+    o->has_enough = o->length > MAX_HEADER_BYTES || holds_its_header(o);
+    return !o->has_enough || fail(err, "the rest is not needed");
+}
+
+static bool fetch_header(const repository *r, const hub_file *file, outline *o, error *err)
+{
+    char *url = repository_file_url(r, file);
+    http_request request = {url, r->token.length > 0 ? r->token.data : NULL, .patience_s = PATIENCE_S,
+                            .sink = on_bytes, .user = o};
+    http_reply reply;
+    bool ok = http_send(&request, &reply, err) &&
+              (http_check_status(&reply, err) || repository_advise(r, reply.status, err));
+    http_reply_free(&reply);
+    free(url);
+    return ok || o->has_enough;
+}
+
+static bool outline_file(const repository *r, const hub_file *file, const char *folder, error *err)
+{
+    buffer path = {0};
+    buffer_printf(&path, "%s/%s", folder, file->name);
+    outline o = {path.data, -1, .next_try = FIRST_TRY_BYTES};
+    bool ok = make_folders(&path, err);
+    if (ok) {
+        o.file = open(path.data, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+        ok = (o.file >= 0 && ftruncate(o.file, file->size) == 0) ||
+             fail(err, "cannot make %s: %s", path.data, strerror(errno));
+    }
+    ok = ok && fetch_header(r, file, &o, err);
+    if (o.file >= 0)
+        close(o.file);
+    buffer_free(&path);
+    return ok || error_prefix(err, "%s", file->name);
+}
+
+static bool link_if_cached(const repository *r, const char *name, const char *folder, error *err)
+{
+    hub_file file;
+    error ignored;
+    if (!repository_describe(r, name, &file, &ignored) ||
+        file_size("%s/%s", r->snapshot.data, name) != file.size)
+        return true;
+    buffer cached = {0}, path = {0};
+    buffer_printf(&cached, "%s/%s", r->snapshot.data, name);
+    buffer_printf(&path, "%s/%s", folder, name);
+    char *target = realpath(cached.data, NULL);
+    bool ok = make_folders(&path, err) && ((target && symlink(target, path.data) == 0) ||
+                                           fail(err, "cannot link %s: %s", path.data, strerror(errno)));
+    free(target);
+    buffer_free(&cached);
+    buffer_free(&path);
+    return ok;
+}
+
+bool outline_snapshot(const repository *r, const hub_file *absent, size_t n_absent, char **folder, error *err)
+{
+    const char *parent = getenv("TMPDIR");
+    buffer path = {0};
+    buffer_printf(&path, "%s/glim-XXXXXX", parent && *parent ? parent : P_tmpdir);
+    if (!mkdtemp(path.data)) {
+        fail(err, "cannot make %s: %s", path.data, strerror(errno));
+        buffer_free(&path);
+        return false;
+    }
+    *folder = path.data;
+    for (struct lh_entry *e = lh_table_head(json_object_get_object(r->listing)); e; e = lh_entry_next(e))
+        if (!link_if_cached(r, lh_entry_k(e), *folder, err))
+            return false;
+    _Atomic bool has_failed = false;
+#pragma omp parallel for num_threads(N_CONNECTIONS) schedule(dynamic)
+    for (size_t i = 0; i < n_absent; i++) {
+        error cause;
+        if (!has_failed && !outline_file(r, &absent[i], *folder, &cause) &&
+            !atomic_exchange(&has_failed, true))
+            *err = cause;
+    }
+    return !has_failed;
+}
+
+static int remove_entry(const char *path, const struct stat *status, int type, struct FTW *place)
+{
+    (void)status, (void)type, (void)place;
+    return remove(path);
+}
+
+void outline_remove(const char *folder)
+{
+    nftw(folder, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
+}
