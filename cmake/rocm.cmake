@@ -35,3 +35,13 @@ foreach(source ${hip_sources} src/ops/gpu/kernels.cu src/ops/gpu/runtime.cu)
   list(APPEND hip_objects ${object})
 endforeach()
 add_library(glim_gpu STATIC ${hip_objects} src/ops/gpu/no_limits.c)
+
+# glim declares HIP's functions itself. Where AMD's header is installed, the two are compared.
+find_path(HIP_HEADERS hip/hip_runtime_api.h PATHS /opt/rocm/include)
+if(HIP_HEADERS)
+  add_library(hip_declarations OBJECT tests/ops/hip_declarations.cc)
+  target_include_directories(hip_declarations PRIVATE src)
+  target_include_directories(hip_declarations SYSTEM PRIVATE ${HIP_HEADERS})
+  target_compile_features(hip_declarations PRIVATE cxx_std_20)
+  add_dependencies(glim_gpu hip_declarations)
+endif()

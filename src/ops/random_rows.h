@@ -29,7 +29,6 @@ HOST_DEVICE float random_spread(weight_format format)
     case FORMAT_IQ2_S:
         return 96;
     case FORMAT_IQ3_XXS:
-        return 256;
     case FORMAT_IQ3_S:
         return 256;
     case FORMAT_IQ4_NL:

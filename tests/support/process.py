@@ -106,6 +106,7 @@ class Server:
 class Glim:
     command: Sequence[str]
     device: str
+    kernels: str | None = None
 
     def run(
         self, *args: object, stdin: str = "", timeout: float = TIMEOUT_S
@@ -128,6 +129,8 @@ class Glim:
     def serve(self, model: Path, *flags: object) -> Iterator[Server]:
         """Serves a model on the chosen device, and afterwards checks that the server exits cleanly."""
         device = [] if "--device" in flags else ["--device", self.device]
+        if device and self.kernels:
+            device += ["--kernels", self.kernels]
         server = Server([*self.command, "serve", str(model), "--port", "0", *device, *map(str, flags)])
         try:
             with server.http:

@@ -202,10 +202,11 @@ struct warp_heads {
 #pragma unroll
         for (int i = 0; i < RANK_TILES; i++)
             multiply_tiles(chains[i % 2], latent[i], load_tile(rows + rank_column(i), PITCH));
-        if (has_rope)
+        if (has_rope) {
 #pragma unroll
             for (int i = 0; i < ROPE_TILES; i++)
                 multiply_tiles(chains[i % 2], rope[i], load_tile(rows + RANK + rope_column(i), PITCH));
+        }
 #pragma unroll
         for (int r = 0; r < LANE_ROWS; r++) {
             const float *a = chains[0].values[r], *b = chains[1].values[r];
