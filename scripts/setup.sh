@@ -32,13 +32,32 @@ need_packages() {
     "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends "${missing[@]}"
 }
 
+linked_packages=(libevent-dev libjson-c-dev libpcre2-dev libutf8proc-dev libssl-dev libyaml-dev)
+
 need_build_tools() {
-    need_packages build-essential cmake ninja-build libevent-dev libjson-c-dev libpcre2-dev libutf8proc-dev \
-        libcurl4-openssl-dev libssl-dev libyaml-dev ca-certificates python3-pip "$@"
+    need_packages build-essential cmake ninja-build "${linked_packages[@]}" libcurl4-openssl-dev ca-certificates \
+        python3-pip "$@"
+}
+
+# Unpacks Debian's arm64 libraries into .tools/arm64, and leaves the system's own lists of packages alone.
+need_arm64_tools() {
+    need_build_tools g++-aarch64-linux-gnu qemu-user
+    [[ -d .tools/arm64 ]] && return
+    local work=$PWD/.tools/arm64.work package
+    local apt=(apt-get -qq -o APT::Architecture=arm64 -o APT::Architectures=arm64 -o APT::Sandbox::User="$(id -un)"
+        -o Dir::State::lists="$work/lists" -o Dir::State::status=/dev/null -o Dir::Cache="$work")
+    mkdir -p "$work/lists/partial"
+    "${apt[@]}" update
+    (cd "$work" && "${apt[@]}" download "${linked_packages[@]}" libcurl4-openssl-dev)
+    for package in "$work"/*.deb; do
+        dpkg-deb --extract "$package" "$work/root"
+    done
+    mv "$work/root" .tools/arm64
+    rm -r "$work"
 }
 
 need_test_tools() {
-    need_build_tools libcmocka-dev python3-venv "$@"
+    need_build_tools curl libcmocka-dev pkg-config python3-venv "$@"
 }
 
 # usage: need_conda_tools PACKAGE=VERSION...

@@ -1,6 +1,6 @@
 #include "ops/cpu/vector.h"
 
-extern const vector_routines avx512_routines, avx2_routines, baseline_routines;
+extern const vector_routines avx512_routines, avx2_routines, neon_routines, baseline_routines;
 
 int32_t list_vector_routines(const vector_routines *list[MAX_INSTRUCTION_SETS])
 {
@@ -10,6 +10,8 @@ int32_t list_vector_routines(const vector_routines *list[MAX_INSTRUCTION_SETS])
         list[count++] = &avx512_routines;
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
         list[count++] = &avx2_routines;
+#elif defined __aarch64__
+    list[count++] = &neon_routines;
 #endif
     list[count++] = &baseline_routines;
     return count;

@@ -1,4 +1,4 @@
-/* vector.h for the 128-bit vectors that every target has: SSE2, or NEON. */
+/* vector.h for whatever the compiler makes of 128-bit vectors. */
 #include "ops/cpu/vector.h"
 
 #define ROUTINES baseline_routines

@@ -1,0 +1,24 @@
+/* vector.h for NEON, which every 64-bit Arm has. */
+#include "ops/cpu/vector.h"
+
+#ifdef __aarch64__
+#include <arm_neon.h>
+#include <string.h>
+
+static inline uint32x4_t widen_bytes(const uint8_t *from)
+{
+    uint32_t four;
+    memcpy(&four, from, sizeof four);
+    return vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(four))));
+}
+
+#define ROUTINES neon_routines
+#define ROUTINES_NAME "NEON"
+#define TARGET
+#define MULTIPLY_ADD(a, b, c) vfmaq_f32(c, a, b)
+#define WIDEN_BYTES(from) widen_bytes(from)
+#define WIDEN_HALVES(from) vmovl_u16(vld1_u16(from))
+enum { LANES = 4, TILE_ROWS = 4 };
+
+#include "ops/cpu/vector_loops.inc"
+#endif
