@@ -7,7 +7,7 @@ endif
 JOBS ?= $(shell nproc)
 export CMAKE_GENERATOR ?= $(if $(shell command -v ninja),Ninja,Unix Makefiles)
 
-.PHONY: glim everything rocm configure test test-gpu lint format clean
+.PHONY: glim everything rocm dist configure test test-gpu lint format clean
 
 glim: configure
 	cmake --build $(BUILD) --parallel $(JOBS) --target glim
@@ -18,6 +18,11 @@ everything: configure
 
 rocm:
 	$(MAKE) glim BUILD=$(BUILD)-rocm CMAKE_FLAGS="$(CMAKE_FLAGS) -DGLIM_ROCM=ON"
+
+dist:
+	$(MAKE) configure BUILD=$(BUILD)-dist GPUS="$(or $(GPUS),all)"
+	cmake --build $(BUILD)-dist --parallel $(JOBS)
+	scripts/dist $(BUILD)-dist
 
 configure:
 	cmake -S . -B $(BUILD) $(CMAKE_FLAGS)
@@ -35,4 +40,4 @@ format:
 	scripts/lint --format
 
 clean:
-	rm -rf build build-asan build-lint build-rocm
+	rm -rf build build-arm64 build-asan build-dist build-lint build-rocm build-root

@@ -100,9 +100,7 @@ static void print_markdown(void)
          "spelled.");
     puts("\n|Command|Does|\n|---|---|");
     FOR_EACH_COMMAND(c) {
-        fputs("|`", stdout);
-        options_print_synopsis(c, stdout);
-        printf("`|%s|\n", c->summary);
+        printf("|`glim %s`|%s|\n", c->name, c->summary);
     }
     const option *end = option_table + option_count;
     puts("\n## Honoured\n\n|Flag|Commands|Default|Meaning|\n|---|---|---|---|");

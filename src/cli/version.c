@@ -17,11 +17,6 @@
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
 
-static void print_text_version(void *function)
-{
-    printf("%s", ((const char *(*)(void))function)());
-}
-
 static void print_curl_version(void *function)
 {
     const char *text = ((const char *(*)(void))function)(); /* "libcurl/8.5.0 OpenSSL/3.0.13 ..." */
@@ -29,21 +24,10 @@ static void print_curl_version(void *function)
     printf("%.*s", (int)strcspn(number, " "), number);
 }
 
-static void print_packed(size_t version)
-{
-    printf("%zu.%zu.%zu", version / 10000, version / 100 % 100, version % 100);
-}
-
-static void print_nccl_version(void *function)
-{
-    int version = 0;
-    ((int (*)(int *))function)(&version);
-    print_packed((size_t)version);
-}
-
 static void print_cublas_version(void *function)
 {
-    print_packed(((size_t(*)(void))function)());
+    size_t version = ((size_t(*)(void))function)();
+    printf("%zu.%zu.%zu", version / 10000, version / 100 % 100, version % 100);
 }
 
 static void print_optional_libraries(void)
@@ -53,8 +37,6 @@ static void print_optional_libraries(void)
         void (*print)(void *function);
     } libraries[] = {
         {"libcurl", "libcurl.so.4", "curl_version", print_curl_version},
-        {"NCCL", "libnccl.so.2", "ncclGetVersion", print_nccl_version},
-        {"UCX", "libucp.so.0", "ucp_get_version_string", print_text_version},
         {"cuBLASLt", "libcublasLt.so.13", "cublasLtGetVersion", print_cublas_version},
     };
     for (size_t i = 0; i < COUNT_OF(libraries); i++) {

@@ -15,15 +15,13 @@ SMALL = ["--max-model-len", 256, "--max-num-seqs", 2]
 
 def test_version_and_overview(glim):
     version = r"glim \d+\.\d+\.\d+\ncommit: \S+\nGPUs: (none|CUDA 1\d\.\S+ for sm_.*)\n"
-    libraries = r"linked: libevent 2\..*, XGrammar \d\S+\nopened on use: libcurl \d+\.\d+\.\d+, NCCL .*\n"
+    libraries = r"linked: libevent 2\..*, XGrammar \d\S+\nopened on use: libcurl \d+\.\d+\.\d+, cuBLASLt .*\n"
     assert re.fullmatch(version + libraries, glim.run("--version").stdout)
     assert "glim serve MODEL" in glim.run("--help").stdout
     assert (glim.run().returncode, glim.run("sevre").returncode) == (2, 2)
 
 
-@pytest.mark.parametrize(
-    ("command", "page"), [("serve", "options"), ("chat", "options"), ("check", "checking")]
-)
+@pytest.mark.parametrize(("command", "page"), [("serve", "flags"), ("chat", "flags"), ("check", "checking")])
 def test_the_manual_has_every_option_of_the_help(glim, command, page):
     options = set(re.findall(r"^  (--[a-z-]+)", glim.run(command, "--help").stdout, re.MULTILINE))
     assert "--model" in options

@@ -78,8 +78,9 @@ const option option_table[] = {
      .help = "0 takes the most likely token; by default, the checkpoint's"},
 
     {"workloads", COMMAND_BENCH, OPTION_WORDS, FIELD(workloads), "WORKLOAD...",
-     .help = "By default deep, wide-decode, wide-prefill, dsa-decode and dsa-prefill; there are also "
-             "deep-128k, wide-decode-8k and wide-prefill-128k, and toy-decode and toy-prefill for a CPU"},
+     .help = "By default deep, wide-decode, wide-prefill, dsa-decode and dsa-prefill; the manual lists the "
+             "others, "
+             "such as toy-decode for a CPU"},
     {"json", COMMAND_BENCH, OPTION_SWITCH, FIELD(json), .help = "Print the results as JSON"},
 
     {"url", COMMAND_CHECK, OPTION_TEXT, FIELD(check.target.url), "URL",
