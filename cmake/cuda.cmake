@@ -23,6 +23,8 @@ foreach(source ${gpu_sources})
   if(source MATCHES /hopper/)
     set(targets -gencode=arch=compute_90a,code=sm_90a)
   endif()
-  # The seed names a file's private symbols, which would otherwise differ from build to build.
-  set_property(SOURCE ${source} PROPERTY COMPILE_OPTIONS ${targets} --frandom-seed=${source})
+  # A file's private symbols are named after a seed and its path, which would differ from build to build.
+  set(path --orig_src_path_name=${source})
+  set_property(SOURCE ${source} PROPERTY COMPILE_OPTIONS ${targets} --frandom-seed=${source} -Xcudafe=${path}
+                                                         -Xcicc=${path})
 endforeach()
