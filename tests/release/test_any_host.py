@@ -7,11 +7,13 @@ from support.expected import MODELS, text_cases
 from support.float_models import SMALL, assert_answers, served_logprobs
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("dtype", "cache"), [("float32", "auto"), ("bfloat16", "fp8")])
 @pytest.mark.parametrize("model", MODELS)
-def test_the_tiny_models_answer(glim, model, dtype):
+def test_the_tiny_models_answer(glim, model, dtype, cache):
     case = text_cases(model)["china"]
-    with glim.serve(TINY / model, "--device", "cpu", "--dtype", dtype, *SMALL) as server:
+    with glim.serve(
+        TINY / model, "--device", "cpu", "--dtype", dtype, "--kv-cache-dtype", cache, *SMALL
+    ) as server:
         assert_answers(server, model, ["chat-sum", "split-characters"])
         scores = served_logprobs(server, case["prompt_ids"] + case["output_ids"])[
             len(case["prompt_ids"]) - 1 :

@@ -138,6 +138,7 @@ def test_with_37_tokens_a_step(glim, model, dtype, check):
     assert 37 * steps >= 2 * sum(len(case["prompt_ids"]) for case in text_cases(model).values())
 
 
+@pytest.mark.heavy
 def test_with_an_fp8_cache(glim, model, dtype, check):
     flags = ["--dtype", dtype, "--kv-cache-dtype", "fp8", "--max-num-batched-tokens", 300]
     with glim.serve(TINY / model, *ROOMY, *flags) as server:
