@@ -32,9 +32,8 @@ static kernel_record *record_of(selftest *t, const kernel *k)
     return NULL;
 }
 
-static bool is_offered(void *user, const kernel *k, const void *args)
+static bool is_offered(void *user, const kernel *k)
 {
-    (void)args;
     return record_of(user, k) != NULL;
 }
 

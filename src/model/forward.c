@@ -132,7 +132,6 @@ state_layout *model_state_layout(const model_config *config, dtype activations)
             shape->kda_taps = config->kda.n_taps;
         } else if (kind.mixer == MIXER_GQA) {
             shape->kv_width = 2 * config->gqa.n_kv_heads * config->gqa.head_dim;
-            shape->kv_heads = config->gqa.n_kv_heads;
         } else {
             shape->latent_width = config->mla.kv_rank;
             shape->rope_width = config->mla.rope_dim;

@@ -15,8 +15,8 @@ typedef struct {
 
 static bool claim_tensor(claims *c, model_tensor *t, error *err)
 {
-    t->stored = xcalloc((size_t)t->n_stored_parts, sizeof *t->stored);
-    for (int32_t part = 0; part < t->n_stored_parts; part++) {
+    t->stored = xcalloc((size_t)t->n_parts, sizeof *t->stored);
+    for (int32_t part = 0; part < t->n_parts; part++) {
         const stored_matrix *first = &t->stored[0], *own = &t->stored[part];
         if (!claim_part(c, t, part, &t->stored[part], err))
             return false;

@@ -30,7 +30,7 @@ static int32_t head_rows(const model_tensor *t, const mla_config *mla)
 
 void cut_tensor(piece_list *pieces, const model_tensor *t, const mla_config *mla)
 {
-    const stored_matrix *stored = t->stored + t->first_part;
+    const stored_matrix *stored = t->stored;
     size_t row_bytes = (size_t)format_row_bytes(t->format, t->n_in);
     piece_kind kind = is_half_of_heads(t) ? PIECE_HEAD : PIECE_ROWS;
     int32_t stride =
@@ -97,14 +97,14 @@ static bool restore_logs(const piece *p, float *values, error *err)
     return true;
 }
 
-static bool convert(const piece *p, rectangle r, void *out, error *err)
+static bool convert(const piece *p, row_range r, void *out, error *err)
 {
-    size_t count = (size_t)r.n_out * (size_t)r.n_in;
+    size_t count = (size_t)r.count * (size_t)p->stored->n_in;
     float *values = xcalloc(count, sizeof *values);
     bool ok = stored_matrix_read_floats(p->stored, r, values, err) && restore_logs(p, values, err);
     if (p->tensor->format == FORMAT_FP8_BLOCK)
         quantise_to_fp8(p->kind == PIECE_ROWS ? out : NULL, p->kind == PIECE_SCALES ? out : NULL, values,
-                        r.n_out, r.n_in);
+                        r.count, p->stored->n_in);
     else
         narrow(out, p->tensor->format, values, count);
     free(values);
@@ -114,12 +114,12 @@ static bool convert(const piece *p, rectangle r, void *out, error *err)
 static bool read_head(const piece *p, const mla_config *mla, void *out, error *err)
 {
     bool is_keys = p->tensor->keeping == KEEP_K_UP;
-    int32_t head = (p->tensor->first_out + p->first_row) / p->n_rows;
-    rectangle r = {head * (mla->nope_dim + mla->v_dim) + (is_keys ? 0 : mla->nope_dim),
-                   is_keys ? mla->nope_dim : mla->v_dim, 0, mla->kv_rank};
+    int32_t head = p->first_row / p->n_rows;
+    row_range r = {head * (mla->nope_dim + mla->v_dim) + (is_keys ? 0 : mla->nope_dim),
+                   is_keys ? mla->nope_dim : mla->v_dim};
     if (!is_keys)
         return convert(p, r, out, err);
-    size_t n_rows = (size_t)r.n_out, n_in = (size_t)r.n_in;
+    size_t n_rows = (size_t)r.count, n_in = (size_t)p->stored->n_in;
     float *rows = xcalloc(2 * n_rows * n_in, sizeof *rows), *transposed = rows + n_rows * n_in;
     bool ok = stored_matrix_read_floats(p->stored, r, rows, err);
     for (size_t i = 0; i < n_rows * n_in; i++)
@@ -132,7 +132,7 @@ static bool read_head(const piece *p, const mla_config *mla, void *out, error *e
 bool read_piece(const piece *p, const mla_config *mla, void *out, error *err)
 {
     const model_tensor *t = p->tensor;
-    rectangle r = {t->first_out + p->first_row, p->n_rows, t->first_in, t->n_in};
+    row_range r = {p->first_row, p->n_rows};
     if (p->kind == PIECE_HEAD)
         return read_head(p, mla, out, err);
     if (t->format != p->stored->format || t->keeping == KEEP_FLOATS)

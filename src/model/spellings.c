@@ -270,9 +270,9 @@ static bool claim_module(claims *c, const model_tensor *t, int32_t part, const c
     int32_t n_fused = strstr(module, "gate_up") ? 2 : 1;
     tensor_shape shape = t->shape;
     if (t->keeping == KEEP_EXPERTS)
-        shape = (tensor_shape){3, {t->n_stored_parts, (int64_t)n_fused * m->n_out, m->n_in}};
+        shape = (tensor_shape){3, {t->n_parts, (int64_t)n_fused * m->n_out, m->n_in}};
     else
-        shape.sizes[0] *= t->n_stored_parts;
+        shape.sizes[0] *= t->n_parts;
     m->rows_before = ((int64_t)part * n_fused + (n_fused > 1 && strstr(t->name, "up_proj"))) * m->n_out;
     m->format = plain_format(m->values);
     return check_floats(m->values, err) && check_shape(m->values, shape, err);
@@ -341,7 +341,7 @@ static bool claim_gguf(claims *c, const model_tensor *t, int32_t part, stored_ma
 
     tensor_shape shape = t->shape;
     if (t->keeping == KEEP_EXPERTS) {
-        shape = (tensor_shape){3, {t->n_stored_parts, m->n_out, m->n_in}};
+        shape = (tensor_shape){3, {t->n_parts, m->n_out, m->n_in}};
         m->rows_before = (int64_t)part * m->n_out;
     } else if (t->keeping == KEEP_K_UP || t->keeping == KEEP_V_UP) {
         shape = t->keeping == KEEP_K_UP ? (tensor_shape){3, {mla->n_heads, mla->kv_rank, mla->nope_dim}}

@@ -234,9 +234,9 @@ static void add_scopes(tensor_list *list, const model_config *c, int32_t layer, 
             .keeping = rule->keeping,
             .field = rule->field,
             .shape = shape_of(rule, c),
-            .n_stored_parts = rule->keeping == KEEP_EXPERTS ? c->moe.n_experts
-                              : rule->keeping == KEEP_TAPS  ? 3
-                                                            : 1,
+            .n_parts = rule->keeping == KEEP_EXPERTS ? c->moe.n_experts
+                       : rule->keeping == KEEP_TAPS  ? 3
+                                                     : 1,
             .may_become_fp8 = rule->fp8 != FP8_NEVER,
             .stored_format = implied_format(rule, c),
             .dummy = rule->dummy,

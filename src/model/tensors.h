@@ -34,18 +34,17 @@ typedef struct {
     tensor_keeping keeping;
     size_t field; /* the offset of its member in layer_weights, or in model_weights */
     tensor_shape shape;
-    int32_t n_stored_parts;
+    int32_t n_parts;
     bool may_become_fp8;
     weight_format stored_format; /* the one that the config implies, until a checkpoint says otherwise */
     dummy_range dummy;
 
     /* From a checkpoint. */
-    stored_matrix *stored; /* [n_stored_parts], owned; null for dummy weights */
+    stored_matrix *stored; /* [n_parts], owned; null for dummy weights */
 
     /* From placement: one part as the device holds it, and offsets in the weights' allocation. */
     weight_format format;
-    int32_t n_parts, n_out, n_in;
-    int32_t first_part, first_out, first_in; /* of the whole weight, where ranks divide it */
+    int32_t n_out, n_in;
     size_t data_at, scales_at, table_at;
 } model_tensor;
 

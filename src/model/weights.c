@@ -53,7 +53,6 @@ static void place_tensor(model_weights *w, model_tensor *t, dtype activations)
 {
     const mla_config *mla = &w->source->config.mla;
     t->format = kept_format(t, &w->source->config, activations);
-    t->n_parts = t->n_stored_parts;
     t->n_out = (int32_t)t->shape.sizes[0];
     t->n_in = tensor_inputs(&t->shape);
     if (t->keeping == KEEP_K_UP || t->keeping == KEEP_V_UP) {

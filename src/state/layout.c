@@ -20,12 +20,6 @@ static state_component in_slots(int32_t n_rows, int32_t row_bytes)
                              .bytes = ROUND_UP((int64_t)n_rows * row_bytes, SLOT_ALIGNMENT)};
 }
 
-static void divide(state_component *c, int32_t n_heads, int32_t head_bytes)
-{
-    c->n_heads = n_heads;
-    c->head_bytes = head_bytes;
-}
-
 static void describe_layer(state_component *of, const layer_shape *shape, dtype type, bool is_fp8)
 {
     int32_t value_bytes = dtype_bytes(type), pool = MAX(shape->index_pool, 1);
@@ -46,12 +40,6 @@ static void describe_layer(state_component *of, const layer_shape *shape, dtype 
     of[STATE_OPEN_POOL] = in_slots(pool - 1, 2 * shape->index_width * value_bytes);
     of[STATE_KDA_MATRICES] = in_slots(kda_channels, shape->kda_head_dim * dtype_bytes(DTYPE_F32));
     of[STATE_KDA_HISTORY] = in_slots(MAX(shape->kda_taps - 1, 0), 3 * kda_channels * value_bytes);
-
-    if (shape->kv_heads > 0)
-        divide(&of[STATE_KEYS_VALUES], shape->kv_heads,
-               shape->kv_width / (2 * shape->kv_heads) * value_bytes);
-    divide(&of[STATE_KDA_MATRICES], shape->kda_heads, shape->kda_head_dim * of[STATE_KDA_MATRICES].row_bytes);
-    divide(&of[STATE_KDA_HISTORY], shape->kda_heads, shape->kda_head_dim * value_bytes);
 }
 
 state_layout *state_layout_create(dtype type, bool is_fp8, const layer_shape *layers, int32_t n_layers)

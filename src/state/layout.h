@@ -20,7 +20,6 @@ typedef struct {
     int32_t index_width, index_pool;
     int32_t kda_heads, kda_head_dim, kda_taps;
     int32_t kv_width; /* of all key heads and value heads */
-    int32_t kv_heads;
 } layer_shape;
 
 /* One kind of state of one layer, in one page or slot. */
@@ -29,9 +28,6 @@ typedef struct {
     int32_t n_rows, row_bytes;
     int64_t bytes;  /* with padding; 0 if the layer lacks it */
     int64_t offset; /* the bytes of all earlier components of a page, or of a slot */
-    /* Ranks divide some components by heads. Their rows, end to end, are then [any, n_heads, head_bytes].
-     * Both are 0 for a component that every rank has whole. */
-    int32_t n_heads, head_bytes;
 } state_component;
 
 typedef struct {

@@ -1,7 +1,7 @@
 /* Takes quantised rows from the layouts of files to that of quantised.h, and back to floats. Any thread.
  *
  * `to` is one row of format_row_bytes(format, n_in), n_in is whole blocks, and nothing overlaps or needs
- * alignment. To load a slice of a row, pass its first block and its width. */
+ * alignment. */
 #pragma once
 
 #include "weights/formats.h"

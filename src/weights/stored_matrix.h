@@ -1,4 +1,4 @@
-/* A matrix as a checkpoint has it, in one tensor or several, and the reading of any rectangle of it.
+/* A matrix as a checkpoint has it, in one tensor or several, and the reading of any of its rows.
  * Any number of threads may read at once. */
 #pragma once
 
@@ -16,15 +16,14 @@ typedef struct {
     bool global_divides;
 } stored_matrix;
 
-/* Its inputs are whole blocks of the format. For FP8's scales to apply, it starts on one of theirs. */
+/* For FP8's scales to apply, it starts on one of theirs. */
 typedef struct {
-    int32_t first_out, n_out;
-    int32_t first_in, n_in;
-} rectangle;
+    int32_t first, count;
+} row_range;
 
-/* As the data of a `matrix` of the rectangle's sides. */
-bool stored_matrix_read(const stored_matrix *m, rectangle r, void *rows, error *err);
+/* As the data of a `matrix` of those rows. */
+bool stored_matrix_read(const stored_matrix *m, row_range r, void *rows, error *err);
 /* As that matrix's scales. */
-bool stored_matrix_read_scales(const stored_matrix *m, rectangle r, float *scales, error *err);
-/* As F32, with every scale applied. Any rectangle will do. */
-bool stored_matrix_read_floats(const stored_matrix *m, rectangle r, float *values, error *err);
+bool stored_matrix_read_scales(const stored_matrix *m, row_range r, float *scales, error *err);
+/* As F32, with every scale applied. Any range will do. */
+bool stored_matrix_read_floats(const stored_matrix *m, row_range r, float *values, error *err);

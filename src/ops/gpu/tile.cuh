@@ -136,16 +136,6 @@ DEVICE tile round_to_tile(const tile_sums &sums)
     return rounded;
 }
 
-/* To any memory whose rows start on 4-byte boundaries. */
-DEVICE void store_tile(bf16 *corner, int64_t stride, const tile &t)
-{
-#pragma unroll
-    for (int r = 0; r < LANE_ROWS; r++)
-#pragma unroll
-        for (int p = 0; p < 2; p++)
-            *reinterpret_cast<uint32_t *>(corner + tile_row(r) * stride + tile_column(2 * p)) = t.pairs[r][p];
-}
-
 /* Over the four lanes that share a row, each of which gets the result. */
 DEVICE float tile_row_sum(float value)
 {

@@ -14,9 +14,8 @@ const twin_case *twin_cases(int32_t *count);
 
 typedef struct {
     device *cpu, *gpu;
-    bool spares_memory; /* skips the cases that place state beyond 4 GiB */
-    /* Whether to run the kernel on these arguments, or else to skip the case. Null runs all. */
-    bool (*wants)(void *user, const kernel *k, const void *args);
+    /* Whether to run the kernel, or else to skip the case. Null runs all. */
+    bool (*wants)(void *user, const kernel *k);
     void *user;
     /* Called when a case has passed, while its tensors last. May be null. */
     void (*epilogue)(twin *t, twin_size size);

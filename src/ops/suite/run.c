@@ -136,7 +136,7 @@ void twin_run(twin *t, op_id op, const char *kernel_name, const void *args, size
 {
     INVARIANT(args_bytes <= sizeof t->gpu_args);
     t->kernel = find_gpu_kernel(t, op, kernel_name);
-    if (t->bench->wants && !t->bench->wants(t->bench->user, t->kernel, args))
+    if (t->bench->wants && !t->bench->wants(t->bench->user, t->kernel))
         skip_case(t, "its kernel is not wanted");
     memcpy(t->gpu_args, args, args_bytes);
     relocate(t, t->gpu_args, args_bytes);

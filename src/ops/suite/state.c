@@ -9,8 +9,6 @@ enum { N_SPARE = 2, GAP_BYTES = 256, FAR_PAGE = 1 << 16, FAR_SLOT = 1 << 10 };
 void twin_place_state_far(twin *t)
 {
     INVARIANT(!t->reserved);
-    if (t->bench->spares_memory)
-        skip_case(t, "it takes much memory");
     t->first_page = FAR_PAGE;
     t->first_slot = FAR_SLOT;
 }

@@ -35,9 +35,9 @@ static struct {
     int32_t n_started, n_passed, n_failed;
 } * progress;
 
-static bool has_the_prefix(void *user, const kernel *k, const void *args)
+static bool has_the_prefix(void *user, const kernel *k)
 {
-    (void)user, (void)args;
+    (void)user;
     return strncmp(k->name, kernel_prefix, strlen(kernel_prefix)) == 0;
 }
 
