@@ -21,11 +21,6 @@ static void put_escaped(const char *text, const char *specials)
     }
 }
 
-static bool is_ignored(const option *o)
-{
-    return o->role == ROLE_IGNORED || o->role == ROLE_SELECTOR;
-}
-
 /* ---- Pages ---- */
 
 static void put_roff(const char *text)
@@ -111,7 +106,7 @@ static void print_markdown(void)
     puts("\n## Ignored\n\nThese choose something inside vLLM. One line at start-up lists those that were "
          "given.\n");
     for (const option *o = option_table; o < end; o++)
-        if (is_ignored(o)) {
+        if (option_is_ignored(o)) {
             fputs("- ", stdout);
             put_markdown_name(o, false);
             putchar('\n');

@@ -185,7 +185,7 @@ static bool apply(const source *line, const source *file, error *err)
         bool is_on = true;
         if (option_is_switch(o))
             parse_switch(*words.words, &is_on);
-        if (o->role == ROLE_IGNORED || o->role == ROLE_SELECTOR)
+        if (option_is_ignored(o))
             buffer_printf(&ignored, "%s--%s%s", ignored.length ? ", " : "", is_on ? "" : "no-", o->name);
         has_selector |= o->role == ROLE_SELECTOR;
     }

@@ -83,7 +83,7 @@ static void print_plan(const loaded_model *m)
     buffer_free(&text);
 
     int32_t context = MIN(m->plan.max_length, TYPICAL_CONTEXT);
-    int32_t n_at_once = MIN(m->plan.n_pages / CEIL_DIV(context, PAGE_TOKENS), m->plan.n_slots);
+    int32_t n_at_once = MIN(m->plan.n_pages / pages_for(context), m->plan.n_slots);
     printf("context: up to %d tokens\nconcurrency: %d requests of %d tokens\n", m->plan.max_length, n_at_once,
            context);
 

@@ -1,8 +1,6 @@
 /* The part of glim.h that makes token ids. It reads only what is constant, so it needs no lock. */
-#include "glim.h"
+#include "engine/engine.h"
 #include "text/tokenizer.h"
-
-#include <stdio.h>
 
 bool glim_encode(const glim_engine *engine, glim_text text, int32_t **ids, size_t *n_ids, glim_error *err)
 {
@@ -13,8 +11,7 @@ bool glim_encode(const glim_engine *engine, glim_text text, int32_t **ids, size_
                 : fail(&cause, "the engine was opened with skip_tokenizer");
     if (!ok) {
         token_list_free(&tokens);
-        *err = (glim_error){0};
-        snprintf(err->message, sizeof err->message, "%s", cause.message);
+        export_error(err, &cause);
     }
     *ids = tokens.ids;
     *n_ids = tokens.count;

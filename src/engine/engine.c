@@ -327,7 +327,7 @@ device *engine_open_device(glim_device which, error *err)
     return NULL;
 }
 
-static bool export_error(glim_error *to, const error *from)
+bool export_error(glim_error *to, const error *from)
 {
     _Static_assert(sizeof to->message == sizeof from->message, "a message is copied whole");
     memcpy(to->message, from->message, strlen(from->message) + 1);

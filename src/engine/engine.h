@@ -1,4 +1,4 @@
-/* What the benchmark and the tests need of an engine beyond glim.h. */
+/* What the rest of the program and the tests need of an engine beyond glim.h. */
 #pragma once
 
 #include "engine/loaded_model.h"
@@ -10,3 +10,6 @@ glim_engine *engine_open(device *dev, const glim_options *options, error *err);
 
 /* Its dispatcher and runner belong to the engine's thread, so only callbacks may use them. */
 const loaded_model *engine_model(const glim_engine *engine);
+
+/* Copies the message, and names no field. Returns false. */
+bool export_error(glim_error *to, const error *from);

@@ -5,8 +5,6 @@
 
 #include <math.h>
 
-#define FP8_MAX 448.0F
-
 static void fill(dispatcher *ops, void *out, size_t count, int32_t n_in, weight_format format,
                  uint64_t stream, float centre, float spread)
 {

@@ -4,7 +4,6 @@
 #include <stdlib.h>
 
 enum { PIECE_BYTES = 2 << 20 };
-#define FP8_MAX 448.0F
 
 /* ---- Cutting ---- */
 

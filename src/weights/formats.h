@@ -54,6 +54,7 @@ typedef enum { FOR_EACH_FORMAT(FORMAT_ENUMERATOR) } weight_format;
 
 enum { N_FORMATS = FORMAT_INT4_G128_F16_Z + 1 };
 enum { FP8_BLOCK = 128 };
+#define FP8_MAX 448.0F
 
 /* A quantised row is decoded in runs of this many values. */
 enum { RUN_VALUES = 32 };
@@ -219,7 +220,7 @@ HOST_DEVICE uint8_t fp8_from_float(float value)
     float magnitude = float_from_bits(bits);
     if (bits > 0x7F800000)
         return 0x7F;
-    if (magnitude >= 448.0F)
+    if (magnitude >= FP8_MAX)
         return (uint8_t)(sign | 0x7E);
     if (magnitude < 0x1p-6F) /* the sum's last place is the subnormals' spacing */
         return (uint8_t)(sign | (float_to_bits(magnitude + 0x1p14F) & 0xF));

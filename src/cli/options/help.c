@@ -17,7 +17,7 @@ static void print_ignored(const command *c, FILE *out)
 {
     size_t column = 0;
     for (const option *o = option_table; o < option_table + option_count; o++) {
-        if (!(o->commands & c->id) || (o->role != ROLE_IGNORED && o->role != ROLE_SELECTOR))
+        if (!(o->commands & c->id) || !option_is_ignored(o))
             continue;
         if (column == 0)
             fputs("\nThese options of vLLM are accepted and have no effect:", out);

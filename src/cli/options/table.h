@@ -56,3 +56,8 @@ const option *option_named(const command *c, const char *name);
 const option *option_find(const command *c, span name, bool *is_negated, error *err);
 /* The option that "-ALIAS" means. */
 const option *option_find_alias(const command *c, span alias, error *err);
+
+static inline bool option_is_ignored(const option *o)
+{
+    return o->role == ROLE_IGNORED || o->role == ROLE_SELECTOR;
+}

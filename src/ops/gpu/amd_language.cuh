@@ -96,27 +96,7 @@ DEVICE int __syncthreads_and(int vote)
 
 /* ---- Values ---- */
 
-#define VECTOR_TYPES(name, T)                                                                                \
-    struct alignas(2 * sizeof(T)) name##2                                                                    \
-    {                                                                                                        \
-        T x, y;                                                                                              \
-    };                                                                                                       \
-    struct alignas(4 * sizeof(T)) name##4                                                                    \
-    {                                                                                                        \
-        T x, y, z, w;                                                                                        \
-    };                                                                                                       \
-    constexpr name##2 make_##name##2(T x, T y)                                                               \
-    {                                                                                                        \
-        return {x, y};                                                                                       \
-    }                                                                                                        \
-    constexpr name##4 make_##name##4(T x, T y, T z, T w)                                                     \
-    {                                                                                                        \
-        return {x, y, z, w};                                                                                 \
-    }
-VECTOR_TYPES(int, int32_t)
-VECTOR_TYPES(uint, uint32_t)
-VECTOR_TYPES(float, float)
-#undef VECTOR_TYPES
+#include "ops/gpu/cuda_values.cuh"
 
 #define INTRINSIC(declaration, value)                                                                        \
     DEVICE declaration                                                                                       \
@@ -162,20 +142,6 @@ DEVICE uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selectors)
 {
     uint32_t spread = (selectors & 0x77) | (selectors & 0x7700) << 8;
     return __builtin_amdgcn_perm(high, low, (spread | spread << 4) & 0x07070707);
-}
-
-template <typename A, typename B>
-constexpr std::common_type_t<A, B> min(A a, B b)
-{
-    std::common_type_t<A, B> first = a, second = b;
-    return second < first ? second : first;
-}
-
-template <typename A, typename B>
-constexpr std::common_type_t<A, B> max(A a, B b)
-{
-    std::common_type_t<A, B> first = a, second = b;
-    return first < second ? second : first;
 }
 
 #include "ops/gpu/amd_math.cuh"

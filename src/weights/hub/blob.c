@@ -147,24 +147,12 @@ static bool on_bytes(void *user, int status, span bytes, error *err)
 
 static bool request_rest(partial *p, error *err)
 {
-    const repository *r = p->repository;
-    char *url = repository_file_url(r, p->file);
-    http_request request = {
-        .url = url,
-        .token = r->token.length > 0 ? r->token.data : NULL,
-        .first_byte = p->length,
-        .patience_s = PATIENCE_S,
-        .sink = on_bytes,
-        .user = p,
-    };
-    http_reply reply;
+    http_request request = {.first_byte = p->length, .patience_s = PATIENCE_S, .sink = on_bytes, .user = p};
+    int status = 0;
     p->is_reply_new = true;
-    bool ok = http_send(&request, &reply, err) &&
-              (http_check_status(&reply, err) || repository_advise(r, reply.status, err));
-    if (reply.status / 100 == 4 && reply.status != 408 && reply.status != 429)
+    bool ok = repository_get(p->repository, p->file, request, &status, err);
+    if (status / 100 == 4 && status != 408 && status != 429)
         p->is_beyond_help = true;
-    http_reply_free(&reply);
-    free(url);
     return ok && (p->length == p->file->size || fail(err, "the hub sent %lld of %lld bytes",
                                                      (long long)p->length, (long long)p->file->size));
 }

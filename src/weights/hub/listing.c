@@ -9,7 +9,8 @@ enum { PATIENCE_S = 30, MAX_PAGES = 100 };
 /* Far beyond any real file, and low enough that sums of sizes cannot overflow. */
 static const int64_t MAX_FILE_BYTES = (int64_t)1 << 44;
 
-bool repository_advise(const repository *r, int status, error *err)
+/* Adds to the error of a refused request what its reader can do about it. Returns false. */
+static bool repository_advise(const repository *r, int status, error *err)
 {
     if (status != 401 && status != 403)
         return false;
@@ -114,7 +115,7 @@ bool repository_describe(const repository *r, const char *name, hub_file *file, 
            error_prefix(err, "the hub's entry for %s", name);
 }
 
-char *repository_file_url(const repository *r, const hub_file *file)
+static char *file_url(const repository *r, const hub_file *file)
 {
     buffer url = {0};
     buffer_printf(&url, "%s/%s/resolve/%s", r->endpoint.data, r->id, r->commit);
@@ -125,4 +126,18 @@ char *repository_file_url(const repository *r, const hub_file *file)
     }
     free(name);
     return url.data;
+}
+
+bool repository_get(const repository *r, const hub_file *file, http_request request, int *status, error *err)
+{
+    char *url = file_url(r, file);
+    request.url = url;
+    request.token = r->token.length > 0 ? r->token.data : NULL;
+    http_reply reply;
+    bool ok = http_send(&request, &reply, err) &&
+              (http_check_status(&reply, err) || repository_advise(r, reply.status, err));
+    *status = reply.status;
+    http_reply_free(&reply);
+    free(url);
+    return ok;
 }

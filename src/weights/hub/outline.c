@@ -49,15 +49,9 @@ static bool on_bytes(void *user, int status, span bytes, error *err)
 
 static bool fetch_header(const repository *r, const hub_file *file, outline *o, error *err)
 {
-    char *url = repository_file_url(r, file);
-    http_request request = {url, r->token.length > 0 ? r->token.data : NULL, .patience_s = PATIENCE_S,
-                            .sink = on_bytes, .user = o};
-    http_reply reply;
-    bool ok = http_send(&request, &reply, err) &&
-              (http_check_status(&reply, err) || repository_advise(r, reply.status, err));
-    http_reply_free(&reply);
-    free(url);
-    return ok || o->has_enough;
+    http_request request = {.patience_s = PATIENCE_S, .sink = on_bytes, .user = o};
+    int status = 0;
+    return repository_get(r, file, request, &status, err) || o->has_enough;
 }
 
 static bool outline_file(const repository *r, const hub_file *file, const char *folder, error *err)

@@ -6,6 +6,7 @@
  *     CACHE/.locks/models--ORG--NAME/DIGEST.lock     held by whoever downloads that blob */
 #pragma once
 
+#include "base/http_client.h"
 #include "base/json.h"
 
 enum { COMMIT_DIGITS = 40, SHA1_DIGITS = 40, SHA256_DIGITS = 64 };
@@ -43,10 +44,8 @@ bool repository_set_commit(repository *r, span commit, error *err);
 bool repository_list(repository *r, error *err);
 /* Borrows from the listing. Fails if that lacks the file, or describes it badly. */
 bool repository_describe(const repository *r, const char *name, hub_file *file, error *err);
-/* The caller frees it. */
-char *repository_file_url(const repository *r, const hub_file *file);
-/* Adds to the error of a refused request what its reader can do about it. Returns false. */
-bool repository_advise(const repository *r, int status, error *err);
+/* Sends a request for a file's content, with its address and the token filled in. Only 2xx succeeds. */
+bool repository_get(const repository *r, const hub_file *file, http_request request, int *status, error *err);
 
 /* ---- In the cache (cache.c) ---- */
 

@@ -1,33 +1,12 @@
-/* CUDA's vector types, arithmetic, atomics and cache hints. Emulated threads take turns, and only at
+/* CUDA's arithmetic, atomics and cache hints. Emulated threads take turns, and only at
  * barriers, so plain accesses are atomic and ordered. */
 #pragma once
 
+#include "ops/gpu/cuda_values.cuh"
 #include "weights/formats.h"
 
 #include <math.h>
 #include <type_traits>
-
-#define VECTOR_TYPES(name, T)                                                                                \
-    struct alignas(2 * sizeof(T)) name##2                                                                    \
-    {                                                                                                        \
-        T x, y;                                                                                              \
-    };                                                                                                       \
-    struct alignas(4 * sizeof(T)) name##4                                                                    \
-    {                                                                                                        \
-        T x, y, z, w;                                                                                        \
-    };                                                                                                       \
-    inline name##2 make_##name##2(T x, T y)                                                                  \
-    {                                                                                                        \
-        return {x, y};                                                                                       \
-    }                                                                                                        \
-    inline name##4 make_##name##4(T x, T y, T z, T w)                                                        \
-    {                                                                                                        \
-        return {x, y, z, w};                                                                                 \
-    }
-VECTOR_TYPES(int, int32_t)
-VECTOR_TYPES(uint, uint32_t)
-VECTOR_TYPES(float, float)
-#undef VECTOR_TYPES
 
 /* The C library declares these names for its own use. */
 #define __expf expf
@@ -66,18 +45,6 @@ inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selectors)
     for (int i = 0; i < 4; i++)
         result |= (uint32_t)(bytes >> 8 * (selectors >> 4 * i & 7) & 0xFF) << 8 * i;
     return result;
-}
-
-template <typename A, typename B>
-std::common_type_t<A, B> min(A a, B b)
-{
-    return MIN((std::common_type_t<A, B>)a, (std::common_type_t<A, B>)b);
-}
-
-template <typename A, typename B>
-std::common_type_t<A, B> max(A a, B b)
-{
-    return MAX((std::common_type_t<A, B>)a, (std::common_type_t<A, B>)b);
 }
 
 #define ATOMIC(name, updated)                                                                                \

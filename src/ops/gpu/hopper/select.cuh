@@ -7,16 +7,9 @@
 constexpr int KEY_WIDTH = 128;
 constexpr int CHUNK_KEYS = 32; /* scored together by a warp */
 
-/* A merit orders as its score does, but is an unsigned integer. Past a row's last key, the rest of the
+/* A merit is its score's ordered_key(). Past a row's last key, the rest of the
  * chunk holds NO_MERIT, which is below that of any score. */
 constexpr uint32_t NO_MERIT = 0;
-
-DEVICE uint32_t merit_of(float score)
-{
-    uint32_t bits = __float_as_uint(score + 0.0F); /* the sum turns -0 into +0 */
-    uint32_t merit = bits ^ ((uint32_t)((int32_t)bits >> 31) | 0x80000000U);
-    return isnan(score) ? NO_MERIT + 1 : merit;
-}
 
 /* Consecutive rows of a batch, and their workspace. */
 struct select_pass {

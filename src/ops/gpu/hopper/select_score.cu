@@ -151,7 +151,7 @@ DEVICE void store_score(const score_params &p, uint32_t *merits, int key, int n_
 {
     if (p.first_head > 0)
         score += __uint_as_float(merits[key]);
-    uint32_t merit = key < n_keys ? merit_of(score) : NO_MERIT;
+    uint32_t merit = key < n_keys ? ordered_key(score) : NO_MERIT;
     merits[key] = p.first_head + HEADS < p.pass.args.n_heads ? __float_as_uint(score) : merit;
 }
 
