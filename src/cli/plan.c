@@ -90,7 +90,7 @@ static void print_plan(const loaded_model *m)
     dtype activations = runner_state(m->runner)->layout->type;
     floor_work token = floor_of_decode(&m->config, m->weights, activations, 1, context, m->config.moe.top_k);
     floor_work prompt = floor_of_prefill(&m->config, m->weights, context);
-    printf("decoding: a token reads %.4g GB, so one stream makes at most %.0f tokens/s for each TB/s of "
+    printf("decoding: a step reads %.4g GB, so one stream takes at most %.0f steps/s for each TB/s of "
            "memory\n",
            token.bytes / 1e9, 1e12 / token.bytes);
     printf("prefill: a token takes %.4g GFLOP\n", (prompt.bf16_flops + prompt.fp8_flops) / context / 1e9);

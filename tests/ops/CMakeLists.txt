@@ -1,7 +1,6 @@
 # The twin suite: twins_gpu on the CUDA back end, and twins_emulated and twins_emulated_amd on the same
 # kernels' sources compiled for the CPU.
-file(GLOB suite_sources CONFIGURE_DEPENDS twin_*.c suite/timing.c)
-add_library(twin_suite OBJECT ${suite_sources})
+add_library(twin_suite OBJECT suite/timing.c)
 
 file(GLOB emulator_sources CONFIGURE_DEPENDS emulator/*.cc)
 

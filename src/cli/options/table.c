@@ -79,8 +79,7 @@ const option option_table[] = {
 
     {"workloads", COMMAND_BENCH, OPTION_WORDS, FIELD(workloads), "WORKLOAD...",
      .help = "By default deep, wide-decode, wide-prefill, dsa-decode and dsa-prefill; the manual lists the "
-             "others, "
-             "such as toy-decode for a CPU"},
+             "others, such as toy-decode for a CPU"},
     {"json", COMMAND_BENCH, OPTION_SWITCH, FIELD(json), .help = "Print the results as JSON"},
 
     {"url", COMMAND_CHECK, OPTION_TEXT, FIELD(check.target.url), "URL",
