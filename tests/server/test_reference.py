@@ -52,7 +52,8 @@ def generate(server, case, *, rounds_to_fp8):
     }
     if "messages" in request:
         reply = server.post("/v1/chat/completions", **request, logprobs=True, top_logprobs=20)
-        choice = reply["choices"][0]
+        choice, *others = reply["choices"]
+        assert all(other["token_ids"] == case["output_ids"] for other in others), case["name"]
         prompt_ids, text = reply["prompt_token_ids"], in_wire_format(choice["message"])
         rows = [
             {x["token"]: x["logprob"] for x in row["top_logprobs"]} for row in choice["logprobs"]["content"]
@@ -159,8 +160,10 @@ def test_with_drafts(glim, model, dtype, check):
 @pytest.mark.heavy
 def test_under_forced_preemption(glim, model, dtype, check):
     # Each count enters on one page and grows to four, so twelve of them cannot all finish in the cache.
-    # Their salts keep them from sharing pages.
+    # Their salts keep them from sharing pages. A fast server may finish each before the next has come, so the
+    # last asks for twelve at once.
     count = text_cases(model)["count"]
     ballast = [count | {"request": count["request"] | {"cache_salt": str(i)}} for i in range(12)]
+    ballast[-1]["request"]["n"] = 12
     with glim.serve(TINY / model, "--dtype", dtype, *CONTEXT, "--num-gpu-blocks-override", PAGES) as server:
         assert check(server, "preempted", at_once=True, ballast=ballast)["preemptions"] > 0
