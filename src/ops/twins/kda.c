@@ -47,7 +47,7 @@ static void check(twin *t, const kda_args *args, tolerances allowed)
     double n_channels = (double)args->n_heads * HEAD_DIM, n_values = n_channels * args->batch.n_rows;
     double state_bytes = args->batch.n_seqs * n_channels * HEAD_DIM * sizeof(float);
     twin_set_work(t, 6 * n_values * sizeof(bf16) + 2 * state_bytes, 6 * n_values * HEAD_DIM);
-    const char *name = is_round(&args->batch) ? PORTABLE : TWIN_EACH(t, "hopper/chunked", PORTABLE);
+    const char *name = TWIN_EACH(t, "hopper/chunked", PORTABLE);
     if (name == PORTABLE)
         allowed = RECURRENT;
     twin_run(t, OP_KDA, name, args, sizeof *args);
@@ -192,6 +192,13 @@ static void check_round(twin *t, int32_t n_heads)
 TWIN_CASE(kda_tries_a_round_and_then_keeps_it, TWIN_SMALL)
 {
     check_round(t, 2);
+}
+
+TWIN_CASE(kda_takes_the_longest_round, TWIN_SMALL)
+{
+    static const twin_seq seqs[] = {{5, MAX_DRAFTS + 1}, {64, 3}};
+    kda_args args = make_kda(t, twin_round(t, seqs, COUNT_OF(seqs), MAX_DRAFTS + 1), 1);
+    check(t, &args, RECURRENT);
 }
 
 TWIN_CASE(kda_real_round, TWIN_REAL)

@@ -13,15 +13,14 @@ const char *unfit(const void *untyped, const op_context *context)
         return "it needs heads of 128 channels and a convolution of 4 taps";
     if (!(args.gate_bound >= LOWEST_GATE && args.gate_bound <= 0.0F))
         return "it needs a gate bound between -5 and 0";
-    if (is_round(&args.batch))
-        return "it takes no drafts";
     return unless_hopper(context);
 }
 
 size_t scratch_bytes(const void *untyped, const op_context *)
 {
     const auto &args = *static_cast<const kda_args *>(untyped);
-    return (size_t)count_chunks(args.batch) * args.n_heads * sizeof(prepared_chunk);
+    return is_round(&args.batch) ? 0
+                                 : (size_t)count_chunks(args.batch) * args.n_heads * sizeof(prepared_chunk);
 }
 
 void run(const void *untyped, const op_context *context)

@@ -1,6 +1,6 @@
 /* What the three kernels of `kda` share.
  *
- * Generated tokens take one recurrent step (kda_step.cu). Prompts are cut into chunks of 16 tokens. With
+ * Generated tokens take recurrent steps (kda_step.cu). Prompts are cut into chunks of 16 tokens. With
  * G the sums of the gates since a chunk began, B = diag(beta), and S the state that it meets:
  *
  *     K = k exp(G),  Q = q exp(G),  R = k exp(-G),  E = k exp(G at the end - G)

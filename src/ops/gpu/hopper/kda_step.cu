@@ -1,4 +1,4 @@
-/* One recurrent step of KDA, from the convolution to the gated norm.
+/* Recurrent steps of KDA, for one token or a round of them, from the convolution to the gated norm.
  *
  * Bound by latency for one sequence, and for many by reading and writing the state. A block holds one
  * head's state in registers, loaded before the wait: a warp has 16 key channels, a lane 4 value channels.
@@ -13,76 +13,120 @@ constexpr int WARPS = 8;
 constexpr int WARP_KEYS = HEAD_DIM / WARPS;
 constexpr int CHANNEL_WARPS = HEAD_DIM / LANES; /* whose threads each work out one channel of the token */
 
-struct step_memory {
-    float4 by_key[HEAD_DIM];                               /* q, k, fade */
-    float4 dots[CHANNEL_WARPS];                            /* q . q, k . k, q . k */
-    float4 recalled[WARPS][LANES], answered[WARPS][LANES]; /* the faded state's products with k and with q */
+struct token_memory {
+    float4 by_key[HEAD_DIM];    /* q, k, fade */
+    float4 dots[CHANNEL_WARPS]; /* q . q, k . k, q . k, beta */
     float value[HEAD_DIM], out_scale[HEAD_DIM];
 };
 
-/* All that is known of a channel before its token is. */
+/* The faded state's products with k and with q. */
+struct warp_products {
+    float4 recalled[WARPS][LANES], answered[WARPS][LANES];
+};
+
+template <int MAX_ROWS>
+struct step_memory {
+    token_memory tokens[MAX_ROWS];
+    warp_products products[MIN(MAX_ROWS, 2)]; /* in turns, which spares each token a barrier */
+};
+
+/* All that is known of a channel before its next token is. */
 struct channel_past {
-    float convolved[N_PARTS], last_tap[N_PARTS];
-    bf16 kept[N_PARTS][HISTORY - 1];
+    float4 taps[N_PARTS];
+    bf16 history[N_PARTS][HISTORY];
     float rate, dt_bias, norm;
 };
 
+struct channel_input {
+    bf16 latest[N_PARTS], forget, gate;
+    float beta;
+};
+
+DEVICE int own_channel(int head)
+{
+    return head * HEAD_DIM + (int)threadIdx.x;
+}
+
 DEVICE channel_past load_past(const kda_args &args, const batch_seq &seq, int head)
 {
-    int channel = head * HEAD_DIM + (int)threadIdx.x;
     channel_past past;
 #pragma unroll
     for (int part = 0; part < N_PARTS; part++) {
-        bf16 rows[HISTORY];
 #pragma unroll
         for (int i = 0; i < HISTORY; i++)
-            rows[i] =
-                seq.position > 0 ? history_of(args, seq.slot)[qkv_index(args, i, part, channel)] : (bf16)0;
-        float4 taps = *taps_of(args, part, channel);
-        past.convolved[part] =
-            taps.x * low_bf16(rows[0]) + taps.y * low_bf16(rows[1]) + taps.z * low_bf16(rows[2]);
-        past.last_tap[part] = taps.w;
-        past.kept[part][0] = rows[1];
-        past.kept[part][1] = rows[2];
+            past.history[part][i] =
+                seq.position > 0 ? history_of(args, seq.slot)[qkv_index(args, i, part, own_channel(head))]
+                                 : (bf16)0;
+        past.taps[part] = *taps_of(args, part, own_channel(head));
     }
     past.rate = __expf(args.a_log[head]);
-    past.dt_bias = args.dt_bias[channel];
+    past.dt_bias = args.dt_bias[own_channel(head)];
     past.norm = args.norm[threadIdx.x];
     return past;
 }
 
-DEVICE void take_token(step_memory &shared, const kda_args &args, const channel_past &past, int row, int slot,
-                       int head)
+DEVICE void save_history(const kda_args &args, const channel_past &past, int slot, int head)
 {
-    int channel = head * HEAD_DIM + (int)threadIdx.x;
-    int64_t at = (int64_t)row * channels(args) + channel;
-    float forget = low_bf16(static_cast<const bf16 *>(args.forget)[at]);
-    float gate = low_bf16(static_cast<const bf16 *>(args.gate)[at]);
-    bf16 latest[N_PARTS];
+#pragma unroll
+    for (int part = 0; part < N_PARTS; part++)
+#pragma unroll
+        for (int i = 0; i < HISTORY; i++)
+            history_of(args, slot)[qkv_index(args, i, part, own_channel(head))] = past.history[part][i];
+}
+
+DEVICE channel_input load_input(const kda_args &args, int64_t row, int head)
+{
+    int64_t at = row * channels(args) + own_channel(head);
+    channel_input input = {.forget = static_cast<const bf16 *>(args.forget)[at],
+                           .gate = args.out ? static_cast<const bf16 *>(args.gate)[at] : (bf16)0,
+                           .beta = args.beta[row * args.n_heads + head]};
+#pragma unroll
+    for (int part = 0; part < N_PARTS; part++)
+        input.latest[part] =
+            static_cast<const bf16 *>(args.qkv)[qkv_index(args, row, part, own_channel(head))];
+    return input;
+}
+
+DEVICE void take_token(token_memory &token, channel_past &past, const channel_input &input, float gate_bound)
+{
     float x[N_PARTS];
 #pragma unroll
-    for (int part = 0; part < N_PARTS; part++)
-        latest[part] = static_cast<const bf16 *>(args.qkv)[qkv_index(args, row, part, channel)];
-#pragma unroll
-    for (int part = 0; part < N_PARTS; part++)
-        x[part] = silu(past.convolved[part] + past.last_tap[part] * low_bf16(latest[part]));
-
-    float fade = __expf(args.gate_bound * sigmoid(past.rate * (forget + past.dt_bias)));
-    shared.by_key[threadIdx.x] = make_float4(x[QUERY], x[KEY], fade, 0.0F);
-    shared.value[threadIdx.x] = x[VALUE];
-    shared.out_scale[threadIdx.x] = past.norm * sigmoid(gate);
-    float4 dots = make_float4(lanes_sum(x[QUERY] * x[QUERY]), lanes_sum(x[KEY] * x[KEY]),
-                              lanes_sum(x[QUERY] * x[KEY]), 0.0F);
-    if (threadIdx.x % LANES == 0)
-        shared.dots[threadIdx.x / LANES] = dots;
-
-    bf16 *history = history_of(args, slot);
-#pragma unroll
     for (int part = 0; part < N_PARTS; part++) {
-        history[qkv_index(args, 0, part, channel)] = past.kept[part][0];
-        history[qkv_index(args, 1, part, channel)] = past.kept[part][1];
-        history[qkv_index(args, 2, part, channel)] = latest[part];
+        bf16(&rows)[HISTORY] = past.history[part];
+        float4 taps = past.taps[part];
+        x[part] = silu(taps.x * low_bf16(rows[0]) + taps.y * low_bf16(rows[1]) + taps.z * low_bf16(rows[2]) +
+                       taps.w * low_bf16(input.latest[part]));
+        rows[0] = rows[1], rows[1] = rows[2], rows[2] = input.latest[part];
     }
+    float fade = __expf(gate_bound * sigmoid(past.rate * (low_bf16(input.forget) + past.dt_bias)));
+    token.by_key[threadIdx.x] = make_float4(x[QUERY], x[KEY], fade, 0.0F);
+    token.value[threadIdx.x] = x[VALUE];
+    token.out_scale[threadIdx.x] = past.norm * sigmoid(low_bf16(input.gate));
+    float4 dots = make_float4(lanes_sum(x[QUERY] * x[QUERY]), lanes_sum(x[KEY] * x[KEY]),
+                              lanes_sum(x[QUERY] * x[KEY]), sigmoid(input.beta));
+    if (threadIdx.x % LANES == 0)
+        token.dots[threadIdx.x / LANES] = dots;
+}
+
+/* A few rows at a time, so that their loads overlap within the registers that the state leaves. */
+template <int MAX_ROWS>
+DEVICE void take_tokens(token_memory *tokens, const kda_args &args, channel_past &past, batch_seq seq,
+                        int head)
+{
+    constexpr int AT_ONCE = MIN(MAX_ROWS, 2);
+#pragma unroll 1
+    for (int first = 0; first < seq.n_rows; first += AT_ONCE) {
+        channel_input inputs[AT_ONCE];
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++)
+            inputs[i] = load_input(args, seq.first_row + min(first + i, seq.n_rows - 1), head);
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++)
+            if (first + i < seq.n_rows)
+                take_token(tokens[first + i], past, inputs[i], args.gate_bound);
+    }
+    if (!args.is_trial)
+        save_history(args, past, seq.slot, head);
 }
 
 DEVICE float4 scaled(float4 x, float factor)
@@ -114,19 +158,61 @@ DEVICE void store_output(bf16 *to, float4 out, float4 scale, float eps)
     store_bf16x4(to, values);
 }
 
+/* `out` is the lane's place in the token's row, in the warp that writes it; or else null. */
+DEVICE void advance(float4 (&state)[WARP_KEYS], const token_memory &token, warp_products &products, bf16 *out,
+                    float norm_eps)
+{
+    int warp = (int)threadIdx.x / LANES, lane = (int)threadIdx.x % LANES;
+    float4 recalled = make_float4(0.0F, 0.0F, 0.0F, 0.0F), answered = recalled;
+#pragma unroll
+    for (int i = 0; i < WARP_KEYS; i++) {
+        float4 channel = token.by_key[warp * WARP_KEYS + i];
+        state[i] = scaled(state[i], channel.z);
+        answered = plus_scaled(answered, state[i], channel.x);
+        recalled = plus_scaled(recalled, state[i], channel.y);
+    }
+    products.recalled[warp][lane] = recalled;
+    products.answered[warp][lane] = answered;
+    float4 dots = sum_of<CHANNEL_WARPS>(token.dots, 1);
+    float q_scale = rsqrtf(dots.x + UNIT_EPS) * QUERY_SCALE, k_scale = rsqrtf(dots.y + UNIT_EPS);
+    __syncthreads();
+
+    float4 value = reinterpret_cast<const float4 *>(token.value)[lane];
+    float4 surprise = plus_scaled(value, sum_of<WARPS>(&products.recalled[0][lane], LANES), -k_scale);
+    float4 update = scaled(surprise, token.dots[0].w * k_scale);
+    if (out) {
+        answered = plus_scaled(sum_of<WARPS>(&products.answered[0][lane], LANES), update, dots.z);
+        store_output(out, scaled(answered, q_scale), reinterpret_cast<const float4 *>(token.out_scale)[lane],
+                     norm_eps);
+    }
+#pragma unroll
+    for (int i = 0; i < WARP_KEYS; i++)
+        state[i] = plus_scaled(state[i], update, token.by_key[warp * WARP_KEYS + i].y);
+}
+
+template <int MAX_ROWS>
 __global__ void __launch_bounds__(WARPS *LANES, 2) kda_step(kda_args args)
 {
     release_next();
-    step_memory &shared = *shared_memory<step_memory>();
-    int row = (int)blockIdx.x / args.n_heads, head = (int)blockIdx.x % args.n_heads;
-    int warp = (int)threadIdx.x / LANES, lane = (int)threadIdx.x % LANES;
-    bf16 *out = static_cast<bf16 *>(args.out) + (int64_t)blockIdx.x * HEAD_DIM + lane * 4;
-    const float4 zeros = make_float4(0.0F, 0.0F, 0.0F, 0.0F);
-    batch_seq seq = args.batch.seqs[row];
+    auto &shared = *shared_memory<step_memory<MAX_ROWS>>();
+    int head = (int)blockIdx.x % args.n_heads, warp = (int)threadIdx.x / LANES,
+        lane = (int)threadIdx.x % LANES;
+    batch_seq seq = args.batch.seqs[blockIdx.x / args.n_heads];
+    if (MAX_ROWS == 1)
+        seq.n_rows = 1;
+    auto out = [&](int64_t row) {
+        return static_cast<bf16 *>(args.out) + (seq.first_row + row) * channels(args) + head * HEAD_DIM +
+               lane * 4;
+    };
+    /* Warp i writes row i, be it padding or not. */
+    auto clear_from = [&](int first_row) {
+        if (args.out && warp >= first_row &&
+            warp < (MAX_ROWS == 1 ? 1 : args.batch.n_rows / args.batch.n_seqs))
+            *reinterpret_cast<uint2 *>(out(warp)) = make_uint2(0, 0);
+    };
     if (seq.slot == NO_SLOT) {
         await_inputs();
-        if (warp == 0)
-            *reinterpret_cast<uint2 *>(out) = make_uint2(0, 0);
+        clear_from(0);
         return;
     }
 
@@ -135,48 +221,41 @@ __global__ void __launch_bounds__(WARPS *LANES, 2) kda_step(kda_args args)
     float4 state[WARP_KEYS];
 #pragma unroll
     for (int i = 0; i < WARP_KEYS; i++)
-        state[i] = seq.position > 0 ? stored[i * LANES] : zeros;
+        state[i] = seq.position > 0 ? stored[i * LANES] : make_float4(0.0F, 0.0F, 0.0F, 0.0F);
     channel_past past = {};
     if (warp < CHANNEL_WARPS)
         past = load_past(args, seq, head);
     await_inputs();
 
-    float beta_logit = args.beta[blockIdx.x];
     if (warp < CHANNEL_WARPS)
-        take_token(shared, args, past, row, seq.slot, head);
+        take_tokens<MAX_ROWS>(shared.tokens, args, past, seq, head);
     __syncthreads();
-
-    float4 recalled = zeros, answered = zeros;
-#pragma unroll
-    for (int i = 0; i < WARP_KEYS; i++) {
-        float4 channel = shared.by_key[warp * WARP_KEYS + i];
-        state[i] = scaled(state[i], channel.z);
-        answered = plus_scaled(answered, state[i], channel.x);
-        recalled = plus_scaled(recalled, state[i], channel.y);
-    }
-    shared.recalled[warp][lane] = recalled;
-    shared.answered[warp][lane] = answered;
-    float4 dots = sum_of<CHANNEL_WARPS>(shared.dots, 1);
-    float q_scale = rsqrtf(dots.x + UNIT_EPS) * QUERY_SCALE, k_scale = rsqrtf(dots.y + UNIT_EPS);
-    __syncthreads();
-
-    float4 value = reinterpret_cast<const float4 *>(shared.value)[lane];
-    float4 surprise = plus_scaled(value, sum_of<WARPS>(&shared.recalled[0][lane], LANES), -k_scale);
-    float4 update = scaled(surprise, sigmoid(beta_logit) * k_scale);
-    if (warp == 0) {
-        answered = plus_scaled(sum_of<WARPS>(&shared.answered[0][lane], LANES), update, dots.z);
-        store_output(out, scaled(answered, q_scale), reinterpret_cast<const float4 *>(shared.out_scale)[lane],
-                     args.norm_eps);
-    }
+#pragma unroll 1
+    for (int row = 0; row < seq.n_rows; row++)
+        advance(state, shared.tokens[row], shared.products[row % 2],
+                args.out && warp == row ? out(row) : nullptr, args.norm_eps);
+    clear_from(seq.n_rows);
+    if (args.is_trial)
+        return;
 #pragma unroll
     for (int i = 0; i < WARP_KEYS; i++)
-        stored[i * LANES] = plus_scaled(state[i], update, shared.by_key[warp * WARP_KEYS + i].y);
+        stored[i * LANES] = state[i];
+}
+
+template <int MAX_ROWS>
+void launch_steps(const kda_args &args, int n_seqs, const op_context *context)
+{
+    static_assert(MAX_ROWS <= WARPS);
+    launch(kda_step<MAX_ROWS>, {dim3(n_seqs * args.n_heads), WARPS * LANES, sizeof(step_memory<MAX_ROWS>)},
+           args, context);
 }
 
 } // namespace
 
 void launch_kda_step(const kda_args &args, const op_context *context)
 {
-    launch(kda_step, {dim3(args.batch.n_generating * args.n_heads), WARPS * LANES, sizeof(step_memory)}, args,
-           context);
+    if (is_round(&args.batch))
+        launch_steps<MAX_DRAFTS + 1>(args, args.batch.n_seqs, context);
+    else
+        launch_steps<1>(args, args.batch.n_generating, context);
 }
