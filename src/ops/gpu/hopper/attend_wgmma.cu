@@ -1,10 +1,12 @@
 /* Sparse latent attention. Limit: gathering rows through L2, then tensor cores; for one row, latency.
  *
- * All heads read the same cache rows, so a block takes 64 heads of one query as the rows of its products.
- * One warpgroup gathers 64 listed cache rows at a time into one of two buffers. The first multiplying
- * warpgroup scores them and publishes the probabilities; then it and the second each weigh half of the
- * latent's columns. With too few queries to fill the GPU, each list is split over several blocks, whose
- * results a second launch merges. */
+ * All heads read the same cache rows, so a block takes 64 heads of one query as the rows of its products,
+ * and 64 cache rows at a time as a tile. One warpgroup scores a tile while two others each weigh half of the
+ * latent's columns by the tile before, and gather the tile after. The scorer keeps the query in registers:
+ * that leaves shared memory for the third tile, and halves what scoring reads from it.
+ *
+ * While a query selects every token, a tile is simply a page, and the list is not read. With too few queries
+ * to fill the GPU, each list is split over several blocks, whose results a second launch merges. */
 #include "ops/gpu/hopper/wgmma.cuh"
 #include "ops/gpu/scratch.cuh"
 
@@ -13,24 +15,37 @@
 namespace
 {
 
-constexpr int THREADS = 3 * WARPGROUP;
-constexpr int HEADS = 64, KEYS = 64, RANK = 512, ROPE = 64;
+constexpr int THREADS = 3 * WARPGROUP, WEIGHING_THREADS = 2 * WARPGROUP;
+constexpr int HEADS = 64, KEYS = PAGE_TOKENS, RANK = 512, ROPE = 64;
 constexpr int PANEL_COLUMNS = SWIZZLE_BYTES / sizeof(bf16), LATENT_PANELS = RANK / PANEL_COLUMNS;
+constexpr int N_STAGES = 3;
 constexpr int MAX_SPLITS = 64, MAX_SPLIT_WAVES = 4;
 constexpr int MERGE_THREADS = RANK / 4;
 
+enum { AMONG_ALL = 1, AMONG_SCORERS, AMONG_WEIGHERS };
+
 typedef uint8_t panel[64 * SWIZZLE_BYTES];
 
-template <int N_PANELS>
+struct tile_memory {
+    panel latents[LATENT_PANELS];
+    union {
+        panel rotary;
+        panel probabilities; /* once the tile is scored */
+    };
+};
+
 struct attend_shared {
     union {
-        panel queries[N_PANELS];
-        store_buffer buffers[8];
+        tile_memory stages[N_STAGES]; /* the query passes through the last on its way to registers */
+        store_buffer buffers[WEIGHING_THREADS / LANES];
     };
-    panel keys[2][N_PANELS];
-    panel probabilities;
-    float factors[HEADS]; /* what the sums so far must be multiplied by */
-    async_barrier filled[2], emptied[2];
+    union {
+        panel rotary_query;
+        float inverse_totals[HEADS]; /* once every tile is scored */
+    };
+    thin_operand query_end;         /* what the scorer's registers cannot hold */
+    float factors[N_STAGES][HEADS]; /* what the sums before each tile must be multiplied by */
+    async_barrier query_taken, filled[N_STAGES], scored[N_STAGES];
 };
 
 struct attend_params {
@@ -43,6 +58,7 @@ struct attend_params {
 /* A block's part of one row's list. */
 struct key_range {
     int first, count;
+    bool is_dense; /* the list holds every position */
 
     DEVICE int n_tiles() const
     {
@@ -54,36 +70,11 @@ DEVICE key_range find_range(const attend_params &p)
 {
     int n_listed = p.args.counts[blockIdx.x];
     int each = CEIL_DIV(CEIL_DIV(n_listed, KEYS), p.n_splits) * KEYS, first = blockIdx.y * each;
-    return {first, max(min(each, n_listed - first), 0)};
+    return {first, max(min(each, n_listed - first), 0),
+            n_listed == p.args.batch.rows[blockIdx.x].position + 1};
 }
 
-/* Eight threads copy each 128 bytes, and a thread serves four rows of a tile. */
-struct tile_rows {
-    const uint8_t *start[4];
-    int n_present; /* of the tile; later ones become zeros */
-
-    static DEVICE int place(int i)
-    {
-        return threadIdx.x % WARPGROUP / 8 + 16 * i;
-    }
-
-    DEVICE void copy(uint8_t *to_panel, int to_piece, int i, int from_byte) const
-    {
-        copy_async(to_panel + swizzled_offset(place(i), to_piece),
-                   start[i] + from_byte + threadIdx.x % 8 * 16, place(i) < n_present);
-    }
-};
-
-template <int N_PANELS>
-DEVICE void fill_from_bf16(panel (&keys)[N_PANELS], const tile_rows &rows, async_barrier &filled)
-{
-#pragma unroll
-    for (int i = 0; i < 4; i++)
-#pragma unroll
-        for (int j = 0; j < N_PANELS; j++)
-            rows.copy(keys[j], threadIdx.x % 8, i, j * SWIZZLE_BYTES);
-    filled.arrive_after_copies();
-}
+/* ---- Gathering ---- */
 
 /* Exact, since a code and a scale have four significant bits each. */
 DEVICE uint4 widen_and_scale(uint32_t first, uint32_t second, uint32_t scale)
@@ -94,93 +85,160 @@ DEVICE uint4 widen_and_scale(uint32_t first, uint32_t second, uint32_t scale)
     return make_uint4(pair(first, 0x4140), pair(first, 0x4342), pair(second, 0x4140), pair(second, 0x4342));
 }
 
-/* Sixteen codes land in one of the two pieces that they will fill, and the same thread widens them
+/* A weighing thread's share of filling the stages, for one tile after another. Eight threads copy each 128
+ * bytes, and a thread serves two rows of a tile.
+ *
+ * Sixteen FP8 codes land in one of the two pieces that they will fill, and the same thread widens them
  * there. Threads that work on odd panels start with the odd piece, which keeps banks apart. */
-template <int N_PANELS>
-DEVICE void fill_from_fp8(panel (&keys)[N_PANELS], const tile_rows &rows, async_barrier &filled)
+template <bool HAS_ROPE, bool IS_FP8>
+class gatherer
 {
-    constexpr int N_SCALES = RANK / FP8_BLOCK;
-    int odd = threadIdx.x % 8 / 4, landing = threadIdx.x % 4 * 2 + odd;
-    uint2 scales[4]; /* in BF16 */
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-#pragma unroll
-        for (int j = 0; j < N_SCALES; j++)
-            rows.copy(keys[2 * j + odd], landing, i, j * FP8_BLOCK);
-        if constexpr (N_PANELS > LATENT_PANELS)
-            rows.copy(keys[LATENT_PANELS], threadIdx.x % 8, i, fp8_latent_rope_at(RANK));
+  public:
+    DEVICE gatherer(const attend_args &args, attend_shared &shared, key_range range)
+        : args(args), shared(shared), range(range), first_page(args.batch.rows[blockIdx.x].first_page)
+    {
+        look_up(0);
     }
-    commit_copies();
+
+    DEVICE void request(int tile)
+    {
+        if (tile >= range.n_tiles())
+            return;
+        const uint8_t *rows[ROWS];
 #pragma unroll
-    for (int i = 0; i < 4; i++) {
-        float4 of_row = *reinterpret_cast<const float4 *>(rows.start[i] + fp8_latent_scales_at(RANK));
-        scales[i] = make_uint2(pack_bf16(of_row.x, of_row.y), pack_bf16(of_row.z, of_row.w));
+        for (int i = 0; i < ROWS; i++) {
+            unsigned position = positions[i];
+            rows[i] = args.cache.base +
+                      args.batch.pages[first_page + position / KEYS] * args.cache.page_bytes +
+                      position % KEYS * args.cache.row_bytes;
+        }
+        look_up(tile + 1);
+#pragma unroll
+        for (int i = 0; i < ROWS; i++)
+            copy_row(shared.stages[tile % N_STAGES], i, rows[i], tile * KEYS + place(i) < range.count);
+        if constexpr (IS_FP8)
+            commit_copies();
+        else
+            shared.filled[tile % N_STAGES].arrive_after_copies();
     }
-    await_copies<0>();
+
+    DEVICE void finish(int tile)
+    {
+        if (!IS_FP8 || tile >= range.n_tiles())
+            return;
+        await_copies<0>();
 #pragma unroll
-    for (int i = 0; i < 4; i++) {
-        auto piece = [&](int j, int index) -> uint4 & {
-            return *reinterpret_cast<uint4 *>(keys[2 * j + odd] +
-                                              swizzled_offset(tile_rows::place(i), index));
-        };
-        uint4 codes[N_SCALES];
+        for (int i = 0; i < ROWS; i++)
+            widen_row(shared.stages[tile % N_STAGES], i);
+        fence_async_reads();
+        shared.filled[tile % N_STAGES].arrive();
+    }
+
+  private:
+    static constexpr int ROWS = KEYS * 8 / WEIGHING_THREADS, N_SCALES = RANK / FP8_BLOCK;
+    const attend_args &args;
+    attend_shared &shared;
+    key_range range;
+    int first_page;
+    int positions[ROWS]; /* in the next tile */
+
+    static DEVICE int place(int i)
+    {
+        return threadIdx.x / 8 + KEYS / ROWS * i;
+    }
+
+    static DEVICE int is_odd()
+    {
+        return threadIdx.x % 8 / 4;
+    }
+
+    /* Where codes of scale block j land, or the piece beside it. */
+    static DEVICE uint4 &piece_of(tile_memory &stage, int i, int j, bool beside)
+    {
+        int piece = (threadIdx.x % 4 * 2 + is_odd()) ^ beside;
+        return *reinterpret_cast<uint4 *>(stage.latents[2 * j + is_odd()] + swizzled_offset(place(i), piece));
+    }
+
+    DEVICE void look_up(int tile)
+    {
 #pragma unroll
-        for (int j = 0; j < N_SCALES; j++)
-            codes[j] = piece(j, landing);
+        for (int i = 0; i < ROWS; i++) {
+            positions[i] = range.first + min(tile * KEYS + place(i), range.count - 1);
+            if (!range.is_dense && range.count > 0)
+                positions[i] = args.positions[(int64_t)blockIdx.x * args.max_selected + positions[i]];
+        }
+    }
+
+    /* An absent row becomes zeros. */
+    static DEVICE void copy_row(tile_memory &stage, int i, const uint8_t *row, bool is_present)
+    {
+        const uint8_t *own = row + threadIdx.x % 8 * 16;
+        int offset = swizzled_offset(place(i), threadIdx.x % 8);
+        if constexpr (IS_FP8) {
+#pragma unroll
+            for (int j = 0; j < N_SCALES; j++)
+                copy_async(&piece_of(stage, i, j, false), own + j * FP8_BLOCK, is_present);
+            copy_async(&piece_of(stage, i, 0, true), row + fp8_latent_scales_at(RANK), is_present);
+        } else {
+#pragma unroll
+            for (int j = 0; j < LATENT_PANELS; j++)
+                copy_async(stage.latents[j] + offset, own + j * SWIZZLE_BYTES, is_present);
+        }
+        if constexpr (HAS_ROPE)
+            copy_async(stage.rotary + offset, own + (IS_FP8 ? fp8_latent_rope_at(RANK) : RANK * sizeof(bf16)),
+                       is_present);
+    }
+
+    static DEVICE void widen_row(tile_memory &stage, int i)
+    {
+        /* Scales are exact in BF16, their upper halves. */
+        uint4 words = piece_of(stage, i, 0, true);
+        const uint32_t scales[2] = {__byte_perm(words.x, words.y, 0x7632),
+                                    __byte_perm(words.z, words.w, 0x7632)};
 #pragma unroll
         for (int j = 0; j < N_SCALES; j++) {
-            uint32_t scale = __byte_perm(j < 2 ? scales[i].x : scales[i].y, 0, j % 2 ? 0x3232 : 0x1010);
-            const uint4 &c = codes[j];
-            piece(j, landing) = widen_and_scale(odd ? c.z : c.x, odd ? c.w : c.y, scale);
-            piece(j, landing ^ 1) = widen_and_scale(odd ? c.x : c.z, odd ? c.y : c.w, scale);
+            uint32_t scale = __byte_perm(scales[j / 2], 0, j % 2 ? 0x3232 : 0x1010);
+            uint4 c = piece_of(stage, i, j, false);
+            piece_of(stage, i, j, false) = widen_and_scale(is_odd() ? c.z : c.x, is_odd() ? c.w : c.y, scale);
+            piece_of(stage, i, j, true) = widen_and_scale(is_odd() ? c.x : c.z, is_odd() ? c.y : c.w, scale);
         }
     }
-    fence_async_reads();
-    filled.arrive();
-}
+};
 
-template <int N_PANELS>
-DEVICE void gather(const attend_args &args, attend_shared<N_PANELS> &shared, key_range range)
-{
-    const int32_t *pages = args.batch.pages + args.batch.rows[blockIdx.x].first_page;
-    const int32_t *positions = args.positions + (int64_t)blockIdx.x * args.max_selected + range.first;
-    for (int tile = 0; tile < range.n_tiles(); tile++) {
-        tile_rows rows = {.n_present = range.count - tile * KEYS};
-#pragma unroll
-        for (int i = 0; i < 4; i++) {
-            int position = positions[tile * KEYS + min(tile_rows::place(i), rows.n_present - 1)];
-            rows.start[i] = static_cast<const uint8_t *>(paged_row(args.cache, pages, position));
-        }
-        shared.emptied[tile % 2].await_round(tile / 2 - 1);
-        if (args.cache.is_fp8)
-            fill_from_fp8(shared.keys[tile % 2], rows, shared.filled[tile % 2]);
-        else
-            fill_from_bf16(shared.keys[tile % 2], rows, shared.filled[tile % 2]);
-    }
-    commit_copies();
-    await_copies<0>();
-}
+/* ---- Scoring ---- */
 
-template <int N_PANELS>
-DEVICE void load_queries(const attend_args &args, attend_shared<N_PANELS> &shared)
+constexpr int HELD_STEPS = RANK / 16 - 1;
+typedef uint32_t latent_query[HELD_STEPS][4];
+
+template <bool HAS_ROPE>
+DEVICE void load_query(latent_query &query, const attend_args &args, attend_shared &shared)
 {
-    int piece = threadIdx.x % 8;
-    for (int i = threadIdx.x / 8; i < HEADS; i += 2 * WARPGROUP / 8) {
-        int head = blockIdx.z * HEADS + i;
+    tile_memory &stage = shared.stages[N_STAGES - 1];
+    int thread = threadIdx.x % WARPGROUP, piece = thread % 8;
+    for (int i = thread / 8; i < HEADS; i += WARPGROUP / 8) {
+        int head = blockIdx.z * HEADS + i, offset = swizzled_offset(i, piece);
         int64_t index = (int64_t)blockIdx.x * args.n_heads + min(head, args.n_heads - 1);
+        const bf16 *latent = static_cast<const bf16 *>(args.q_latent) + index * RANK + 8 * piece;
 #pragma unroll
-        for (int j = 0; j < N_PANELS; j++) {
-            const bf16 *from =
-                j < LATENT_PANELS
-                    ? static_cast<const bf16 *>(args.q_latent) + index * RANK + j * PANEL_COLUMNS
-                    : static_cast<const bf16 *>(args.q_rope) + index * args.q_rope_stride;
-            copy_async(shared.queries[j] + swizzled_offset(i, piece), from + 8 * piece, head < args.n_heads);
-        }
+        for (int j = 0; j < LATENT_PANELS; j++)
+            copy_async(stage.latents[j] + offset, latent + j * PANEL_COLUMNS, head < args.n_heads);
+        if constexpr (HAS_ROPE)
+            copy_async(shared.rotary_query + offset,
+                       static_cast<const bf16 *>(args.q_rope) + index * args.q_rope_stride + 8 * piece,
+                       head < args.n_heads);
+        if (piece >= 6)
+            copy_async(shared.query_end.piece(i, piece - 6), latent + RANK - PANEL_COLUMNS,
+                       head < args.n_heads);
     }
     commit_copies();
     await_copies<0>();
     fence_async_reads();
-    partial_barrier<2 * WARPGROUP>();
+    partial_barrier<AMONG_SCORERS, WARPGROUP>();
+    int row = thread / LANES * 16 + thread % 16;
+#pragma unroll
+    for (int k = 0; k < HELD_STEPS; k++)
+        load_matrices(query[k], stage.latents[k / 4] + swizzled_offset(row, k % 4 * 2 + thread % LANES / 16));
+    shared.query_taken.arrive();
 }
 
 /* exp2f() without its care for subnormal results. */
@@ -197,29 +255,33 @@ struct softmax_state {
     float total[2] = {}; /* over this thread's keys only */
 };
 
-template <int N_PANELS>
-DEVICE void score_tile(attend_shared<N_PANELS> &shared, softmax_state &state, int tile, int n_keys,
-                       float scale)
+template <bool HAS_ROPE>
+DEVICE void score_tile(float (&scores)[KEYS / 2], const latent_query &query, attend_shared &shared, int stage)
 {
-    float scores[KEYS / 2];
-    uint64_t queries = describe_operand(shared.queries), keys = describe_operand(shared.keys[tile % 2]);
+    uint64_t keys = describe_operand(&shared.stages[stage]);
+    auto key_columns = [&](int k) { return keys + k / 4 * (sizeof(panel) / 16) + k % 4 * 2; };
     begin_products(scores);
 #pragma unroll
-    for (int k = 0; k < 4 * N_PANELS; k++) {
-        int offset = k / 4 * (sizeof(panel) / 16) + k % 4 * 2;
-        product_bf16(scores, queries + offset, keys + offset, k > 0);
-    }
+    for (int k = 0; k < HELD_STEPS; k++)
+        product_bf16(scores, query[k], key_columns(k), k > 0);
+    product_bf16(scores, shared.query_end.describe(), key_columns(HELD_STEPS), true);
+#pragma unroll
+    for (int k = 0; HAS_ROPE && k < ROPE / 16; k++)
+        product_bf16(scores, describe_operand(shared.rotary_query) + 2 * k, key_columns(RANK / 16 + k), true);
     commit_products();
     await_products<0>(scores);
+    if constexpr (HAS_ROPE)
+        partial_barrier<AMONG_SCORERS, WARPGROUP>(); /* before any warp overwrites the rotary part */
+}
+
+DEVICE void publish_probabilities(attend_shared &shared, int stage, softmax_state &state,
+                                  float (&scores)[KEYS / 2], int n_keys, float scale)
+{
     if (n_keys < KEYS)
 #pragma unroll
         for (int i = 0; i < KEYS / 2; i++)
             if (i / 4 * 8 + sums_column() + i % 2 >= n_keys)
                 scores[i] = -INFINITY;
-
-    /* The other warpgroup must be done with the last tile's probabilities. */
-    if (tile > 0)
-        shared.emptied[(tile - 1) % 2].await_round((tile - 1) / 2);
 #pragma unroll
     for (int h = 0; h < 2; h++) {
         float peak = -INFINITY, total = 0;
@@ -232,16 +294,59 @@ DEVICE void score_tile(attend_shared<N_PANELS> &shared, softmax_state &state, in
             float low = fast_exp2(scores[4 * j + 2 * h] * scale - peak);
             float high = fast_exp2(scores[4 * j + 2 * h + 1] * scale - peak);
             total += low + high;
-            *reinterpret_cast<uint32_t *>(shared.probabilities + swizzled_offset(sums_row(h), j) +
-                                          2 * sums_column()) = pack_bf16(low, high);
+            *reinterpret_cast<uint32_t *>(shared.stages[stage].probabilities +
+                                          swizzled_offset(sums_row(h), j) + 2 * sums_column()) =
+                pack_bf16(low, high);
         }
         float factor = fast_exp2(state.peak[h] - peak);
         state.total[h] = state.total[h] * factor + total;
         state.peak[h] = peak;
         if (sums_column() == 0)
-            shared.factors[sums_row(h)] = factor;
+            shared.factors[stage][sums_row(h)] = factor;
     }
+    fence_async_reads();
+    shared.scored[stage].arrive();
 }
+
+/* The block's first head among all results. */
+DEVICE int64_t first_result(const attend_params &p)
+{
+    return ((int64_t)blockIdx.x * p.n_splits + blockIdx.y) * p.args.n_heads + blockIdx.z * HEADS;
+}
+
+DEVICE int heads_left(const attend_params &p)
+{
+    return p.args.n_heads - blockIdx.z * HEADS;
+}
+
+template <bool HAS_ROPE>
+DEVICE void score(const attend_params &p, attend_shared &shared)
+{
+    key_range range = find_range(p);
+    latent_query query;
+    load_query<HAS_ROPE>(query, p.args, shared);
+    softmax_state state;
+    for (int tile = 0; tile < range.n_tiles(); tile++) {
+        float scores[KEYS / 2];
+        shared.filled[tile % N_STAGES].await_round(tile / N_STAGES);
+        fence_async_reads();
+        score_tile<HAS_ROPE>(scores, query, shared, tile % N_STAGES);
+        publish_probabilities(shared, tile % N_STAGES, state, scores, range.count - tile * KEYS,
+                              p.args.scale * (float)M_LOG2E);
+    }
+#pragma unroll
+    for (int h = 0; h < 2; h++) {
+        float total = lanes_sum<4>(state.total[h]);
+        if (sums_column() > 0)
+            continue;
+        shared.inverse_totals[sums_row(h)] = range.count ? 1 / total : 0;
+        if (p.log_totals && sums_row(h) < heads_left(p))
+            p.log_totals[first_result(p) + sums_row(h)] = state.peak[h] + __log2f(total);
+    }
+    partial_barrier<AMONG_ALL, THREADS>();
+}
+
+/* ---- Weighing ---- */
 
 DEVICE void apply_factors(float (&sums)[RANK / 4], const float *factors)
 {
@@ -251,75 +356,68 @@ DEVICE void apply_factors(float (&sums)[RANK / 4], const float *factors)
         sums[i] *= i % 4 < 2 ? upper : lower;
 }
 
-template <int N_PANELS>
-DEVICE void attend(const attend_params &p, attend_shared<N_PANELS> &shared, key_range range, int warpgroup)
+template <bool HAS_ROPE, bool IS_FP8>
+DEVICE void weigh(const attend_params &p, attend_shared &shared, int half)
 {
-    const attend_args &args = p.args;
+    key_range range = find_range(p);
+    gatherer<HAS_ROPE, IS_FP8> gather(p.args, shared, range);
+    gather.request(0);
+    gather.request(1);
+    gather.finish(0);
+    gather.finish(1);
+    shared.query_taken.await_round(0);
+    gather.request(2);
+
     float sums[RANK / 4] = {};
-    softmax_state state;
-    load_queries(args, shared);
     for (int tile = 0; tile < range.n_tiles(); tile++) {
-        shared.filled[tile % 2].await_round(tile / 2);
+        int stage = tile % N_STAGES;
+        shared.scored[stage].await_round(tile / N_STAGES);
         fence_async_reads();
-        if (warpgroup == 0) {
-            score_tile(shared, state, tile, range.count - tile * KEYS, args.scale * (float)M_LOG2E);
-            fence_async_reads();
-        }
-        partial_barrier<2 * WARPGROUP>();
-        apply_factors(sums, shared.factors);
-        uint64_t weights = describe_operand(shared.probabilities);
+        apply_factors(sums, shared.factors[stage]);
+        uint64_t weights = describe_operand(shared.stages[stage].probabilities);
         uint64_t values =
-            describe_operand(shared.keys[tile % 2][warpgroup * LATENT_PANELS / 2], sizeof(panel));
+            describe_operand(shared.stages[stage].latents[half * LATENT_PANELS / 2], sizeof(panel));
         begin_products(sums);
 #pragma unroll
         for (int k = 0; k < KEYS / 16; k++)
             product_bf16_transposed(sums, weights + 2 * k, values + k * SWIZZLE_BYTES, true);
         commit_products();
+        gather.finish(tile + N_STAGES - 1);
         await_products<0>(sums);
-        if (threadIdx.x % LANES == 0)
-            shared.emptied[tile % 2].arrive();
+        partial_barrier<AMONG_WEIGHERS, WEIGHING_THREADS>();
+        gather.request(tile + N_STAGES);
     }
 
-    int first_head = blockIdx.z * HEADS;
-    int64_t start = ((int64_t)blockIdx.x * p.n_splits + blockIdx.y) * args.n_heads + first_head;
-    partial_barrier<2 * WARPGROUP>();
-    if (warpgroup == 0)
-#pragma unroll
-        for (int h = 0; h < 2; h++) {
-            float total = lanes_sum<4>(state.total[h]);
-            if (sums_column() > 0)
-                continue;
-            shared.factors[sums_row(h)] = range.count ? 1 / total : 0;
-            if (p.log_totals && first_head + sums_row(h) < args.n_heads)
-                p.log_totals[start + sums_row(h)] = state.peak[h] + __log2f(total);
-        }
-    partial_barrier<2 * WARPGROUP>();
-    apply_factors(sums, shared.factors);
-    shared.buffers[threadIdx.x / LANES].template store_bf16<RANK / 2>(
-        p.results + start * RANK + warpgroup * RANK / 2, RANK, sums, args.n_heads - first_head, RANK / 2);
+    partial_barrier<AMONG_ALL, THREADS>();
+    apply_factors(sums, shared.inverse_totals);
+    shared.buffers[threadIdx.x / LANES].store_bf16<RANK / 2>(
+        p.results + first_result(p) * RANK + half * RANK / 2, RANK, sums, heads_left(p), RANK / 2);
 }
 
-template <int N_PANELS>
+template <bool HAS_ROPE, bool IS_FP8>
 __global__ void __launch_bounds__(THREADS, 1) attend_listed(const __grid_constant__ attend_params p)
 {
-    auto &shared = aligned_shared<attend_shared<N_PANELS>>();
-    if (threadIdx.x < 2) {
-        shared.filled[threadIdx.x].init(WARPGROUP);
-        shared.emptied[threadIdx.x].init(2 * WARPGROUP / LANES);
+    auto &shared = aligned_shared<attend_shared>();
+    if (threadIdx.x == 0)
+        shared.query_taken.init(WARPGROUP);
+    if (threadIdx.x < N_STAGES) {
+        shared.filled[threadIdx.x].init(WEIGHING_THREADS);
+        shared.scored[threadIdx.x].init(WARPGROUP);
     }
     __syncthreads();
     release_next();
     await_inputs();
-    key_range range = find_range(p);
     int warpgroup = shuffle((int)threadIdx.x / WARPGROUP, 0);
     if (warpgroup == 2) {
-        become_loader();
-        gather(p.args, shared, range);
+        hold_registers<184>();
+        score<HAS_ROPE>(p, shared);
     } else {
-        become_multiplier();
-        attend(p, shared, range, warpgroup);
+        hold_registers<160>();
+        weigh<HAS_ROPE, IS_FP8>(p, shared, warpgroup);
     }
 }
+
+/* ---- Splits ---- */
 
 /* A block for each row and head. A split without keys has a total of zero, and zeros as its result. */
 __global__ void __launch_bounds__(MERGE_THREADS) merge_splits(const __grid_constant__ attend_params p)
@@ -375,12 +473,12 @@ size_t scratch_bytes(const void *args, const op_context *context)
     return scratch.n_bytes;
 }
 
-template <int N_PANELS>
+template <bool HAS_ROPE>
 void launch_attention(const attend_params &p, const op_context *context)
 {
     dim3 grid(p.args.batch.n_rows, p.n_splits, CEIL_DIV(p.args.n_heads, HEADS));
-    launch(attend_listed<N_PANELS>, {grid, THREADS, sizeof(attend_shared<N_PANELS>) + SWIZZLE_ALIGNMENT}, p,
-           context);
+    launch(p.args.cache.is_fp8 ? attend_listed<HAS_ROPE, true> : attend_listed<HAS_ROPE, false>,
+           {grid, THREADS, sizeof(attend_shared)}, p, context);
 }
 
 void run(const void *untyped, const op_context *context)
@@ -391,9 +489,9 @@ void run(const void *untyped, const op_context *context)
     if (p.n_splits == 1)
         p.results = static_cast<bf16 *>(args.out), p.log_totals = nullptr;
     if (args.rope_width)
-        launch_attention<LATENT_PANELS + 1>(p, context);
+        launch_attention<true>(p, context);
     else
-        launch_attention<LATENT_PANELS>(p, context);
+        launch_attention<false>(p, context);
     if (p.n_splits > 1)
         launch(merge_splits, {dim3(args.batch.n_rows, args.n_heads), MERGE_THREADS}, p, context);
 }
@@ -405,6 +503,8 @@ const char *unfit(const void *untyped, const op_context *context)
         return "it takes a latent of 512 with a rotary part of 0 or 64";
     if (args.rope_width && args.q_rope_stride % 8)
         return "query heads must start on 16 bytes";
+    if (args.cache.rows_per_page != PAGE_TOKENS)
+        return "it needs pages of 64 tokens";
     return unless_hopper(context);
 }
 

@@ -17,7 +17,6 @@ namespace
 
 constexpr int THREADS = 3 * WARPGROUP;
 constexpr int MULTIPLYING_WARPS = 8;
-constexpr int WIDE_HALF = 128, NARROW_HALF = 32;
 /* Row tiles that run together, so that they stay in L2 while the weights pass by. */
 constexpr int BAND_TILES = 16;
 
@@ -28,11 +27,12 @@ struct gemm_params {
     gemm product;
     int end_columns[MAX_PROJECTIONS]; /* in tiles */
     int team;                         /* blocks in a cluster: 1 or 2 */
+    int n_splits;
 };
 
 template <int HALF>
 struct gemm_shared {
-    static constexpr int N_STAGES = HALF == WIDE_HALF ? 4 : 8;
+    static constexpr int N_STAGES = HALF == WIDE_HALF ? 4 : HALF == MIDDLE_HALF ? 6 : 8;
     struct stage {
         uint8_t x[GEMM_TILE_ROWS][SWIZZLE_BYTES];
         uint8_t weights[2][HALF][SWIZZLE_BYTES];
@@ -41,26 +41,11 @@ struct gemm_shared {
     async_barrier filled[N_STAGES], emptied[N_STAGES];
 };
 
-__host__ __device__ int tile_columns(const gemm &product, int half)
-{
-    return product.is_gated ? half : 2 * half;
-}
-
-__host__ __device__ int group_columns(const gemm_part &part)
-{
-    return part.weight.arena.n_out / part.n_groups;
-}
-
-int team_rows(const gemm &product)
-{
-    return product.n_experts ? product.groups.tile_places : gemm_team_rows(product.n_rows);
-}
-
 /* One block's part of a team's tile. It may have no rows. */
 struct tile {
     int part, group, column; /* the column counts within the group */
     int expert, first_row, n_rows;
-    int n_steps;
+    int split, first_step, n_steps;
 };
 
 template <int HALF>
@@ -71,7 +56,7 @@ struct tile_walk {
     DEVICE explicit tile_walk(const gemm_params &params)
         : p(params), n_row_tiles(p.product.n_experts ? *p.product.groups.n_tiles
                                                      : CEIL_DIV(p.product.n_rows, p.team * GEMM_TILE_ROWS)),
-          n_column_tiles(p.end_columns[p.product.n_parts - 1]), index(blockIdx.x / p.team)
+          n_column_tiles(p.n_splits * p.end_columns[p.product.n_parts - 1]), index(blockIdx.x / p.team)
     {
     }
 
@@ -85,6 +70,7 @@ struct tile_walk {
         int row_tile = band * full_height + in_band % height, column_tile = in_band / height;
         index += gridDim.x / p.team;
 
+        t.split = column_tile % p.n_splits, column_tile /= p.n_splits;
         for (t.part = 0; column_tile >= p.end_columns[t.part];)
             t.part++;
         column_tile -= t.part ? p.end_columns[t.part - 1] : 0;
@@ -92,7 +78,8 @@ struct tile_walk {
         int width = tile_columns(p.product, HALF), group_tiles = CEIL_DIV(group_columns(part), width);
         t.group = column_tile / group_tiles;
         t.column = column_tile % group_tiles * width;
-        t.n_steps = CEIL_DIV((int)matrix_row_bytes(part.weight.arena), SWIZZLE_BYTES);
+        t.first_step = count_steps(part) * t.split / p.n_splits;
+        t.n_steps = count_steps(part) * (t.split + 1) / p.n_splits - t.first_step;
 
         int first_row = row_tile * p.team * GEMM_TILE_ROWS, skipped = blockIdx.x % p.team * GEMM_TILE_ROWS;
         expert_tile rows = {0, first_row, p.product.n_rows - first_row};
@@ -128,7 +115,7 @@ DEVICE void load_tiles(const gemm_params &p, gemm_shared<HALF> &shared)
         for (int step = 0; step < t.n_steps; step++, count++) {
             auto &stage = shared.stages[count % N_STAGES];
             async_barrier &filled = shared.filled[count % N_STAGES];
-            int byte = step * SWIZZLE_BYTES;
+            int byte = (t.first_step + step) * SWIZZLE_BYTES;
             shared.emptied[count % N_STAGES].await_round(count / N_STAGES - 1);
             filled.arrive_expecting(sizeof stage);
             copy_box(stage.x, maps.x, byte, t.group, t.first_row, filled);
@@ -190,7 +177,8 @@ DEVICE void multiply_bf16(float (&sums)[HALF], ring_reader<HALF> &ring, int n_st
 DEVICE const float *weight_scales(const expert_matrices &weight, const tile &t, int row)
 {
     return scales_of_row(weight.table ? expert_matrix(weight, t.expert) : weight.arena,
-                         min(row, weight.arena.n_out - 1));
+                         min(row, weight.arena.n_out - 1)) +
+           t.first_step;
 }
 
 template <int HALF>
@@ -202,7 +190,7 @@ DEVICE void multiply_fp8(float (&sums)[HALF], ring_reader<HALF> &ring, const gem
     const float *of_weights = threadIdx.x % 2 == 0 ? weight_scales(part.weight, t, t.column)
                               : product.is_gated   ? weight_scales(part.up, t, t.column)
                                                    : weight_scales(part.weight, t, t.column + HALF);
-    const float *of_x = part.x.scales + t.first_row;
+    const float *of_x = part.x.scales + (int64_t)t.first_step * product.n_rows + t.first_row;
     int rows[2] = {min(ring.first_row + sums_row(0), t.n_rows - 1),
                    min(ring.first_row + sums_row(1), t.n_rows - 1)};
     /* Scales are loaded a step ahead, since a trip to memory takes about as long as a step. */
@@ -298,8 +286,9 @@ DEVICE void store_tile(store_buffer &buffer, float (&sums)[HALF], const gemm &pr
 {
     const gemm_part &part = product.parts[t.part];
     int64_t row = t.first_row + first_row;
-    destination to = {row, row * part.out_stride + t.group * group_columns(part) + t.column,
-                      t.n_rows - first_row, group_columns(part) - t.column};
+    int column = t.split * part.weight.arena.n_out + t.group * group_columns(part) + t.column;
+    destination to = {row, row * part.out_stride + column, t.n_rows - first_row,
+                      group_columns(part) - t.column};
     bf16 *out = static_cast<bf16 *>(part.out) + to.start;
     if (product.is_gated) {
 #pragma unroll
@@ -358,11 +347,11 @@ __global__ void __launch_bounds__(THREADS, 1) tiled_product(const __grid_constan
     /* The shuffle tells the compiler that a warp agrees, so that descriptors stay in uniform registers. */
     int warpgroup = shuffle((int)threadIdx.x / WARPGROUP, 0);
     if (warpgroup == 2) {
-        become_loader();
+        hold_registers<56>();
         if (threadIdx.x == 2 * WARPGROUP)
             load_tiles(p, shared);
     } else {
-        become_multiplier();
+        hold_registers<224>();
         multiply_tiles<IS_FP8>(p, shared, warpgroup);
     }
 }
@@ -402,26 +391,10 @@ CUtensorMap map_input(const gemm &product, const gemm_part &part)
                       GEMM_TILE_ROWS);
 }
 
-int count_column_tiles(const gemm &product, int n_parts, int half)
-{
-    int count = 0;
-    for (int i = 0; i < n_parts; i++)
-        count += product.parts[i].n_groups *
-                 CEIL_DIV(group_columns(product.parts[i]), tile_columns(product, half));
-    return count;
-}
-
-int count_tiles(const gemm &product, int half)
-{
-    int n_rows = team_rows(product);
-    int n_row_tiles = product.n_experts ? product.groups.max_tiles : CEIL_DIV(product.n_rows, n_rows);
-    return n_rows / GEMM_TILE_ROWS * n_row_tiles * count_column_tiles(product, product.n_parts, half);
-}
-
 template <int HALF>
-void launch_product(const gemm &product, const op_context *context)
+void launch_product(const gemm &product, int n_splits, const op_context *context)
 {
-    gemm_params p = {.product = product, .team = team_rows(product) / GEMM_TILE_ROWS};
+    gemm_params p = {.product = product, .team = team_rows(product) / GEMM_TILE_ROWS, .n_splits = n_splits};
     for (int i = 0; i < product.n_parts; i++) {
         const gemm_part &part = product.parts[i];
         p.maps[i].x = map_input(product, part);
@@ -430,26 +403,18 @@ void launch_product(const gemm &product, const op_context *context)
             p.maps[i].up = map_weight(product, part, part.up.arena, HALF);
         p.end_columns[i] = count_column_tiles(product, i + 1, HALF);
     }
-    int n_blocks = MIN(count_tiles(product, HALF), context->device->n_cores / p.team * p.team);
-    launch_shape shape = {dim3(n_blocks), THREADS, sizeof(gemm_shared<HALF>) + SWIZZLE_ALIGNMENT, p.team};
+    int n_blocks = MIN(n_splits * count_tiles(product, HALF), context->device->n_cores / p.team * p.team);
+    launch_shape shape = {dim3(n_blocks), THREADS, sizeof(gemm_shared<HALF>), p.team};
     bool is_fp8 = product.parts[0].weight.arena.format == FORMAT_FP8_BLOCK;
     launch(is_fp8 ? tiled_product<true, HALF> : tiled_product<false, HALF>, shape, p, context);
 }
 
 } // namespace
 
-/* A narrow tile does a quarter of the work in nearly half the time: it pays only by filling idle SMs. */
-bool gemm_is_wide(const gemm &product, const op_context *context)
+void run_gemm(const gemm &product, gemm_shape shape, const op_context *context)
 {
-    int n_sms = context->device->n_cores;
-    return 9 * CEIL_DIV(count_tiles(product, WIDE_HALF), n_sms) <=
-           4 * CEIL_DIV(count_tiles(product, NARROW_HALF), n_sms);
-}
-
-void run_gemm(const gemm &product, const op_context *context)
-{
-    if (gemm_is_wide(product, context))
-        launch_product<WIDE_HALF>(product, context);
-    else
-        launch_product<NARROW_HALF>(product, context);
+    auto launch_tiles = shape.half == WIDE_HALF     ? launch_product<WIDE_HALF>
+                        : shape.half == MIDDLE_HALF ? launch_product<MIDDLE_HALF>
+                                                    : launch_product<NARROW_HALF>;
+    launch_tiles(product, shape.n_splits, context);
 }

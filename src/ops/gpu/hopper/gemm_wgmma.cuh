@@ -41,9 +41,49 @@ struct gemm {
     expert_groups groups;
 };
 
-/* Whether its tiles span a whole scale block of gated outputs, as `out_scales` needs. */
-bool gemm_is_wide(const gemm &product, const op_context *context);
-void run_gemm(const gemm &product, const op_context *context);
+HOST_DEVICE int tile_columns(const gemm &product, int half)
+{
+    return product.is_gated ? half : 2 * half;
+}
+
+HOST_DEVICE int group_columns(const gemm_part &part)
+{
+    return part.weight.arena.n_out / part.n_groups;
+}
+
+/* Each takes 128 bytes of every row. */
+HOST_DEVICE int count_steps(const gemm_part &part)
+{
+    return CEIL_DIV((int)matrix_row_bytes(part.weight.arena), 128);
+}
+
+inline int team_rows(const gemm &product)
+{
+    return product.n_experts ? product.groups.tile_places : gemm_team_rows(product.n_rows);
+}
+
+/* In the first n_parts. */
+int count_column_tiles(const gemm &product, int n_parts, int half);
+int count_tiles(const gemm &product, int half);
+
+/* How a product is dealt to blocks. */
+struct gemm_shape {
+    int half;     /* of a tile's weight rows */
+    int n_splits; /* of the inputs, each with blocks of its own */
+};
+
+constexpr int WIDE_HALF = 128, MIDDLE_HALF = 64, NARROW_HALF = 32;
+
+/* The shape that should finish first. Only a plain dense product may be split. */
+gemm_shape choose_gemm_shape(const gemm &product, bool may_split, const op_context *context);
+
+/* With splits, each part's `out` must be F32 and hold one run of n_out columns for each. `out_scales` needs
+ * wide tiles, which span a whole scale block of gated outputs. */
+void run_gemm(const gemm &product, gemm_shape shape, const op_context *context);
+
+/* A plain dense product, split if that pays. `partials` holds gemm_partials_count() values. */
+void run_dense_gemm(const gemm &product, float *partials, const op_context *context);
+size_t gemm_partials_count(const op_context *context);
 
 gemm_input carve_gemm_input(scratch_carver &scratch, const matrix &weight, size_t n_rows);
 

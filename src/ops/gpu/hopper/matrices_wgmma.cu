@@ -19,6 +19,7 @@ void run_linear(const void *untyped, const op_context *context)
 {
     const auto &args = *static_cast<const linear_args *>(untyped);
     scratch_carver scratch = {context->scratch};
+    float *partials = scratch.take<float>(gemm_partials_count(context));
     gemm products[2] = {{args.n_rows}, {args.n_rows}};
     const projection *staged = nullptr;
     gemm_input rounded = {};
@@ -43,13 +44,14 @@ void run_linear(const void *untyped, const op_context *context)
     }
     for (const gemm &product : products)
         if (product.n_parts > 0)
-            run_gemm(product, context);
+            run_dense_gemm(product, partials, context);
 }
 
-size_t linear_scratch(const void *untyped, const op_context *)
+size_t linear_scratch(const void *untyped, const op_context *context)
 {
     const auto &args = *static_cast<const linear_args *>(untyped);
     scratch_carver scratch;
+    scratch.take<float>(gemm_partials_count(context));
     for (int i = 0; i < args.n_parts; i++)
         if (is_fp8(args.parts[i].weight))
             carve_gemm_input(scratch, args.parts[i].weight, args.n_rows);
@@ -82,16 +84,17 @@ void run_gated_and_down(gemm product, const mlp_buffers &buffers, const expert_m
     product.n_parts = 1;
     product.is_gated = true;
     part = {.x = buffers.x, .weight = gate, .up = up, .n_groups = 1, .out_stride = width};
-    bool rounds_later = is_fp8(down.arena) && !gemm_is_wide(product, context);
+    gemm_shape shape = choose_gemm_shape(product, false, context);
+    bool rounds_later = is_fp8(down.arena) && shape.half != WIDE_HALF;
     part.out = rounds_later ? buffers.unrounded : buffers.inner.data;
     part.out_scales = rounds_later ? nullptr : buffers.inner.scales;
-    run_gemm(product, context);
+    run_gemm(product, shape, context);
     if (rounds_later)
         stage_gemm_input(buffers.inner, buffers.unrounded, width, product.n_rows, width, nullptr, 1, context);
 
     product.is_gated = false;
     part = {.x = buffers.inner, .weight = down, .n_groups = 1, .out = out, .out_stride = down.arena.n_out};
-    run_gemm(product, context);
+    run_gemm(product, choose_gemm_shape(product, false, context), context);
 }
 
 void run_mlp(const void *untyped, const op_context *context)

@@ -18,12 +18,14 @@ DEVICE int swizzled_offset(int row, int piece)
     return row * SWIZZLE_BYTES + (piece ^ (row % 8)) * 16;
 }
 
-/* The launch must ask for SWIZZLE_ALIGNMENT bytes more than a T. */
+/* Dynamic shared memory starts on SWIZZLE_ALIGNMENT in a kernel that has no static shared memory. */
 template <typename T>
 DEVICE T &aligned_shared()
 {
-    uint8_t *start = shared_memory<uint8_t>();
-    return *reinterpret_cast<T *>(start + (-shared_address(start) & (SWIZZLE_ALIGNMENT - 1)));
+    T *start = shared_memory<T>();
+    if (shared_address(start) % SWIZZLE_ALIGNMENT != 0)
+        __trap();
+    return *start;
 }
 
 struct async_barrier {
@@ -79,21 +81,21 @@ DEVICE void fence_async_reads()
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-template <int N_THREADS>
+/* Among some of a block's threads. __syncthreads() is barrier 0. */
+template <int BARRIER, int N_THREADS>
 DEVICE void partial_barrier()
 {
-    asm volatile("bar.sync 1, %0;" ::"n"(N_THREADS) : "memory");
+    asm volatile("bar.sync %0, %1;" ::"n"(BARRIER), "n"(N_THREADS) : "memory");
 }
 
-/* Moves registers from the warpgroup that loads to the two that multiply. */
-DEVICE void become_loader()
+/* Each of three warpgroups starts with 168 registers a thread, and can take those that others give up. */
+template <int N_REGISTERS>
+DEVICE void hold_registers()
 {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
-}
-
-DEVICE void become_multiplier()
-{
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
+    if constexpr (N_REGISTERS < 168)
+        asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(N_REGISTERS));
+    else
+        asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(N_REGISTERS));
 }
 
 /* Parts of the box that lie outside the tensor arrive as zeros. */
@@ -123,6 +125,22 @@ DEVICE uint64_t describe_operand(const void *start, int panel_bytes = 16)
     return (uint64_t)((shared_address(start) & 0x3FFFF) >> 4) | (uint64_t)(panel_bytes >> 4) << 16 |
            (uint64_t)(SWIZZLE_ALIGNMENT >> 4) << 32 | 1ULL << 62;
 }
+
+/* 64 rows of 32 bytes: one product's worth, unswizzled. */
+struct thin_operand {
+    uint4 pieces[8][2][8];
+
+    DEVICE uint4 *piece(int row, int index)
+    {
+        return &pieces[row / 8][index][row % 8];
+    }
+
+    DEVICE uint64_t describe() const
+    {
+        return (uint64_t)((shared_address(this) & 0x3FFFF) >> 4) |
+               (uint64_t)(sizeof pieces[0][0] >> 4) << 16 | (uint64_t)(sizeof pieces[0] >> 4) << 32;
+    }
+};
 
 /* The compiler does not know that the MMAs write their sums later: this keeps it from moving a use. */
 template <int N>
@@ -189,10 +207,20 @@ DEVICE int sums_column()
     }
 
 DEFINE_PRODUCT(product_bf16, 32, "m64n64k16.f32.bf16.bf16", "%32, %33", "%34", ", 0, 0")
+DEFINE_PRODUCT(product_bf16, 64, "m64n128k16.f32.bf16.bf16", "%64, %65", "%66", ", 0, 0")
 DEFINE_PRODUCT(product_bf16, 128, "m64n256k16.f32.bf16.bf16", "%128, %129", "%130", ", 0, 0")
 DEFINE_PRODUCT(product_bf16_transposed, 128, "m64n256k16.f32.bf16.bf16", "%128, %129", "%130", ", 0, 1")
 DEFINE_PRODUCT(product_fp8, 32, "m64n64k32.f32.e4m3.e4m3", "%32, %33", "%34", "")
 DEFINE_PRODUCT(product_fp8, 64, "m64n128k32.f32.e4m3.e4m3", "%64, %65", "%66", "")
+
+/* With each warp's 16 rows of the first operand in registers, as load_matrices() leaves them. */
+DEVICE void product_bf16(float (&sums)[32], const uint32_t (&a)[4], uint64_t b, bool keeps_sums)
+{
+    asm volatile("{\n.reg .pred keeps;\nsetp.ne.b32 keeps, %37, 0;\n"
+                 "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" NAMES_32 "}, "
+                 "{%32, %33, %34, %35}, %36, keeps, 1, 1, 0;\n}"
+                 : SUMS_32(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"((int)keeps_sums));
+}
 // clang-format on
 
 /* A warp's 16 rows on their way out. Passing through here turns 4-byte stores into whole lines. */
