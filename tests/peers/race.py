@@ -1,0 +1,49 @@
+"""Times functions under graph replay, with nothing of theirs in L2."""
+
+from statistics import median
+
+import torch
+
+EVICTED_BYTES, N_REPEATS, N_REPLAYS = 192 << 20, 4, 9
+
+
+def random_bf16(*shape, deviation=1.0):
+    return torch.empty(shape, dtype=torch.bfloat16).normal_(0, deviation)
+
+
+def relative_error(ours, theirs):
+    return ((ours.float() - theirs.float().view(ours.shape)).norm() / theirs.float().norm()).item()
+
+
+def microseconds(functions):
+    """What each function adds to a series of evictions. They take turns, so that all meet the same clocks."""
+    evicted = torch.ones(EVICTED_BYTES // 4)
+    graphs = []
+    for function in [lambda: None, *functions]:
+        evicted.sum()
+        function()
+        graphs.append(torch.cuda.CUDAGraph())
+        with torch.cuda.graph(graphs[-1], stream=torch.cuda.current_stream()):
+            for _ in range(N_REPEATS):
+                evicted.sum()
+                function()
+
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range((N_REPLAYS + 1) * len(graphs) + 1)]
+    for i, mark in enumerate(marks):
+        mark.record()
+        graphs[i % len(graphs)].replay()
+    torch.cuda.synchronize()
+    spans = [1000 * a.elapsed_time(b) / N_REPEATS for a, b in zip(marks, marks[1:], strict=False)]
+    idle, *times = (median(spans[len(graphs) + i :: len(graphs)]) for i in range(len(graphs)))
+    return [time - idle for time in times]
+
+
+def race(title, ours, theirs, core=None):
+    """How many times as fast `ours` is. `core` is the peer's own kernel, without the steps around it."""
+    our_time, their_time, *core_time = microseconds([ours, theirs, *([core] if core else [])])
+    line = f"{title:52} glim {our_time:8.1f} us, peer {their_time:8.1f}: {their_time / our_time:.2f}x"
+    print(
+        "\n" + line + "".join(f"; its core {time:8.1f}: {time / our_time:.2f}x" for time in core_time),
+        end=" ",
+    )
+    return their_time / our_time
