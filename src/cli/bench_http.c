@@ -17,7 +17,7 @@
 
 #define LOOPBACK "127.0.0.1"
 
-enum { PATIENCE_SECONDS = 600 };
+enum { WARM_UP_TOKENS = 16, PATIENCE_SECONDS = 600 };
 
 typedef struct {
     const workload *workload;
@@ -28,6 +28,7 @@ typedef struct {
     atomic_bool has_server_ended;
 
     struct event_base *loop;
+    int32_t n_generated; /* by each request of this wave */
     int32_t n_unanswered;
     bool has_failed;
     error failure;
@@ -39,7 +40,7 @@ typedef struct {
 } client;
 
 /* Only the usage says that every token was made, and that none of the prompt was spared. */
-static bool check_stream(const workload *w, struct evhttp_request *answer, error *err)
+static bool check_stream(int32_t n_wanted, struct evhttp_request *answer, error *err)
 {
     if (!answer || evhttp_request_get_response_code(answer) == 0)
         return fail(err, "the server did not answer");
@@ -64,15 +65,14 @@ static bool check_stream(const workload *w, struct evhttp_request *answer, error
     json_object_put(chunk);
     if (n_cached > 0)
         return fail(err, "a prompt was found in the prefix cache, so its time would mean nothing");
-    return n_made == served_tokens(w) ||
-           fail(err, "a stream had %d of its %d tokens", n_made, served_tokens(w));
+    return n_made == n_wanted || fail(err, "a stream had %d of its %d tokens", n_made, n_wanted);
 }
 
 static void on_reply(struct evhttp_request *answer, void *argument)
 {
     load *l = argument;
     if (!l->has_failed)
-        l->has_failed = !check_stream(l->workload, answer, &l->failure);
+        l->has_failed = !check_stream(l->n_generated, answer, &l->failure);
     if (--l->n_unanswered == 0)
         event_base_loopbreak(l->loop);
 }
@@ -87,15 +87,16 @@ static struct evhttp_request *prepare_request(load *l)
     evbuffer_add_printf(body,
                         "{\"max_tokens\":%d,\"ignore_eos\":true,\"temperature\":%g,\"top_p\":%g,"
                         "\"stream\":true,\"stream_options\":{\"include_usage\":true},\"prompt\":",
-                        n_tokens, BENCH_SAMPLING.temperature, BENCH_SAMPLING.top_p);
+                        l->n_generated, BENCH_SAMPLING.temperature, BENCH_SAMPLING.top_p);
     for (int32_t i = 0; i < n_tokens; i++)
         evbuffer_add_printf(body, "%c%d", i > 0 ? ',' : '[', random_token(key, i, l->vocab_size));
     evbuffer_add_printf(body, "]}");
     return request;
 }
 
-static double time_wave(load *l, client *clients)
+static double time_wave(load *l, client *clients, int32_t n_generated)
 {
+    l->n_generated = n_generated;
     l->n_unanswered = l->workload->n_streams;
     for (int32_t i = 0; i < l->workload->n_streams; i++)
         clients[i].request = prepare_request(l);
@@ -115,9 +116,9 @@ static void *run_clients(void *argument)
         clients[i].connection = evhttp_connection_base_new(l->loop, NULL, LOOPBACK, (uint16_t)l->port);
         evhttp_connection_set_timeout(clients[i].connection, PATIENCE_SECONDS);
     }
-    time_wave(l, clients);
+    time_wave(l, clients, WARM_UP_TOKENS);
     for (int32_t i = 0; i < l->n_waves && !l->has_failed; i++)
-        l->seconds[i] = time_wave(l, clients);
+        l->seconds[i] = time_wave(l, clients, served_tokens(l->workload));
 
     for (int32_t i = 0; i < l->workload->n_streams; i++)
         evhttp_connection_free(clients[i].connection);
