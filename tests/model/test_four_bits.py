@@ -110,8 +110,10 @@ def test_converting_to_fp8_saves_memory_and_keeps_the_answers(glim, tmp_path, mo
     config, arrays = read_floats(model)
     folder = write_model(tmp_path / "wide", model, config, {n: as_stored(x) for n, x in arrays.items()})
     scores, sizes = [], []
+    # Hopper's kernels round the inputs of FP8 weights, which would hide whether the codes came back.
+    kernels = ["--kernels", "portable"] if (glim.device, model) == ("cuda", "tiny-dsa") else []
     for flags in ([], ["--quantization", "fp8"]):
-        with glim.serve(folder, *SMALL, *flags) as server:
+        with glim.serve(folder, *SMALL, *kernels, *flags) as server:
             assert_answers(server, model)
             scores.append(served_logprobs(server, scored_ids(model)))
             sizes.append(float(re.search(r"weights +([\d.]+) MB", server.log)[1]))

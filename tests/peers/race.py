@@ -1,10 +1,11 @@
 """Times functions under graph replay, with nothing of theirs in L2."""
 
+from random import Random
 from statistics import median
 
 import torch
 
-EVICTED_BYTES, N_REPEATS, N_REPLAYS = 192 << 20, 4, 9
+EVICTED_BYTES, N_REPEATS, N_REPLAYS = 192 << 20, 4, 15
 
 
 def random_bf16(*shape, deviation=1.0):
@@ -16,7 +17,7 @@ def relative_error(ours, theirs):
 
 
 def microseconds(functions):
-    """What each function adds to a series of evictions. They take turns, so that all meet the same clocks."""
+    """What each function adds to a series of evictions. They take turns at random, so that all meet the same clocks."""
     evicted = torch.ones(EVICTED_BYTES // 4)
     graphs = []
     for function in [lambda: None, *functions]:
@@ -28,13 +29,18 @@ def microseconds(functions):
                 evicted.sum()
                 function()
 
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range((N_REPLAYS + 1) * len(graphs) + 1)]
-    for i, mark in enumerate(marks):
+    shuffled = Random(0)
+    turns = [turn for _ in range(N_REPLAYS) for turn in shuffled.sample(range(len(graphs)), len(graphs))]
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(len(turns) + 1)]
+    for mark, turn in zip(marks, turns, strict=False):
         mark.record()
-        graphs[i % len(graphs)].replay()
+        graphs[turn].replay()
+    marks[-1].record()
     torch.cuda.synchronize()
     spans = [1000 * a.elapsed_time(b) / N_REPEATS for a, b in zip(marks, marks[1:], strict=False)]
-    idle, *times = (median(spans[len(graphs) + i :: len(graphs)]) for i in range(len(graphs)))
+    idle, *times = (
+        median(span for span, turn in zip(spans, turns, strict=True) if turn == i) for i in range(len(graphs))
+    )
     return [time - idle for time in times]
 
 

@@ -1,10 +1,10 @@
 """The whole of flash-wide in transformers, in BF16, beside `glim bench`."""
 
+import gc
 import json
 import time
 from statistics import median
 
-import pytest
 import torch
 from transformers import Glm5NextTextConfig, Glm5NextTextModel
 
@@ -14,8 +14,7 @@ WIDE = {"vocab_size": 154880, "n_routed_experts": 288, "swiglu_limit": 10.0}
 N_RUNS = 5
 
 
-@pytest.fixture(scope="module")
-def step(ops):
+def make_model():
     """Layers share one set of experts, which no cache could hold, so that the model fits an H100."""
     fields = text_config(flash("KKKFKKKF", WIDE))
     config = Glm5NextTextConfig(**fields, attn_implementation="sdpa", experts_implementation="grouped_mm")
@@ -53,13 +52,21 @@ def milliseconds(function):
     return median(times[1:])
 
 
-def test_glim_is_faster(glim, step):
-    theirs = {"wide-prefill": milliseconds(lambda: step(1, 8192))}
+def time_transformers():
+    step = make_model()
+    prefill = milliseconds(lambda: step(1, 8192))
     cache = step(8, 1536)
     cache.reorder_cache(torch.arange(128) % 8)
-    theirs["wide-decode"] = milliseconds(lambda: step(128, 1, cache))
+    return {"wide-prefill": prefill, "wide-decode": milliseconds(lambda: step(128, 1, cache))}
+
+
+def test_glim_is_faster(glim):
+    theirs = time_transformers()
+    gc.collect()
     torch.cuda.empty_cache()
-    report = json.loads(glim.run("bench", *theirs, "--json").stdout)
+    bench = glim.run("bench", *theirs, "--json")
+    assert bench.returncode == 0, bench.stderr
+    report = json.loads(bench.stdout)
     for workload in report["workloads"]:
         name, ours = workload["name"], 1000 * workload["seconds"]
         print(

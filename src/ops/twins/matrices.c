@@ -100,11 +100,12 @@ static void check_linear(twin *t, const char *kernel_name, int32_t n_rows, const
 #define MLA_HEADS HEADS(64, 512, 192), HEADS(64, 256, 512)
 
 LINEAR_CASE(stream_one_row, TWIN_SMALL, STREAM, 1, WHOLE_CHUNKS)
-LINEAR_CASE(stream_two_tiles_of_rows, TWIN_SMALL, STREAM, 13, WHOLE_CHUNKS)
-LINEAR_CASE(stream_long_fp8_rows, TWIN_SMALL, STREAM, 5, DENSE(FP8, 40, 17536))
+LINEAR_CASE(stream_most_rows, TWIN_SMALL, STREAM, 8, WHOLE_CHUNKS)
+LINEAR_CASE(stream_long_fp8_rows, TWIN_SMALL, STREAM, 3, DENSE(FP8, 40, 17536))
+LINEAR_CASE(stream_many_passes, TWIN_SMALL, STREAM, 5, DENSE(FP8, 2100, 384), HEADS(5, 200, 64))
 LINEAR_CASE(stream_kda_input, TWIN_REAL, STREAM, 1, KDA_INPUT)
-LINEAR_CASE(stream_kda_gates, TWIN_LARGE, STREAM, 16, KDA_GATES)
-LINEAR_CASE(stream_mla_input, TWIN_REAL, STREAM, 9, MLA_INPUT)
+LINEAR_CASE(stream_kda_gates, TWIN_LARGE, STREAM, 8, KDA_GATES)
+LINEAR_CASE(stream_mla_input, TWIN_REAL, STREAM, 7, MLA_INPUT)
 LINEAR_CASE(stream_mla_heads, TWIN_LARGE, STREAM, 2, MLA_HEADS)
 LINEAR_CASE(stream_mla_output, TWIN_LARGE, STREAM, 1, DENSE(FP8, 4096, 16384))
 LINEAR_CASE(wgmma_awkward, TWIN_LARGE, WGMMA, 37, AWKWARD)
@@ -112,6 +113,7 @@ LINEAR_CASE(wgmma_awkward_one_row, TWIN_LARGE, WGMMA, 1, AWKWARD)
 LINEAR_CASE(wgmma_router, TWIN_LARGE, WGMMA, 100, LOGITS(288, 4096))
 LINEAR_CASE(wgmma_in_splits, TWIN_LARGE, WGMMA, 33, DENSE(FP8, 1000, 16384), DENSE(FP8, 136, 1296),
             LOGITS(36, 4112))
+LINEAR_CASE(wgmma_in_joined_splits, TWIN_LARGE, WGMMA, 200, DENSE(FP8, 1001, 8208), LOGITS(1500, 8208))
 LINEAR_CASE(wgmma_middle_tiles, TWIN_LARGE, WGMMA, 500, DENSE(FP8, 4000, 1024), DENSE(BF16, 4000, 512))
 LINEAR_CASE(wgmma_awkward_and_wide, TWIN_LARGE, WGMMA, 1001, DENSE(FP8, 4168, 400), LOGITS(4099, 400))
 LINEAR_CASE(wgmma_kda_input, TWIN_LARGE, WGMMA, 300, KDA_INPUT)
@@ -157,22 +159,23 @@ TWIN_CASE(linear_many_rows_in_every_format, TWIN_SMALL)
 /* With the identity as x, the products are the weights themselves. */
 TWIN_CASE(linear_stream_widens_every_fp8_code, TWIN_SMALL)
 {
-    enum { SIDE = 16, WIDTH = 128 };
-    matrix weight = twin_matrix(t, FP8, SIDE, WIDTH);
-    bf16 *x = twin_blank(t, BF16, (int64_t)SIDE * WIDTH);
-    for (int32_t i = 0; i < SIDE * WIDTH; i++) {
-        uint8_t code = (uint8_t)(i / WIDTH * SIDE + i % SIDE);
+    enum { N_ROWS = 8, N_OUT = 32, WIDTH = 128 };
+    matrix weight = twin_matrix(t, FP8, N_OUT, WIDTH);
+    for (int32_t i = 0; i < N_OUT * WIDTH; i++) {
+        uint8_t code = (uint8_t)(i / WIDTH * N_ROWS + i % N_ROWS);
         ((uint8_t *)weight.data)[i] = isnan(fp8_to_float(code)) || code == 0x80 ? 0 : code;
-        x[i] = bf16_from_float(i / WIDTH == i % WIDTH ? 1.0F : 0.0F);
     }
+    bf16 *x = twin_blank(t, BF16, (int64_t)N_ROWS * WIDTH);
+    for (int32_t i = 0; i < N_ROWS * WIDTH; i++)
+        x[i] = bf16_from_float(i / WIDTH == i % WIDTH ? 1.0F : 0.0F);
     *(float *)weight.scales = 0x1p-7F;
-    float *out = twin_blank(t, FORMAT_F32, (int64_t)SIDE * SIDE);
-    linear_args args = {SIDE, 1, {{weight, x, out, WIDTH, SIDE, 0, 0, true}}};
+    float *out = twin_blank(t, FORMAT_F32, (int64_t)N_ROWS * N_OUT);
+    linear_args args = {N_ROWS, 1, {{weight, x, out, WIDTH, N_OUT, 0, 0, true}}};
     twin_run(t, OP_LINEAR, STREAM, &args, sizeof args);
     twin_expect_equal(t, "out", args.parts[0].out);
 }
 
-/* Products of such inputs with unscaled codes are subnormal numbers. */
+/* Such inputs are far below the range of F16. */
 TWIN_CASE(linear_stream_keeps_small_inputs, TWIN_SMALL)
 {
     enum { N_OUT = 64, WIDTH = 512 };
@@ -255,7 +258,7 @@ static void check_experts(twin *t, const char *kernel_name, int32_t n_rows, bloc
         check_experts(t, kernel_name, n_rows, (block_shape){__VA_ARGS__});                                   \
     }
 
-MLP_CASE(stream_fp8_clamps, TWIN_SMALL, STREAM, 11, FP8, 640, 384)
+MLP_CASE(stream_fp8_clamps, TWIN_SMALL, STREAM, 7, FP8, 640, 384)
 MLP_CASE(stream_bf16_clamps, TWIN_SMALL, STREAM, 3, BF16, 320, 192)
 MLP_CASE(stream_shared_expert, TWIN_REAL, STREAM, 1, FP8, 4096, 2048)
 MLP_CASE(wgmma_fp8_clamps, TWIN_LARGE, WGMMA, 70, FP8, 528, 144)

@@ -36,6 +36,7 @@ inline void mfma_bf16(float (&d)[4], const uint32_t (&a)[2], const uint32_t (&b)
 
 #else
 
+template <float (*DOT)(uint32_t, uint32_t) = emulator::dot_of_pairs>
 inline void mma_bf16(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1)
 {
     struct operands {
@@ -48,7 +49,7 @@ inline void mma_bf16(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_
         for (int pair = 0; pair < 8; pair++) {
             uint32_t x = lanes[4 * row + pair % 4].a[i / 2 + 2 * (pair / 4)];
             uint32_t y = lanes[4 * column + pair % 4].b[pair / 4];
-            c[i] += emulator::dot_of_pairs(x, y);
+            c[i] += DOT(x, y);
         }
     }
 }

@@ -13,6 +13,36 @@ inline uint32_t multiply_bf16x2(uint32_t a, uint32_t b)
     return pack_bf16(low_bf16(a) * low_bf16(b), high_bf16(a) * high_bf16(b));
 }
 
+/* Exact for what BF16 and E4M3 give it, but for subnormal results, which it cuts short. */
+inline uint32_t f16_bits(float value)
+{
+    uint32_t bits = __float_as_uint(value), sign = bits >> 16 & 0x8000;
+    if (!(fabsf(value) < 0x1p16F))
+        return sign | (value == value ? 0x7C00 : 0x7FFF);
+    return sign | __float_as_uint(fabsf(value) * 0x1p-112F) >> 13;
+}
+
+inline uint32_t pack_f16(float low, float high)
+{
+    return f16_bits(low) | f16_bits(high) << 16;
+}
+
+inline uint32_t fp8x2_to_f16x2(uint16_t codes)
+{
+    return pack_f16(fp8_to_float((uint8_t)codes), fp8_to_float((uint8_t)(codes >> 8)));
+}
+
+inline float dot_of_f16_pairs(uint32_t x, uint32_t y)
+{
+    return f16_to_float((uint16_t)x) * f16_to_float((uint16_t)y) +
+           f16_to_float((uint16_t)(x >> 16)) * f16_to_float((uint16_t)(y >> 16));
+}
+
+inline void mma_f16(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1)
+{
+    mma_bf16<dot_of_f16_pairs>(c, a, b0, b1);
+}
+
 inline void cluster_barrier()
 {
     emulator::cluster_barrier();

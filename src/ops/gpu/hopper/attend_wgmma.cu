@@ -88,8 +88,8 @@ DEVICE uint4 widen_and_scale(uint32_t first, uint32_t second, uint32_t scale)
 /* A weighing thread's share of filling the stages, for one tile after another. Eight threads copy each 128
  * bytes, and a thread serves two rows of a tile.
  *
- * Sixteen FP8 codes land in one of the two pieces that they will fill, and the same thread widens them
- * there. Threads that work on odd panels start with the odd piece, which keeps banks apart. */
+ * FP8 codes land in the odd panels and their scales in the first, and the same eight threads widen them in
+ * place. Copies are several times slower unless each 128 bytes land together. */
 template <bool HAS_ROPE, bool IS_FP8>
 class gatherer
 {
@@ -103,7 +103,7 @@ class gatherer
     DEVICE void request(int tile)
     {
         if (tile >= range.n_tiles())
-            return;
+            return commit_copies();
         const uint8_t *rows[ROWS];
 #pragma unroll
         for (int i = 0; i < ROWS; i++) {
@@ -122,15 +122,16 @@ class gatherer
             shared.filled[tile % N_STAGES].arrive_after_copies();
     }
 
+    /* Follows the request for the next tile. */
     DEVICE void finish(int tile)
     {
         if (!IS_FP8 || tile >= range.n_tiles())
             return;
-        await_copies<0>();
+        await_copies<1>();
+        warp_barrier();
 #pragma unroll
         for (int i = 0; i < ROWS; i++)
             widen_row(shared.stages[tile % N_STAGES], i);
-        fence_async_reads();
         shared.filled[tile % N_STAGES].arrive();
     }
 
@@ -147,16 +148,9 @@ class gatherer
         return threadIdx.x / 8 + KEYS / ROWS * i;
     }
 
-    static DEVICE int is_odd()
+    static DEVICE uint4 &piece_of(tile_memory &stage, int i, int panel, int piece)
     {
-        return threadIdx.x % 8 / 4;
-    }
-
-    /* Where codes of scale block j land, or the piece beside it. */
-    static DEVICE uint4 &piece_of(tile_memory &stage, int i, int j, bool beside)
-    {
-        int piece = (threadIdx.x % 4 * 2 + is_odd()) ^ beside;
-        return *reinterpret_cast<uint4 *>(stage.latents[2 * j + is_odd()] + swizzled_offset(place(i), piece));
+        return *reinterpret_cast<uint4 *>(stage.latents[panel] + swizzled_offset(place(i), piece));
     }
 
     DEVICE void look_up(int tile)
@@ -177,8 +171,9 @@ class gatherer
         if constexpr (IS_FP8) {
 #pragma unroll
             for (int j = 0; j < N_SCALES; j++)
-                copy_async(&piece_of(stage, i, j, false), own + j * FP8_BLOCK, is_present);
-            copy_async(&piece_of(stage, i, 0, true), row + fp8_latent_scales_at(RANK), is_present);
+                copy_async(stage.latents[2 * j + 1] + offset, own + j * FP8_BLOCK, is_present);
+            if (threadIdx.x % 8 == 0)
+                copy_async(stage.latents[0] + offset, row + fp8_latent_scales_at(RANK), is_present);
         } else {
 #pragma unroll
             for (int j = 0; j < LATENT_PANELS; j++)
@@ -192,15 +187,22 @@ class gatherer
     static DEVICE void widen_row(tile_memory &stage, int i)
     {
         /* Scales are exact in BF16, their upper halves. */
-        uint4 words = piece_of(stage, i, 0, true);
+        uint4 words = piece_of(stage, i, 0, 0);
         const uint32_t scales[2] = {__byte_perm(words.x, words.y, 0x7632),
                                     __byte_perm(words.z, words.w, 0x7632)};
+        /* Threads that fill odd panels start with the odd piece, which keeps banks apart. */
+        int own = threadIdx.x % 8, odd = own / 4, first = own % 4 * 2 + odd;
+        uint4 next = piece_of(stage, i, 1, own);
 #pragma unroll
         for (int j = 0; j < N_SCALES; j++) {
             uint32_t scale = __byte_perm(scales[j / 2], 0, j % 2 ? 0x3232 : 0x1010);
-            uint4 c = piece_of(stage, i, j, false);
-            piece_of(stage, i, j, false) = widen_and_scale(is_odd() ? c.z : c.x, is_odd() ? c.w : c.y, scale);
-            piece_of(stage, i, j, true) = widen_and_scale(is_odd() ? c.x : c.z, is_odd() ? c.y : c.w, scale);
+            uint4 c = next;
+            warp_barrier();
+            if (j + 1 < N_SCALES)
+                next = piece_of(stage, i, 2 * j + 3, own);
+            piece_of(stage, i, 2 * j + odd, first) = widen_and_scale(odd ? c.z : c.x, odd ? c.w : c.y, scale);
+            piece_of(stage, i, 2 * j + odd, first ^ 1) =
+                widen_and_scale(odd ? c.x : c.z, odd ? c.y : c.w, scale);
         }
     }
 };
@@ -256,14 +258,18 @@ struct softmax_state {
 };
 
 template <bool HAS_ROPE>
-DEVICE void score_tile(float (&scores)[KEYS / 2], const latent_query &query, attend_shared &shared, int stage)
+DEVICE void score_tile(float (&scores)[KEYS / 2], const latent_query &query, attend_shared &shared, int tile,
+                       bool releases_last)
 {
+    int stage = tile % N_STAGES;
     uint64_t keys = describe_operand(&shared.stages[stage]);
     auto key_columns = [&](int k) { return keys + k / 4 * (sizeof(panel) / 16) + k % 4 * 2; };
     begin_products(scores);
 #pragma unroll
     for (int k = 0; k < HELD_STEPS; k++)
         product_bf16(scores, query[k], key_columns(k), k > 0);
+    if (releases_last)
+        shared.scored[(tile - 1) % N_STAGES].arrive();
     product_bf16(scores, shared.query_end.describe(), key_columns(HELD_STEPS), true);
 #pragma unroll
     for (int k = 0; HAS_ROPE && k < ROPE / 16; k++)
@@ -305,7 +311,6 @@ DEVICE void publish_probabilities(attend_shared &shared, int stage, softmax_stat
             shared.factors[stage][sums_row(h)] = factor;
     }
     fence_async_reads();
-    shared.scored[stage].arrive();
 }
 
 /* The block's first head among all results. */
@@ -319,7 +324,10 @@ DEVICE int heads_left(const attend_params &p)
     return p.args.n_heads - blockIdx.z * HEADS;
 }
 
-template <bool HAS_ROPE>
+/* A tile is handed to the weighers when the next one's products are nearly done, so that theirs run during
+ * its softmax, when the tensor cores would idle. With FP8 the weighers are the slower side, and get it at
+ * once. */
+template <bool HAS_ROPE, bool IS_FP8>
 DEVICE void score(const attend_params &p, attend_shared &shared)
 {
     key_range range = find_range(p);
@@ -330,9 +338,11 @@ DEVICE void score(const attend_params &p, attend_shared &shared)
         float scores[KEYS / 2];
         shared.filled[tile % N_STAGES].await_round(tile / N_STAGES);
         fence_async_reads();
-        score_tile<HAS_ROPE>(scores, query, shared, tile % N_STAGES);
+        score_tile<HAS_ROPE>(scores, query, shared, tile, !IS_FP8 && tile > 0);
         publish_probabilities(shared, tile % N_STAGES, state, scores, range.count - tile * KEYS,
                               p.args.scale * (float)M_LOG2E);
+        if (IS_FP8 || tile + 1 == range.n_tiles())
+            shared.scored[tile % N_STAGES].arrive();
     }
 #pragma unroll
     for (int h = 0; h < 2; h++) {
@@ -364,15 +374,14 @@ DEVICE void weigh(const attend_params &p, attend_shared &shared, int half)
     gather.request(0);
     gather.request(1);
     gather.finish(0);
-    gather.finish(1);
     shared.query_taken.await_round(0);
     gather.request(2);
+    gather.finish(1);
 
     float sums[RANK / 4] = {};
     for (int tile = 0; tile < range.n_tiles(); tile++) {
         int stage = tile % N_STAGES;
         shared.scored[stage].await_round(tile / N_STAGES);
-        fence_async_reads();
         apply_factors(sums, shared.factors[stage]);
         uint64_t weights = describe_operand(shared.stages[stage].probabilities);
         uint64_t values =
@@ -382,10 +391,10 @@ DEVICE void weigh(const attend_params &p, attend_shared &shared, int half)
         for (int k = 0; k < KEYS / 16; k++)
             product_bf16_transposed(sums, weights + 2 * k, values + k * SWIZZLE_BYTES, true);
         commit_products();
-        gather.finish(tile + N_STAGES - 1);
         await_products<0>(sums);
         partial_barrier<AMONG_WEIGHERS, WEIGHING_THREADS>();
         gather.request(tile + N_STAGES);
+        gather.finish(tile + N_STAGES - 1);
     }
 
     partial_barrier<AMONG_ALL, THREADS>();
@@ -410,7 +419,7 @@ __global__ void __launch_bounds__(THREADS, 1) attend_listed(const __grid_constan
     int warpgroup = shuffle((int)threadIdx.x / WARPGROUP, 0);
     if (warpgroup == 2) {
         hold_registers<184>();
-        score<HAS_ROPE>(p, shared);
+        score<HAS_ROPE, IS_FP8>(p, shared);
     } else {
         hold_registers<160>();
         weigh<HAS_ROPE, IS_FP8>(p, shared, warpgroup);

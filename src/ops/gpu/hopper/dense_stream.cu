@@ -4,82 +4,100 @@
 namespace
 {
 
+/* A block takes tiles of one part only. A part's tiles are those of its first group, then its second's. */
+struct streamed_part {
+    projection of;
+    stream_plan plan;
+    int group_tiles, block_tiles, end_block;
+};
+
 struct linear_params {
-    projection parts[MAX_PROJECTIONS];
-    stream_split splits[MAX_PROJECTIONS];
-    int end_blocks[MAX_PROJECTIONS];
+    streamed_part parts[MAX_PROJECTIONS];
     int n_rows;
     bool releases_early; /* allowed when it is not its operation's only kernel */
 };
 
-__global__ void __launch_bounds__(STREAM_THREADS, STREAM_BLOCKS_PER_SM)
-    stream_linear(const __grid_constant__ linear_params p)
+__global__ void __launch_bounds__(STREAM_THREADS, 2) stream_linear(const __grid_constant__ linear_params p)
 {
     if (p.releases_early)
         release_next();
     int index = 0;
-    while ((int)blockIdx.x >= p.end_blocks[index])
+    while ((int)blockIdx.x >= p.parts[index].end_block)
         index++;
-    const projection &part = p.parts[index];
-    const stream_split &split = p.splits[index];
-    int tile = split.tile(blockIdx.x - (index ? p.end_blocks[index - 1] : 0));
-    int group_outputs = part.weight.n_out / part.n_groups;
-    int group_tiles = CEIL_DIV(group_outputs, TILE_OUTPUTS);
-    int group = min(tile / group_tiles, part.n_groups - 1);
-    int in_group = (tile - group * group_tiles) * TILE_OUTPUTS, column = group * group_outputs + in_group;
-    weight_stream weights = stream_tile(part.weight, column, split, split.turn());
+    const streamed_part &part = p.parts[index];
+    const projection &of = part.of;
+    int first = (blockIdx.x - (index ? p.parts[index - 1].end_block : 0)) * part.block_tiles;
+    int end = min(first + part.block_tiles, of.n_groups * part.group_tiles);
 
-    int n_rows = p.n_rows;
-    const bf16 *x[2];
-    point_at_rows(x, (const bf16 *)part.x + group * part.x_group_stride, part.x_stride, n_rows);
-    await_inputs();
-    release_next();
-
-    tile_sums sums = {};
-    weights.multiply(sums, x, n_rows);
-    if (!gather_sums(sums, split, split.k_warps))
-        return;
-    if (part.out_is_f32)
-        store_tile((float *)part.out + column, part.out_stride, sums, n_rows, group_outputs - in_group);
-    else
-        store_tile((bf16 *)part.out + column, part.out_stride, sums, n_rows, group_outputs - in_group);
+    for_each_job(first, end, part.group_tiles, [&](int group, int first_tile, int n_tiles) {
+        stream_job job = {of.weight, {}, first_tile, n_tiles, p.n_rows, p.n_rows};
+        job.weight.n_out /= of.n_groups;
+        int first_column = group * job.weight.n_out;
+        job.weight.data =
+            static_cast<const uint8_t *>(of.weight.data) + first_column * matrix_row_bytes(of.weight);
+        auto input_row = [&](int row) {
+            return static_cast<const bf16 *>(of.x) + (row * of.x_stride + group * of.x_group_stride);
+        };
+        stream_tiles<false>(part.plan, job, input_row, [&](int row, int column, float sum, float) {
+            int at = row * of.out_stride + first_column + column;
+            if (of.out_is_f32)
+                static_cast<float *>(of.out)[at] = sum;
+            else
+                static_cast<bf16 *>(of.out)[at] = to_bf16(sum);
+        });
+    });
 }
 
 struct gated_params {
     mlp_args mlp;
     bf16 *inner; /* [n_rows, gate.n_out] */
-    stream_split split;
+    stream_plan plan;
+    int n_tiles, block_tiles;
 };
 
-__global__ void __launch_bounds__(STREAM_THREADS, STREAM_BLOCKS_PER_SM)
-    stream_gated(const __grid_constant__ gated_params p)
+__global__ void __launch_bounds__(STREAM_THREADS, 2) stream_gated(const __grid_constant__ gated_params p)
 {
     const mlp_args &mlp = p.mlp;
-    int column = p.split.tile(blockIdx.x) * GATED_TILE_OUTPUTS, width = mlp.gate.n_out;
-    weight_stream weights = stream_gated_tile(mlp.gate, mlp.up, column, p.split);
-    const bf16 *x[2];
-    point_at_rows(x, (const bf16 *)mlp.x, mlp.gate.n_in, mlp.n_rows);
-    await_inputs();
-    release_next();
+    int first = blockIdx.x * p.block_tiles;
+    auto input_row = [&](int row) { return static_cast<const bf16 *>(mlp.x) + row * mlp.gate.n_in; };
+    stream_tiles<true>(
+        p.plan, {mlp.gate, mlp.up, first, min(p.block_tiles, p.n_tiles - first), mlp.n_rows, mlp.n_rows},
+        input_row, [&](int row, int column, float gate, float up) {
+            p.inner[row * mlp.gate.n_out + column] = to_bf16(swiglu(gate, up, mlp.limit));
+        });
+}
 
-    tile_sums sums = {};
-    weights.multiply(sums, x, mlp.n_rows);
-    if (gather_sums(sums, p.split, p.split.k_warps))
-        store_gated_tile(p.inner + column, width, sums, mlp.n_rows, width - column, mlp.limit);
+/* Gives each block about that many chunks of rows, and returns how many blocks it takes. */
+int deal_tiles(linear_params &p, int n_parts, int block_chunks)
+{
+    int n_blocks = 0;
+    for (streamed_part *part = p.parts; part < p.parts + n_parts; part++) {
+        part->block_tiles = MAX(block_chunks / count_chunks(part->of.weight), 1);
+        part->end_block = n_blocks += CEIL_DIV(part->of.n_groups * part->group_tiles, part->block_tiles);
+    }
+    return n_blocks;
 }
 
 void launch_linear(const linear_args &args, bool releases_early, const op_context *context)
 {
     linear_params p = {.n_rows = args.n_rows, .releases_early = releases_early};
-    int n_blocks = 0;
+    int n_chunks = 0, n_sms = MAX(context->device->n_cores, args.n_parts);
     for (int i = 0; i < args.n_parts; i++) {
-        projection &part = p.parts[i] = args.parts[i];
-        part.n_groups = MAX(part.n_groups, 1);
-        int n_tiles = part.n_groups * CEIL_DIV(part.weight.n_out / part.n_groups, TILE_OUTPUTS);
-        p.splits[i] = split_stream(n_tiles, matrix_row_bytes(part.weight), args.n_rows, context);
-        p.end_blocks[i] = n_blocks += CEIL_DIV(n_tiles, p.splits[i].tiles_per_block());
+        projection &of = p.parts[i].of = args.parts[i];
+        of.n_groups = MAX(of.n_groups, 1);
+        p.parts[i].group_tiles = CEIL_DIV(of.weight.n_out / of.n_groups, TILE_ROWS);
+        n_chunks += of.n_groups * p.parts[i].group_tiles * count_chunks(of.weight);
     }
-    launch(stream_linear, {dim3(n_blocks), STREAM_THREADS, p.splits[0].shared_bytes()}, p, context);
+    int block_chunks = CEIL_DIV(n_chunks, n_sms), n_blocks;
+    while ((n_blocks = deal_tiles(p, args.n_parts, block_chunks)) > n_sms)
+        block_chunks++;
+
+    size_t shared_bytes = 0;
+    for (streamed_part *part = p.parts; part < p.parts + args.n_parts; part++) {
+        part->plan = plan_stream(part->of.weight, args.n_rows, MIN(part->block_tiles, part->group_tiles));
+        shared_bytes = MAX(shared_bytes, part->plan.shared_bytes());
+    }
+    launch(stream_linear, {dim3(n_blocks), STREAM_THREADS, shared_bytes}, p, context);
 }
 
 void run_linear(const void *args, const op_context *context)
@@ -90,10 +108,8 @@ void run_linear(const void *args, const op_context *context)
 const char *linear_unfit(const void *untyped, const op_context *context)
 {
     const auto &args = *static_cast<const linear_args *>(untyped);
-    if (args.n_rows > STREAM_ROWS)
-        return "too many rows";
     for (int i = 0; i < args.n_parts; i++)
-        if (const char *reason = unfit_stream(args.parts[i].weight))
+        if (const char *reason = unfit_stream(args.parts[i].weight, args.n_rows))
             return reason;
     return unfit_linear(args, context);
 }
@@ -101,11 +117,11 @@ const char *linear_unfit(const void *untyped, const op_context *context)
 void run_mlp(const void *untyped, const op_context *context)
 {
     const auto &args = *static_cast<const mlp_args *>(untyped);
-    int n_tiles = CEIL_DIV(args.gate.n_out, GATED_TILE_OUTPUTS);
+    int n_tiles = CEIL_DIV(args.gate.n_out, TILE_OUTPUTS<true>);
+    int block_tiles = CEIL_DIV(n_tiles, context->device->n_cores);
     gated_params p = {args, static_cast<bf16 *>(context->scratch),
-                      split_stream(n_tiles, matrix_row_bytes(args.gate), args.n_rows, context)};
-    launch(stream_gated,
-           {dim3(CEIL_DIV(n_tiles, p.split.tiles_per_block())), STREAM_THREADS, p.split.shared_bytes()}, p,
+                      plan_stream(args.gate, args.n_rows, block_tiles), n_tiles, block_tiles};
+    launch(stream_gated, {dim3(CEIL_DIV(n_tiles, block_tiles)), STREAM_THREADS, p.plan.shared_bytes()}, p,
            context);
     linear_args down = {args.n_rows, 1, {{args.down, p.inner, args.out, args.down.n_in, args.down.n_out}}};
     launch_linear(down, true, context);
@@ -114,9 +130,8 @@ void run_mlp(const void *untyped, const op_context *context)
 const char *mlp_unfit(const void *untyped, const op_context *context)
 {
     const auto &args = *static_cast<const mlp_args *>(untyped);
-    if (const char *reason = unfit_stream(args.gate, args.down))
-        return reason;
-    return args.n_rows > STREAM_ROWS ? "too many rows" : unfit_mlp(args.gate, args.up, args.down, context);
+    const char *reason = unfit_stream(args.gate, args.down, args.n_rows);
+    return reason ? reason : unfit_mlp(args.gate, args.up, args.down, context);
 }
 
 size_t mlp_scratch(const void *untyped, const op_context *)

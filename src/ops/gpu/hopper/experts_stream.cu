@@ -1,6 +1,6 @@
 /* Routed experts that each get few rows. See stream.cuh.
  *
- * "direct" gives every (row, expert) pair its own blocks and combines inside the down projection: two
+ * "direct" takes one row, and combines inside the down projection: two
  * launches, whose weights start loading early because the routing precedes the shared expert.
  * "stream" first groups the pairs, so that an expert which several rows chose is read once. */
 #include "ops/gpu/hopper/stream.cuh"
@@ -9,134 +9,133 @@
 namespace
 {
 
-/* Half of what a block could take, which leaves shared memory for two blocks. */
-constexpr int TILE_PLACES = 8;
-
 struct experts_params {
     experts_args args;
     bf16 *inner; /* [pair or place, gate.n_out] */
     expert_groups groups;
-    stream_split split;
+    stream_plan plan;
 };
 
-__global__ void __launch_bounds__(STREAM_THREADS, STREAM_BLOCKS_PER_SM)
-    direct_gated(const __grid_constant__ experts_params p)
+/* Runs the block's share of `n_matrices`. Since a job starts with empty rings, a block keeps to one matrix
+ * when that leaves few blocks idle. */
+template <bool IS_GATED, typename Run>
+DEVICE void for_own_jobs(const matrix &shape, int n_matrices, Run run)
 {
-    release_next();
-    const experts_args &args = p.args;
-    int64_t pair = blockIdx.y, width = args.gate.arena.n_out, n_in = args.gate.arena.n_in;
-    int expert = args.ids[pair], column = p.split.tile(blockIdx.x) * GATED_TILE_OUTPUTS;
-    tile_sums sums = {};
-    if (expert != NO_EXPERT) {
-        const bf16 *x[2];
-        point_at_rows(x, (const bf16 *)args.x + pair / args.top_k * n_in, 0, 1);
-        stream_gated_tile(expert_matrix(args.gate, expert), expert_matrix(args.up, expert), column, p.split)
-            .multiply(sums, x, 1);
-    }
-    /* Only now: x is as old as the routing, but the shared expert may still be reading the scratch. */
+    int matrix_tiles = CEIL_DIV(shape.n_out, TILE_OUTPUTS<IS_GATED>), n_blocks = gridDim.x;
+    if (int n_idle = n_blocks % max(n_matrices, 1); 8 * n_idle <= n_blocks)
+        n_blocks -= n_idle;
+    auto start = [&](int block) { return n_matrices * matrix_tiles * min(block, n_blocks) / n_blocks; };
+    for_each_job(start(blockIdx.x), start(blockIdx.x + 1), matrix_tiles, run);
     await_inputs();
-    if (gather_sums(sums, p.split, p.split.k_warps))
-        store_gated_tile(p.inner + pair * width + column, 0, sums, 1, (int)width - column, args.limit);
 }
 
-/* A block makes 16 outputs of one row, with a warp for each of the row's experts. */
-__global__ void __launch_bounds__(STREAM_THREADS, STREAM_BLOCKS_PER_SM)
-    direct_down(const __grid_constant__ experts_params p)
+/* For rows of `inner` from first_place on. */
+template <typename Input>
+DEVICE void stream_gated(const experts_params &p, expert_tile rows, int first_tile, int n_tiles,
+                         bool has_old_inputs, Input input_row)
 {
     const experts_args &args = p.args;
-    int64_t row = blockIdx.y, n_out = args.down.arena.n_out;
-    int column = blockIdx.x * TILE_OUTPUTS;
-    tile_sums total = {};
-    for (int choice = threadIdx.x / LANES; choice < args.top_k; choice += STREAM_WARPS) {
-        int64_t pair = row * args.top_k + choice;
-        int expert = args.ids[pair];
-        if (expert == NO_EXPERT)
-            continue;
-        weight_stream weights = stream_tile(expert_matrix(args.down, expert), column, p.split, 0);
-        float share = args.shares[pair];
-        const bf16 *x[2];
-        point_at_rows(x, p.inner + pair * args.down.arena.n_in, 0, 1);
-        await_inputs();
-        release_next();
-        tile_sums sums = {};
-        weights.multiply(sums, x, 1);
-        total[0][0] += share * sums[0][0];
-        total[0][2] += share * sums[0][2];
-    }
-    await_inputs();
-    bf16 *out = static_cast<bf16 *>(args.out) + row * n_out + column;
-    if (threadIdx.x < LANES && threadIdx.x % 4 == 0) {
-        total[0][0] += bf16_to_float(out[lane_group()]);
-        total[0][2] += bf16_to_float(out[lane_group() + 8]);
-    }
-    if (gather_sums(total, p.split, STREAM_WARPS))
-        store_tile(out, 0, total, 1, TILE_OUTPUTS);
+    stream_job job = {expert_matrix(args.gate, rows.expert),
+                      expert_matrix(args.up, rows.expert),
+                      first_tile,
+                      n_tiles,
+                      rows.n_places,
+                      rows.n_places,
+                      has_old_inputs};
+    stream_tiles<true>(p.plan, job, input_row, [&](int row, int column, float gate, float up) {
+        p.inner[(rows.first_place + row) * args.gate.arena.n_out + column] =
+            to_bf16(swiglu(gate, up, args.limit));
+    });
 }
 
-__global__ void __launch_bounds__(STREAM_THREADS, STREAM_BLOCKS_PER_SM)
-    grouped_gated(const __grid_constant__ experts_params p)
+/* x is as old as the routing, but the shared expert may still be reading the scratch. */
+__global__ void __launch_bounds__(STREAM_THREADS, 2) direct_gated(const __grid_constant__ experts_params p)
+{
+    release_next();
+    for_own_jobs<true>(p.args.gate.arena, p.args.top_k, [&](int choice, int first_tile, int n_tiles) {
+        if (int expert = p.args.ids[choice]; expert != NO_EXPERT)
+            stream_gated(p, {expert, choice, 1}, first_tile, n_tiles, true,
+                         [&](int) { return static_cast<const bf16 *>(p.args.x); });
+    });
+}
+
+/* The block is one team, in which each expert has its warps. */
+__global__ void __launch_bounds__(STREAM_THREADS, 2) direct_down(const __grid_constant__ experts_params p)
 {
     const experts_args &args = p.args;
-    await_inputs();
-    release_next();
-    expert_tile tile = p.groups.tiles[blockIdx.y];
-    if ((int)blockIdx.y >= *p.groups.n_tiles)
-        return;
-    int64_t width = args.gate.arena.n_out, n_in = args.gate.arena.n_in;
-    int column = p.split.tile(blockIdx.x) * GATED_TILE_OUTPUTS;
-    const bf16 *x[2] = {};
-    if (lane_group() < tile.n_places)
-        x[0] = (const bf16 *)args.x + p.groups.rows[tile.first_place + lane_group()] * n_in;
-    tile_sums sums = {};
-    stream_gated_tile(expert_matrix(args.gate, tile.expert), expert_matrix(args.up, tile.expert), column,
-                      p.split)
-        .multiply(sums, x, TILE_PLACES);
-    if (gather_sums(sums, p.split, p.split.k_warps))
-        store_gated_tile(p.inner + tile.first_place * width + column, width, sums, tile.n_places,
-                         (int)width - column, args.limit);
+    int choice = threadIdx.x / LANES >> p.plan.row_shift;
+    int expert = choice < args.top_k ? args.ids[choice] : NO_EXPERT;
+    for_own_jobs<false>(args.down.arena, 1, [&](int, int first_tile, int n_tiles) {
+        stream_job job = {
+            args.down.arena, {}, first_tile, n_tiles, 1, args.top_k, false, MIN(choice, args.top_k - 1)};
+        job.weight.data = nullptr;
+        if (expert != NO_EXPERT)
+            job.weight = expert_matrix(args.down, expert), job.share = args.shares[choice];
+        auto input_row = [&](int row) { return p.inner + row * args.down.arena.n_in; };
+        stream_tiles<false>(p.plan, job, input_row, [&](int, int column, float sum, float) {
+            bf16 &out = static_cast<bf16 *>(args.out)[column];
+            out = to_bf16(bf16_to_float(out) + sum);
+        });
+    });
 }
 
-__global__ void __launch_bounds__(STREAM_THREADS, STREAM_BLOCKS_PER_SM)
-    grouped_down(const __grid_constant__ experts_params p)
+__global__ void __launch_bounds__(STREAM_THREADS, 2) grouped_gated(const __grid_constant__ experts_params p)
 {
-    expert_tile tile = p.groups.tiles[blockIdx.y];
-    if ((int)blockIdx.y >= *p.groups.n_tiles) {
-        await_inputs();
-        return;
-    }
-    matrix down = expert_matrix(p.args.down, tile.expert);
-    int column = p.split.tile(blockIdx.x) * TILE_OUTPUTS;
-    weight_stream weights = stream_tile(down, column, p.split, p.split.turn());
-    const bf16 *x[2];
-    point_at_rows(x, p.inner + (int64_t)tile.first_place * down.n_in, down.n_in, tile.n_places);
     await_inputs();
     release_next();
-
-    tile_sums sums = {};
-    weights.multiply(sums, x, TILE_PLACES);
-    if (gather_sums(sums, p.split, p.split.k_warps))
-        store_tile(p.groups.results + (int64_t)tile.first_place * down.n_out + column, down.n_out, sums,
-                   tile.n_places, down.n_out - column);
+    const matrix &shape = p.args.gate.arena;
+    for_own_jobs<true>(shape, *p.groups.n_tiles, [&](int index, int first_tile, int n_tiles) {
+        expert_tile rows = p.groups.tiles[index];
+        int own_row = p.groups.rows[rows.first_place + min((int)threadIdx.x % LANES, rows.n_places - 1)];
+        stream_gated(p, rows, first_tile, n_tiles, false, [&](int place) {
+            return static_cast<const bf16 *>(p.args.x) + shuffle(own_row, place) * shape.n_in;
+        });
+    });
 }
 
-/* Covers `n_copies` matrices of the shape of `weight`. */
-void launch_tiles(void (*function)(experts_params), experts_params &p, const matrix &weight, int tile_outputs,
-                  int n_copies, const op_context *context)
+__global__ void __launch_bounds__(STREAM_THREADS, 2) grouped_down(const __grid_constant__ experts_params p)
 {
-    int n_tiles = CEIL_DIV(weight.n_out, tile_outputs);
-    p.split = split_stream((int64_t)n_tiles * n_copies, matrix_row_bytes(weight),
-                           MIN(p.args.n_rows, TILE_PLACES), context);
-    launch(function,
-           {dim3(CEIL_DIV(n_tiles, p.split.tiles_per_block()), n_copies), STREAM_THREADS,
-            p.split.shared_bytes()},
-           p, context);
+    const matrix &shape = p.args.down.arena;
+    for_own_jobs<false>(shape, *p.groups.n_tiles, [&](int index, int first_tile, int n_tiles) {
+        expert_tile rows = p.groups.tiles[index];
+        auto input_row = [&](int row) { return p.inner + (rows.first_place + row) * shape.n_in; };
+        stream_job job = {
+            expert_matrix(p.args.down, rows.expert), {}, first_tile, n_tiles, rows.n_places, rows.n_places};
+        stream_tiles<false>(p.plan, job, input_row, [&](int row, int column, float sum, float) {
+            p.groups.results[(rows.first_place + row) * shape.n_out + column] = to_bf16(sum);
+        });
+    });
+}
+
+void launch_jobs(void (*function)(experts_params), experts_params p, stream_plan plan,
+                 const op_context *context)
+{
+    p.plan = plan;
+    launch(function, {dim3(context->device->n_cores), STREAM_THREADS, plan.shared_bytes()}, p, context);
+}
+
+/* How many tiles a block makes depends on the routing. */
+stream_plan plan_long_jobs(const matrix &shape, const experts_args &args)
+{
+    const int MANY_TILES = 16;
+    return plan_stream(shape, MIN(args.n_rows, STREAM_ROWS), MANY_TILES);
+}
+
+stream_plan plan_direct_down(const experts_args &args, const op_context *context)
+{
+    if (args.top_k > STREAM_WARPS)
+        return {};
+    int row_shift = 0, n_tiles = CEIL_DIV(args.down.arena.n_out, TILE_ROWS * context->device->n_cores);
+    while (args.top_k << (row_shift + 1) <= STREAM_WARPS)
+        row_shift++;
+    return fit_stages({WHOLE_BLOCK_SHIFT, row_shift, 1, args.top_k}, args.down.arena, n_tiles);
 }
 
 experts_params carve(scratch_carver &scratch, const void *untyped)
 {
     const auto &args = *static_cast<const experts_args *>(untyped);
     return {args, scratch.take<bf16>((size_t)args.n_rows * args.top_k * args.gate.arena.n_out),
-            carve_expert_groups(scratch, args, TILE_PLACES)};
+            carve_expert_groups(scratch, args, STREAM_ROWS)};
 }
 
 size_t scratch_bytes(const void *args, const op_context *)
@@ -150,12 +149,8 @@ void run_direct(const void *untyped, const op_context *context)
 {
     scratch_carver scratch = {context->scratch};
     experts_params p = carve(scratch, untyped);
-    const experts_args &args = p.args;
-    launch_tiles(direct_gated, p, args.gate.arena, GATED_TILE_OUTPUTS, args.n_rows * args.top_k, context);
-    p.split = split_rows(1, 1, context);
-    launch(direct_down,
-           {dim3(args.down.arena.n_out / TILE_OUTPUTS, args.n_rows), STREAM_THREADS, p.split.shared_bytes()},
-           p, context);
+    launch_jobs(direct_gated, p, plan_long_jobs(p.args.gate.arena, p.args), context);
+    launch_jobs(direct_down, p, plan_direct_down(p.args, context), context);
 }
 
 void run_grouped(const void *untyped, const op_context *context)
@@ -163,21 +158,23 @@ void run_grouped(const void *untyped, const op_context *context)
     scratch_carver scratch = {context->scratch};
     experts_params p = carve(scratch, untyped);
     group_by_expert(p.args, p.groups, context);
-    launch_tiles(grouped_gated, p, p.args.gate.arena, GATED_TILE_OUTPUTS, p.groups.max_tiles, context);
-    launch_tiles(grouped_down, p, p.args.down.arena, TILE_OUTPUTS, p.groups.max_tiles, context);
+    launch_jobs(grouped_gated, p, plan_long_jobs(p.args.gate.arena, p.args), context);
+    launch_jobs(grouped_down, p, plan_long_jobs(p.args.down.arena, p.args), context);
     combine_experts(p.args, p.groups, context);
 }
 
 const char *unfit_streamed(const experts_args &args, const op_context *context)
 {
-    const char *reason = unfit_stream(args.gate.arena, args.down.arena);
+    const char *reason = unfit_stream(args.gate.arena, args.down.arena, MIN(args.n_rows, STREAM_ROWS));
     return reason ? reason : unfit_experts(args, context);
 }
 
 const char *direct_unfit(const void *untyped, const op_context *context)
 {
     const auto &args = *static_cast<const experts_args *>(untyped);
-    return args.n_rows > 1 ? "too many rows" : unfit_streamed(args, context);
+    if (const char *reason = args.n_rows > 1 ? "too many rows" : unfit_streamed(args, context))
+        return reason;
+    return plan_direct_down(args, context).n_stages == 0 ? "too many experts for one block" : nullptr;
 }
 
 /* Beyond this average, experts with more than one tile of rows become common. */
@@ -185,7 +182,7 @@ const char *grouped_unfit(const void *untyped, const op_context *context)
 {
     const int MOST_ROWS_AN_EXPERT = 5;
     const auto &args = *static_cast<const experts_args *>(untyped);
-    if (args.n_rows > TILE_PLACES && args.n_rows * args.top_k > MOST_ROWS_AN_EXPERT * args.n_experts)
+    if (args.n_rows > STREAM_ROWS && args.n_rows * args.top_k > MOST_ROWS_AN_EXPERT * args.n_experts)
         return "too many rows";
     return unfit_streamed(args, context);
 }

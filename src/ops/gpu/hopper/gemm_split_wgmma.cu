@@ -1,5 +1,5 @@
 /* Keeps the SMs busy when a tiled product has few tiles: with narrower ones, or by splitting the inputs
- * among several blocks, whose partial sums a second launch adds in order. */
+ * among several blocks, whose partial sums are added in order. */
 #include "ops/gpu/hopper/gemm_wgmma.cuh"
 
 #include <initializer_list>
@@ -42,33 +42,47 @@ __global__ void __launch_bounds__(THREADS) add_splits(const __grid_constant__ su
             make_uint2(pack_bf16(sum.x, sum.y), pack_bf16(sum.z, sum.w));
 }
 
-int most_splits(const gemm &product)
+int most_splits(const gemm &product, bool has_partials)
 {
-    int most = MAX_SPLITS;
+    int most = product.n_experts ? 1 : has_partials ? MAX_SPLITS : 2;
     for (const gemm_part *part = product.parts; part < product.parts + product.n_parts; part++) {
         if ((part->weight.arena.n_out | part->out_stride) % THREAD_COLUMNS != 0)
-            return 1;
+            most = MIN(most, 2);
         most = MIN(most, count_steps(*part) / LEAST_SPLIT_STEPS);
     }
     return MAX(most, 1);
 }
 
-/* Fitted to an H200's times. A step waits for the tensor cores, or for its SM's share of L2's bandwidth. */
+/* The estimates are fitted to an H200's times. A step waits for its products, or for weights at one SM's
+ * rate. */
+double step_nanoseconds(const gemm &product, int half)
+{
+    const double SM_BYTES_PER_NS = 43;
+    bool is_fp8 = product.parts[0].weight.arena.format == FORMAT_FP8_BLOCK;
+    double busy_rows = product.n_rows <= GEMM_TILE_ROWS / 2 ? 0.5 : 1;
+    double products_ns = is_fp8 ? 290 + 3.3 * busy_rows * half : 80 + 4.1 * busy_rows * half;
+    return MAX(products_ns, product.n_rows <= GEMM_TILE_ROWS ? 2 * half * STEP_BYTES / SM_BYTES_PER_NS : 0);
+}
+
 double estimate_nanoseconds(const gemm &product, gemm_shape shape, int n_sms)
 {
-    const double TILE_NS = 1000, SPLIT_NS = 2500, PARTIAL_BYTES_PER_NS = 2000;
-    int n_steps = 0;
-    int64_t n_outputs = 0;
+    const double WEIGHT_BYTES_PER_NS = 4400, INPUT_BYTES_PER_NS = 60000, PARTIAL_BYTES_PER_NS = 1200;
+    const double STORE_NS = 6.0 * shape.half, JOIN_NS = 700 + 0.4 * shape.half * shape.half, LAUNCH_NS = 1500;
+    int n_steps = 0, n_tiles = shape.n_splits * count_tiles(product, shape.half);
+    double partial_bytes = 0, weight_bytes = 0;
     for (const gemm_part *part = product.parts; part < product.parts + product.n_parts; part++) {
+        const matrix &weight = part->weight.arena;
         n_steps = MAX(n_steps, CEIL_DIV(count_steps(*part), shape.n_splits));
-        n_outputs += (int64_t)product.n_rows * part->weight.arena.n_out;
+        partial_bytes += (double)shape.n_splits * product.n_rows * weight.n_out * sizeof(float);
+        weight_bytes += (double)matrix_row_bytes(weight) * weight.n_out;
     }
-    double step_ns = shape.half == WIDE_HALF ? 600 : shape.half == MIDDLE_HALF ? 380 : 267;
+    double input_bytes = (double)n_tiles * n_steps * MIN(product.n_rows, GEMM_TILE_ROWS) * STEP_BYTES;
+    double tiles_ns = CEIL_DIV(n_tiles, n_sms) * (STORE_NS + n_steps * step_nanoseconds(product, shape.half));
     double ns =
-        CEIL_DIV(shape.n_splits * count_tiles(product, shape.half), n_sms) * (TILE_NS + n_steps * step_ns);
-    if (shape.n_splits > 1)
-        ns += SPLIT_NS + (double)(shape.n_splits * n_outputs * sizeof(float)) / PARTIAL_BYTES_PER_NS;
-    return ns;
+        MAX(tiles_ns, STORE_NS + weight_bytes / WEIGHT_BYTES_PER_NS) + input_bytes / INPUT_BYTES_PER_NS;
+    if (shape.n_splits == 1)
+        return ns;
+    return ns + (shape.joins_splits() ? JOIN_NS : LAUNCH_NS + partial_bytes / PARTIAL_BYTES_PER_NS);
 }
 
 } // namespace
@@ -86,14 +100,16 @@ int count_tiles(const gemm &product, int half)
 {
     int n_rows = team_rows(product);
     int n_row_tiles = product.n_experts ? product.groups.max_tiles : CEIL_DIV(product.n_rows, n_rows);
-    return n_rows / GEMM_TILE_ROWS * n_row_tiles * count_column_tiles(product, product.n_parts, half);
+    return CEIL_DIV(n_rows, GEMM_TILE_ROWS) * n_row_tiles *
+           count_column_tiles(product, product.n_parts, half);
 }
 
-gemm_shape choose_gemm_shape(const gemm &product, bool may_split, const op_context *context)
+gemm_shape choose_gemm_shape(const gemm &product, bool has_partials, const op_context *context)
 {
-    int n_sms = context->device->n_cores, most = may_split ? most_splits(product) : 1;
+    int n_sms = context->device->n_cores, most = most_splits(product, has_partials);
     gemm_shape best = {WIDE_HALF, 1};
-    for (int half : {WIDE_HALF, MIDDLE_HALF, NARROW_HALF})
+    bool is_plain_bf16 = !product.is_gated && product.parts[0].weight.arena.format == FORMAT_BF16;
+    for (int half : {WIDE_HALF, is_plain_bf16 ? UNEVEN_HALF : WIDE_HALF, MIDDLE_HALF, NARROW_HALF})
         for (int n = 1; n <= most && (n == 1 || n * count_tiles(product, half) <= n_sms); n++)
             if (estimate_nanoseconds(product, {half, n}, n_sms) < estimate_nanoseconds(product, best, n_sms))
                 best = {half, n};
@@ -109,7 +125,7 @@ size_t gemm_partials_count(const op_context *context)
 void run_dense_gemm(const gemm &product, float *partials, const op_context *context)
 {
     gemm_shape shape = choose_gemm_shape(product, true, context);
-    if (shape.n_splits == 1)
+    if (shape.n_splits == 1 || shape.joins_splits())
         return run_gemm(product, shape, context);
 
     gemm split = product;

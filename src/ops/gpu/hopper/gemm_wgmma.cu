@@ -7,7 +7,8 @@
  * other warpgroup has the tensor cores.
  *
  * With enough rows, two blocks form a cluster that takes 256: each fetches one half of the weights for
- * both, which saves a third of the traffic from L2. */
+ * both, which saves a third of the traffic from L2. With few tiles, a cluster's blocks may instead each take
+ * half of one tile's inputs. */
 #include "ops/gpu/hopper/gemm_wgmma.cuh"
 
 #include "ops/gpu/hopper/wgmma.cuh"
@@ -28,11 +29,14 @@ struct gemm_params {
     int end_columns[MAX_PROJECTIONS]; /* in tiles */
     int team;                         /* blocks in a cluster: 1 or 2 */
     int n_splits;
+    bool joins_splits; /* a cluster is one tile's two splits, and `team` is 1 */
+    int box_rows;      /* of x. Later rows of a stage hold anything, and their sums are not stored */
+    bool reads_weights_once;
 };
 
 template <int HALF>
 struct gemm_shared {
-    static constexpr int N_STAGES = HALF == WIDE_HALF ? 4 : HALF == MIDDLE_HALF ? 6 : 8;
+    static constexpr int N_STAGES = (200 << 10) / ((GEMM_TILE_ROWS + 2 * HALF) * SWIZZLE_BYTES);
     struct stage {
         uint8_t x[GEMM_TILE_ROWS][SWIZZLE_BYTES];
         uint8_t weights[2][HALF][SWIZZLE_BYTES];
@@ -56,21 +60,21 @@ struct tile_walk {
     DEVICE explicit tile_walk(const gemm_params &params)
         : p(params), n_row_tiles(p.product.n_experts ? *p.product.groups.n_tiles
                                                      : CEIL_DIV(p.product.n_rows, p.team * GEMM_TILE_ROWS)),
-          n_column_tiles(p.n_splits * p.end_columns[p.product.n_parts - 1]), index(blockIdx.x / p.team)
+          n_column_tiles(p.end_columns[p.product.n_parts - 1]), index(blockIdx.x / p.team)
     {
     }
 
     DEVICE bool next(tile &t)
     {
-        if (index >= n_row_tiles * n_column_tiles)
+        if (index >= n_row_tiles * n_column_tiles * p.n_splits)
             return false;
-        int full_height = BAND_TILES / p.team;
-        int band = index / (full_height * n_column_tiles), in_band = index % (full_height * n_column_tiles);
+        t.split = index % p.n_splits;
+        int full_height = BAND_TILES / p.team, whole = index / p.n_splits;
+        int band = whole / (full_height * n_column_tiles), in_band = whole % (full_height * n_column_tiles);
         int height = min(full_height, n_row_tiles - band * full_height);
         int row_tile = band * full_height + in_band % height, column_tile = in_band / height;
         index += gridDim.x / p.team;
 
-        t.split = column_tile % p.n_splits, column_tile /= p.n_splits;
         for (t.part = 0; column_tile >= p.end_columns[t.part];)
             t.part++;
         column_tile -= t.part ? p.end_columns[t.part - 1] : 0;
@@ -117,15 +121,19 @@ DEVICE void load_tiles(const gemm_params &p, gemm_shared<HALF> &shared)
             async_barrier &filled = shared.filled[count % N_STAGES];
             int byte = (t.first_step + step) * SWIZZLE_BYTES;
             shared.emptied[count % N_STAGES].await_round(count / N_STAGES - 1);
-            filled.arrive_expecting(sizeof stage);
-            copy_box(stage.x, maps.x, byte, t.group, t.first_row, filled);
-            if (p.team == 1) {
-                copy_box(stage.weights[0], maps.weight, byte, t.column, plane, filled);
-                copy_box(stage.weights[1], second_map, byte, second_row, second_plane, filled);
+            filled.arrive_expecting(sizeof stage.weights + p.box_rows * SWIZZLE_BYTES);
+            copy_box(stage.x, maps.x, {byte, t.group, t.first_row}, filled);
+            int3 first = {byte, t.column, plane}, second = {byte, second_row, second_plane};
+            if (p.reads_weights_once) {
+                copy_box_once(stage.weights[0], maps.weight, first, filled);
+                copy_box_once(stage.weights[1], second_map, second, filled);
+            } else if (p.team == 1) {
+                copy_box(stage.weights[0], maps.weight, first, filled);
+                copy_box(stage.weights[1], second_map, second, filled);
             } else if (blockIdx.x % 2 == 0) {
-                copy_box_to_pair(stage.weights[0], maps.weight, byte, t.column, plane, filled);
+                copy_box_to_pair(stage.weights[0], maps.weight, first, filled);
             } else {
-                copy_box_to_pair(stage.weights[1], second_map, byte, second_row, second_plane, filled);
+                copy_box_to_pair(stage.weights[1], second_map, second, filled);
             }
         }
     }
@@ -139,7 +147,7 @@ template <int HALF>
 struct ring_reader {
     static constexpr int N_STAGES = gemm_shared<HALF>::N_STAGES;
     gemm_shared<HALF> &shared;
-    int first_row, team;
+    int first_row, team, own_rank;
     unsigned count = 0;
 
     DEVICE const typename gemm_shared<HALF>::stage &take()
@@ -151,7 +159,16 @@ struct ring_reader {
     DEVICE void give_back(int n_takes_ago)
     {
         if (int lane = threadIdx.x % LANES; lane < team)
-            shared.emptied[(count - n_takes_ago) % N_STAGES].arrive_in_block(lane);
+            shared.emptied[(count - n_takes_ago) % N_STAGES].arrive_in_block(own_rank ^ lane);
+    }
+
+    DEVICE void skip(int n_steps)
+    {
+        for (int step = 0; step < n_steps; step++) {
+            take();
+            warp_barrier();
+            give_back(1);
+        }
     }
 };
 
@@ -298,7 +315,8 @@ DEVICE void store_tile(store_buffer &buffer, float (&sums)[HALF], const gemm &pr
             if (part.out_scales)
                 return store_fp8(buffer, sums, part,
                                  part.out_scales + (int64_t)(t.column / FP8_BLOCK) * product.n_rows, to);
-        buffer.store_bf16<HALF>(out, part.out_stride, sums, to.n_rows, to.n_columns);
+        if constexpr (HALF != UNEVEN_HALF)
+            buffer.store_bf16<HALF>(out, part.out_stride, sums, to.n_rows, to.n_columns);
     } else if (part.out_is_f32 || part.out_stride % 8 || group_columns(part) % 8) {
         store_unbuffered(sums, part, to);
     } else {
@@ -306,26 +324,49 @@ DEVICE void store_tile(store_buffer &buffer, float (&sums)[HALF], const gemm &pr
     }
 }
 
+/* Block i of the cluster ends up with the totals of warpgroup i. They pass through the ring, which has no
+ * further tile. Every thread of both blocks passes two cluster barriers. */
+template <int HALF>
+DEVICE bool join_splits(float (&sums)[HALF], gemm_shared<HALF> &shared, int warpgroup, bool has_rows)
+{
+    float4 *vectors = reinterpret_cast<float4 *>(shared.stages) + threadIdx.x % WARPGROUP;
+    bool keeps = warpgroup == (int)blockIdx.x % 2;
+    partial_barrier<1, 2 * WARPGROUP>();
+    if (has_rows && !keeps)
+#pragma unroll
+        for (int i = 0; i < HALF; i += 4)
+            vectors[i / 4 * WARPGROUP] = make_float4(sums[i], sums[i + 1], sums[i + 2], sums[i + 3]);
+    cluster_barrier();
+    if (has_rows && keeps) {
+        const float4 *theirs = in_block(vectors, 1 - warpgroup);
+#pragma unroll
+        for (int i = 0; i < HALF; i += 4) {
+            float4 v = theirs[i / 4 * WARPGROUP];
+            sums[i] += v.x, sums[i + 1] += v.y, sums[i + 2] += v.z, sums[i + 3] += v.w;
+        }
+    }
+    return keeps;
+}
+
 template <bool IS_FP8, int HALF>
 DEVICE void multiply_tiles(const gemm_params &p, gemm_shared<HALF> &shared, int warpgroup)
 {
-    ring_reader<HALF> ring = {shared, 64 * warpgroup, p.team};
+    ring_reader<HALF> ring = {shared, 64 * warpgroup, p.team,
+                              p.team > 1 || p.joins_splits ? (int)blockIdx.x % 2 : 0};
     tile_walk<HALF> walk(p);
     for (tile t; walk.next(t);) {
-        if (ring.first_row >= t.n_rows) {
-            for (int step = 0; step < t.n_steps; step++) {
-                ring.take();
-                warp_barrier();
-                ring.give_back(1);
-            }
-            continue;
-        }
         float sums[HALF] = {};
-        if constexpr (IS_FP8)
+        bool stores = ring.first_row < t.n_rows;
+        if (!stores)
+            ring.skip(t.n_steps);
+        else if constexpr (IS_FP8)
             multiply_fp8(sums, ring, p.product, t);
         else
             multiply_bf16(sums, ring, t.n_steps);
-        store_tile(shared.buffers[threadIdx.x / LANES], sums, p.product, t, ring.first_row);
+        if (p.joins_splits)
+            stores &= join_splits(sums, shared, warpgroup, stores), t.split = 0;
+        if (stores)
+            store_tile(shared.buffers[threadIdx.x / LANES], sums, p.product, t, ring.first_row);
     }
 }
 
@@ -350,10 +391,15 @@ __global__ void __launch_bounds__(THREADS, 1) tiled_product(const __grid_constan
         hold_registers<56>();
         if (threadIdx.x == 2 * WARPGROUP)
             load_tiles(p, shared);
+        warp_barrier();
+        if (p.joins_splits)
+            cluster_barrier();
     } else {
         hold_registers<224>();
         multiply_tiles<IS_FP8>(p, shared, warpgroup);
     }
+    if (p.joins_splits)
+        cluster_barrier();
 }
 
 /* Bytes along the first axis, in boxes of one swizzled row. */
@@ -370,7 +416,7 @@ CUtensorMap map_tensor(const void *data, const cuuint64_t (&sizes)[3], const cuu
     CUtensorMap map;
     CUresult result = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<void *>(data), sizes, strides,
                              box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                             CU_TENSOR_MAP_L2_PROMOTION_NONE, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     INVARIANT(result == CUDA_SUCCESS);
     return map;
 }
@@ -382,31 +428,38 @@ CUtensorMap map_weight(const gemm &product, const gemm_part &part, const matrix 
     return map_tensor(weight.data, {row_bytes, n_rows, n_planes}, {row_bytes, n_rows * row_bytes}, half, 1);
 }
 
-CUtensorMap map_input(const gemm &product, const gemm_part &part)
+CUtensorMap map_input(const gemm &product, const gemm_part &part, int box_rows)
 {
     cuuint64_t value_bytes = format_value_bytes(part.weight.arena.format);
     cuuint64_t stride = part.x.stride * value_bytes, row_bytes = matrix_row_bytes(part.weight.arena);
     return map_tensor(part.x.data, {row_bytes, (cuuint64_t)part.n_groups, (cuuint64_t)product.n_rows},
-                      {part.n_groups > 1 ? part.x_group_stride * value_bytes : stride, stride}, 1,
-                      GEMM_TILE_ROWS);
+                      {part.n_groups > 1 ? part.x_group_stride * value_bytes : stride, stride}, 1, box_rows);
 }
 
 template <int HALF>
-void launch_product(const gemm &product, int n_splits, const op_context *context)
+void launch_product(const gemm &product, gemm_shape shape, const op_context *context)
 {
-    gemm_params p = {.product = product, .team = team_rows(product) / GEMM_TILE_ROWS, .n_splits = n_splits};
+    gemm_params p = {.product = product, .n_splits = shape.n_splits, .joins_splits = shape.joins_splits()};
+    p.team = p.joins_splits ? 1 : CEIL_DIV(team_rows(product), GEMM_TILE_ROWS);
+    p.box_rows = MIN(MIN(product.n_rows, team_rows(product)), GEMM_TILE_ROWS);
+    p.reads_weights_once =
+        team_rows(product) <= GEMM_TILE_ROWS && (product.n_experts || product.n_rows <= GEMM_TILE_ROWS);
     for (int i = 0; i < product.n_parts; i++) {
         const gemm_part &part = product.parts[i];
-        p.maps[i].x = map_input(product, part);
+        p.maps[i].x = map_input(product, part, p.box_rows);
         p.maps[i].weight = map_weight(product, part, part.weight.arena, HALF);
         if (product.is_gated)
             p.maps[i].up = map_weight(product, part, part.up.arena, HALF);
         p.end_columns[i] = count_column_tiles(product, i + 1, HALF);
     }
-    int n_blocks = MIN(n_splits * count_tiles(product, HALF), context->device->n_cores / p.team * p.team);
-    launch_shape shape = {dim3(n_blocks), THREADS, sizeof(gemm_shared<HALF>), p.team};
+    int n_tiles = p.joins_splits
+                      ? CEIL_DIV(product.n_rows, GEMM_TILE_ROWS) * p.end_columns[product.n_parts - 1]
+                      : count_tiles(product, HALF);
+    int n_blocks = MIN(p.n_splits * n_tiles, context->device->n_cores / p.team * p.team);
+    launch_shape blocks = {dim3(n_blocks), THREADS, sizeof(gemm_shared<HALF>), p.joins_splits ? 2 : p.team};
     bool is_fp8 = product.parts[0].weight.arena.format == FORMAT_FP8_BLOCK;
-    launch(is_fp8 ? tiled_product<true, HALF> : tiled_product<false, HALF>, shape, p, context);
+    launch(is_fp8 ? tiled_product<HALF != UNEVEN_HALF, HALF> : tiled_product<false, HALF>, blocks, p,
+           context);
 }
 
 } // namespace
@@ -414,7 +467,8 @@ void launch_product(const gemm &product, int n_splits, const op_context *context
 void run_gemm(const gemm &product, gemm_shape shape, const op_context *context)
 {
     auto launch_tiles = shape.half == WIDE_HALF     ? launch_product<WIDE_HALF>
+                        : shape.half == UNEVEN_HALF ? launch_product<UNEVEN_HALF>
                         : shape.half == MIDDLE_HALF ? launch_product<MIDDLE_HALF>
                                                     : launch_product<NARROW_HALF>;
-    launch_tiles(product, shape.n_splits, context);
+    launch_tiles(product, shape, context);
 }

@@ -4,6 +4,7 @@
 #include "ops/gpu/hopper/matrix_rules.cuh"
 
 constexpr int GEMM_TILE_ROWS = 128;
+constexpr int STEP_BYTES = 128; /* of every row, at a time */
 
 /* The rows that one block, or a pair that shares its weights, should take of a matrix that meets about
  * n_rows. A pair pays unless its second block would often have none. */
@@ -51,10 +52,9 @@ HOST_DEVICE int group_columns(const gemm_part &part)
     return part.weight.arena.n_out / part.n_groups;
 }
 
-/* Each takes 128 bytes of every row. */
 HOST_DEVICE int count_steps(const gemm_part &part)
 {
-    return CEIL_DIV((int)matrix_row_bytes(part.weight.arena), 128);
+    return CEIL_DIV((int)matrix_row_bytes(part.weight.arena), STEP_BYTES);
 }
 
 inline int team_rows(const gemm &product)
@@ -70,15 +70,22 @@ int count_tiles(const gemm &product, int half);
 struct gemm_shape {
     int half;     /* of a tile's weight rows */
     int n_splits; /* of the inputs, each with blocks of its own */
+
+    /* Two splits make a cluster, which adds them up itself. More take a second launch. */
+    bool joins_splits() const
+    {
+        return n_splits == 2;
+    }
 };
 
 constexpr int WIDE_HALF = 128, MIDDLE_HALF = 64, NARROW_HALF = 32;
+constexpr int UNEVEN_HALF = 96; /* only for plain BF16, since it does not divide a block of scales */
 
-/* The shape that should finish first. Only a plain dense product may be split. */
-gemm_shape choose_gemm_shape(const gemm &product, bool may_split, const op_context *context);
+/* The shape that should finish first.  */
+gemm_shape choose_gemm_shape(const gemm &product, bool has_partials, const op_context *context);
 
-/* With splits, each part's `out` must be F32 and hold one run of n_out columns for each. `out_scales` needs
- * wide tiles, which span a whole scale block of gated outputs. */
+/* With splits that are not joined, each part's `out` must be F32 and hold one run of n_out columns for each.
+ * `out_scales` needs wide tiles, which span a whole scale block of gated outputs. */
 void run_gemm(const gemm &product, gemm_shape shape, const op_context *context);
 
 /* A plain dense product, split if that pays. `partials` holds gemm_partials_count() values. */

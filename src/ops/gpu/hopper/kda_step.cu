@@ -2,6 +2,7 @@
  *
  * Bound by latency for one sequence, and for many by reading and writing the state. A block holds one
  * head's state in registers, loaded before the wait: a warp has 16 key channels, a lane 4 value channels.
+ * Nothing looks at a loaded value until all loads are on their way.
  * The new state is the faded one plus k u^T, so its product with q is the faded one's plus (k . q) u, and
  * one reduction serves both products. The norms of q and k are applied after it. */
 #include "ops/gpu/hopper/kda.cuh"
@@ -14,8 +15,8 @@ constexpr int WARP_KEYS = HEAD_DIM / WARPS;
 constexpr int CHANNEL_WARPS = HEAD_DIM / LANES; /* whose threads each work out one channel of the token */
 
 struct token_memory {
-    float4 by_key[HEAD_DIM];    /* q, k, fade */
-    float4 dots[CHANNEL_WARPS]; /* q . q, k . k, q . k, beta */
+    float4 by_key[HEAD_DIM];    /* q, k, fade, beta */
+    float4 dots[CHANNEL_WARPS]; /* q . q, k . k, q . k */
     float value[HEAD_DIM], out_scale[HEAD_DIM];
 };
 
@@ -33,13 +34,13 @@ struct step_memory {
 /* All that is known of a channel before its next token is. */
 struct channel_past {
     float4 taps[N_PARTS];
-    bf16 history[N_PARTS][HISTORY];
-    float rate, dt_bias, norm;
+    uint32_t history[N_PARTS][HISTORY]; /* BF16 */
+    float dt_bias, norm;
 };
 
 struct channel_input {
-    bf16 latest[N_PARTS], forget, gate;
-    float beta;
+    uint32_t latest[N_PARTS], forget, gate; /* BF16 */
+    float beta, a_log;
 };
 
 DEVICE int own_channel(int head)
@@ -54,12 +55,9 @@ DEVICE channel_past load_past(const kda_args &args, const batch_seq &seq, int he
     for (int part = 0; part < N_PARTS; part++) {
 #pragma unroll
         for (int i = 0; i < HISTORY; i++)
-            past.history[part][i] =
-                seq.position > 0 ? history_of(args, seq.slot)[qkv_index(args, i, part, own_channel(head))]
-                                 : (bf16)0;
+            past.history[part][i] = history_of(args, seq.slot)[qkv_index(args, i, part, own_channel(head))];
         past.taps[part] = *taps_of(args, part, own_channel(head));
     }
-    past.rate = __expf(args.a_log[head]);
     past.dt_bias = args.dt_bias[own_channel(head)];
     past.norm = args.norm[threadIdx.x];
     return past;
@@ -71,15 +69,16 @@ DEVICE void save_history(const kda_args &args, const channel_past &past, int slo
     for (int part = 0; part < N_PARTS; part++)
 #pragma unroll
         for (int i = 0; i < HISTORY; i++)
-            history_of(args, slot)[qkv_index(args, i, part, own_channel(head))] = past.history[part][i];
+            history_of(args, slot)[qkv_index(args, i, part, own_channel(head))] = (bf16)past.history[part][i];
 }
 
 DEVICE channel_input load_input(const kda_args &args, int64_t row, int head)
 {
     int64_t at = row * channels(args) + own_channel(head);
     channel_input input = {.forget = static_cast<const bf16 *>(args.forget)[at],
-                           .gate = args.out ? static_cast<const bf16 *>(args.gate)[at] : (bf16)0,
-                           .beta = args.beta[row * args.n_heads + head]};
+                           .gate = static_cast<const bf16 *>(args.gate)[at],
+                           .beta = args.beta[row * args.n_heads + head],
+                           .a_log = args.a_log[head]};
 #pragma unroll
     for (int part = 0; part < N_PARTS; part++)
         input.latest[part] =
@@ -92,18 +91,18 @@ DEVICE void take_token(token_memory &token, channel_past &past, const channel_in
     float x[N_PARTS];
 #pragma unroll
     for (int part = 0; part < N_PARTS; part++) {
-        bf16(&rows)[HISTORY] = past.history[part];
+        uint32_t(&rows)[HISTORY] = past.history[part];
         float4 taps = past.taps[part];
         x[part] = silu(taps.x * low_bf16(rows[0]) + taps.y * low_bf16(rows[1]) + taps.z * low_bf16(rows[2]) +
                        taps.w * low_bf16(input.latest[part]));
         rows[0] = rows[1], rows[1] = rows[2], rows[2] = input.latest[part];
     }
-    float fade = __expf(gate_bound * sigmoid(past.rate * (low_bf16(input.forget) + past.dt_bias)));
-    token.by_key[threadIdx.x] = make_float4(x[QUERY], x[KEY], fade, 0.0F);
+    float fade = __expf(gate_bound * sigmoid(__expf(input.a_log) * (low_bf16(input.forget) + past.dt_bias)));
+    token.by_key[threadIdx.x] = make_float4(x[QUERY], x[KEY], fade, sigmoid(input.beta));
     token.value[threadIdx.x] = x[VALUE];
     token.out_scale[threadIdx.x] = past.norm * sigmoid(low_bf16(input.gate));
     float4 dots = make_float4(lanes_sum(x[QUERY] * x[QUERY]), lanes_sum(x[KEY] * x[KEY]),
-                              lanes_sum(x[QUERY] * x[KEY]), sigmoid(input.beta));
+                              lanes_sum(x[QUERY] * x[KEY]), 0.0F);
     if (threadIdx.x % LANES == 0)
         token.dots[threadIdx.x / LANES] = dots;
 }
@@ -120,6 +119,8 @@ DEVICE void take_tokens(token_memory *tokens, const kda_args &args, channel_past
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++)
             inputs[i] = load_input(args, seq.first_row + min(first + i, seq.n_rows - 1), head);
+        if (seq.position + first == 0)
+            memset(past.history, 0, sizeof past.history);
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++)
             if (first + i < seq.n_rows)
@@ -179,7 +180,7 @@ DEVICE void advance(float4 (&state)[WARP_KEYS], const token_memory &token, warp_
 
     float4 value = reinterpret_cast<const float4 *>(token.value)[lane];
     float4 surprise = plus_scaled(value, sum_of<WARPS>(&products.recalled[0][lane], LANES), -k_scale);
-    float4 update = scaled(surprise, token.dots[0].w * k_scale);
+    float4 update = scaled(surprise, token.by_key[0].w * k_scale);
     if (out) {
         answered = plus_scaled(sum_of<WARPS>(&products.answered[0][lane], LANES), update, dots.z);
         store_output(out, scaled(answered, q_scale), reinterpret_cast<const float4 *>(token.out_scale)[lane],
@@ -191,7 +192,7 @@ DEVICE void advance(float4 (&state)[WARP_KEYS], const token_memory &token, warp_
 }
 
 template <int MAX_ROWS>
-__global__ void __launch_bounds__(WARPS *LANES, 2) kda_step(kda_args args)
+__global__ void __launch_bounds__(WARPS *LANES, 2) kda_step(const __grid_constant__ kda_args args)
 {
     release_next();
     auto &shared = *shared_memory<step_memory<MAX_ROWS>>();
@@ -221,7 +222,7 @@ __global__ void __launch_bounds__(WARPS *LANES, 2) kda_step(kda_args args)
     float4 state[WARP_KEYS];
 #pragma unroll
     for (int i = 0; i < WARP_KEYS; i++)
-        state[i] = seq.position > 0 ? stored[i * LANES] : make_float4(0.0F, 0.0F, 0.0F, 0.0F);
+        state[i] = stored[i * LANES];
     channel_past past = {};
     if (warp < CHANNEL_WARPS)
         past = load_past(args, seq, head);
@@ -230,6 +231,8 @@ __global__ void __launch_bounds__(WARPS *LANES, 2) kda_step(kda_args args)
     if (warp < CHANNEL_WARPS)
         take_tokens<MAX_ROWS>(shared.tokens, args, past, seq, head);
     __syncthreads();
+    if (seq.position == 0)
+        memset(state, 0, sizeof state);
 #pragma unroll 1
     for (int row = 0; row < seq.n_rows; row++)
         advance(state, shared.tokens[row], shared.products[row % 2],

@@ -129,9 +129,17 @@ struct experts_buffers {
     mlp_buffers mlp;
 };
 
+/* A tile loads all its places, filled or not, so it has little more than an expert is likely to need. */
+int choose_tile_places(const experts_args &args)
+{
+    int average = args.n_rows * args.top_k / args.n_experts;
+    int ample = ROUND_UP(4 * average + 16, 16);
+    return ample < GEMM_TILE_ROWS ? ample : gemm_team_rows(average);
+}
+
 experts_buffers carve_experts(scratch_carver &scratch, const experts_args &args)
 {
-    return {carve_expert_groups(scratch, args, gemm_team_rows(args.n_rows * args.top_k / args.n_experts)),
+    return {carve_expert_groups(scratch, args, choose_tile_places(args)),
             carve_mlp(scratch, args.gate.arena, args.down.arena, (size_t)args.n_rows * args.top_k)};
 }
 

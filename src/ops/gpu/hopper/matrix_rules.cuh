@@ -1,11 +1,8 @@
-/* Which matrices the Hopper kernels take, and where streaming gives way to tiled products. */
+/* Which matrices the Hopper kernels take. */
 #pragma once
 
 #include "ops/gpu/hopper/warp.cuh"
 #include "ops/gpu/portable/expert_groups.cuh"
-
-/* A streaming block multiplies its weights by this many rows at most. */
-constexpr int STREAM_ROWS = 16;
 
 inline const char *unfit_matrix(const matrix &weight, const op_context *context)
 {

@@ -1,4 +1,4 @@
-/* Selection of the positions to attend to: scoring (select_score.cu), then listing (select_list.cu).
+/* Selection of the positions to attend to: scoring (select_score.cuh), then listing (select_list.cu).
  *
  * Scores for every row and key would grow as rows x context, so the rows go through a bounded workspace
  * in as many passes as the batch's bound on length requires. Launch shapes depend on that bound alone,
@@ -37,6 +37,18 @@ size_t scratch_bytes(const void *untyped, const op_context * /*context*/)
     return MIN(args.batch.n_rows * row_bytes, MAX(WORKSPACE_BYTES, row_bytes));
 }
 
+void score(const select_pass &pass, int n_generating, const op_context *context)
+{
+#ifdef GLIM_EMULATED /* which has no wgmma */
+    n_generating = pass.n_rows;
+#else
+    if (n_generating < pass.n_rows)
+        score_prompt_rows(pass.part(n_generating, pass.n_rows - n_generating), context);
+#endif
+    if (n_generating > 0)
+        score_generating_rows(pass.part(0, n_generating), context);
+}
+
 void run(const void *untyped, const op_context *context)
 {
     const auto &args = *static_cast<const select_args *>(untyped);
@@ -57,11 +69,7 @@ void run(const void *untyped, const op_context *context)
         select_pass pass = all;
         pass.first_row = first;
         pass.n_rows = MIN(rows_per_pass, all.n_rows - first);
-        int n_generating = MAX(0, MIN(args.batch.n_generating - first, pass.n_rows));
-        if (n_generating > 0)
-            score_generating_rows(pass.part(0, n_generating), context);
-        if (n_generating < pass.n_rows)
-            score_prompt_rows(pass.part(n_generating, pass.n_rows - n_generating), context);
+        score(pass, MAX(0, MIN(args.batch.n_generating - first, pass.n_rows)), context);
         list_best(pass, context);
     }
 }

@@ -48,7 +48,7 @@ struct select_pass {
     }
 };
 
-/* Both give the same merits, for any rows. The first suits rows of different sequences, the second
+/* Either takes any rows. The first suits rows of different sequences, the second
  * runs of rows from one. */
 void score_generating_rows(const select_pass &pass, const op_context *context);
 void score_prompt_rows(const select_pass &pass, const op_context *context);

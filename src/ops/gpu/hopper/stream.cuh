@@ -1,113 +1,33 @@
 /* The inner loop of every product with few rows. Limit: memory bandwidth.
  *
- * A warp takes 16 weight rows as the wide side of an MMA and up to 16 activation rows as the narrow
- * side. It copies 128 bytes of each weight row at a time, with the inputs that they meet, into a ring of
- * its own, so the loop has no barrier across warps and never waits for a load that it has just issued.
- * A dot product does not care about the order of its terms, so a lane feeds the MMA 16 bytes of a row
- * as they lie, and the same inputs of x. FP8 weights are widened to BF16, which is exact, so activations
- * are not rounded. Several warps may share the 16 rows, taking turns along them.
+ * One block on each SM works through a run of tiles. A warp takes a tile's 16 weight rows as the wide side of
+ * an MMA, and up to 8 activation rows as the narrow side. It copies 128 bytes of each weight row at a time
+ * into a ring of its own, which runs on from tile to tile, so it never waits for a load that it has just
+ * issued. The block reads its inputs once, since L2 is barely faster than an H200's
+ * memory.
  *
- * Loading starts before the inputs exist, so the gap between two launches is spent on the next weights. */
+ * A dot product does not care about the order of its terms, so a lane feeds the MMA 16 bytes of a row
+ * as they lie, and the same inputs of x. FP8 becomes F16 in one instruction, so for such weights each 256
+ * inputs are scaled into F16's range by a power of two. Neither is rounded.
+ *
+ * The rings fill before the inputs exist, so the gap between two launches is spent on the next weights. They
+ * are too large for two such blocks to share an SM, which would leave another idle and cost a third of the
+ * speed. */
 #pragma once
 
-#include "ops/gpu/hopper/matrix_rules.cuh"
-
-constexpr int STREAM_WARPS = 8;
-constexpr int STREAM_THREADS = STREAM_WARPS * LANES;
-constexpr int STREAM_BLOCKS_PER_SM = 3;
-constexpr int TILE_OUTPUTS = 16;
-constexpr int GATED_TILE_OUTPUTS = 8; /* eight rows of gate and the same eight of up */
-constexpr int CHUNK_BYTES = 128;      /* of one row; in FP8, one scale's worth */
-constexpr int CHUNKS_IN_FLIGHT = 3;
-constexpr int CHUNK_WEIGHT_BYTES = TILE_OUTPUTS * CHUNK_BYTES;
-constexpr int INPUT_PADDING = 16; /* between rows, to spread them over the banks */
-constexpr int CHUNK_INPUT_BYTES = 2 * CHUNK_BYTES + INPUT_PADDING;
-
-/* sums[n][2 * half + i] belongs to weight row lane / 4 of that half, and activation row sum_row(n, i). */
-typedef float tile_sums[2][4];
+#include "ops/gpu/hopper/stream_plan.cuh"
 
 DEVICE int lane_group()
 {
     return threadIdx.x % LANES / 4;
 }
 
-DEVICE int sum_row(int n, int i)
-{
-    return 8 * n + 2 * (threadIdx.x % 4) + i;
-}
-
-inline const char *unfit_stream(const matrix &weight)
-{
-    return matrix_row_bytes(weight) % CHUNK_BYTES ? "a weight row must be a multiple of 128 bytes" : nullptr;
-}
-
-inline const char *unfit_stream(const matrix &gate, const matrix &down)
-{
-    return unfit_stream(gate) ? unfit_stream(gate) : unfit_stream(down);
-}
-
-/* How the warps of a block divide its work. */
-struct stream_split {
-    int k_warps;        /* warps that share a tile; a power of two */
-    int prefetch_bytes; /* of each row, asked of L2 at the start by the blocks that are first to run */
-    int first_blocks;
-    int stage_bytes;
-
-    size_t shared_bytes() const
-    {
-        return (size_t)STREAM_WARPS * CHUNKS_IN_FLIGHT * stage_bytes;
-    }
-
-    DEVICE uint8_t *ring(int warp) const
-    {
-        return shared_memory<uint8_t>() + warp * CHUNKS_IN_FLIGHT * stage_bytes;
-    }
-
-    __host__ __device__ int tiles_per_block() const
-    {
-        return STREAM_WARPS / k_warps;
-    }
-
-    DEVICE int turn() const
-    {
-        return threadIdx.x / LANES % k_warps;
-    }
-
-    DEVICE int tile(int block) const
-    {
-        return block * tiles_per_block() + threadIdx.x / LANES / k_warps;
-    }
-};
-
-inline stream_split split_rows(int k_warps, int n_rows, const op_context *context)
-{
-    const int PREFETCH_BYTES_PER_BLOCK = 64 << 10;
-    const int PREFETCHING_BLOCKS_PER_SM = STREAM_BLOCKS_PER_SM;
-    return {k_warps, PREFETCH_BYTES_PER_BLOCK / (TILE_OUTPUTS * STREAM_WARPS / k_warps),
-            PREFETCHING_BLOCKS_PER_SM * context->device->n_cores,
-            ROUND_UP(CHUNK_WEIGHT_BYTES + n_rows * CHUNK_INPUT_BYTES - INPUT_PADDING, CHUNK_BYTES)};
-}
-
-/* Small blocks balance the load, but each starts with an empty pipeline: split rows finely only as
- * far as it takes to make several waves of blocks. */
-inline stream_split split_stream(int64_t n_tiles, int64_t row_bytes, int n_rows, const op_context *context)
-{
-    const int MOST_WAVES = 16;
-    int wave = STREAM_BLOCKS_PER_SM * context->device->n_cores, k_warps = STREAM_WARPS;
-    while (k_warps > 1 &&
-           (row_bytes < 2 * k_warps * CHUNK_BYTES || n_tiles * k_warps / STREAM_WARPS > MOST_WAVES * wave))
-        k_warps /= 2;
-    return split_rows(k_warps, n_rows, context);
-}
-
-/* Rebiasing each code would take a quarter of the loop's instructions, so the scale does it. The tensor
- * cores keep subnormal numbers, which leaves sums exact to 2^-29 of a code. */
 DEVICE void add_four_fp8(float (&sums)[4], uint32_t low, uint32_t high, uint32_t b0, uint32_t b1)
 {
-    mma_bf16(sums,
-             {shrunken_fp8x2(__byte_perm(low, 0, 0x4140)), shrunken_fp8x2(__byte_perm(high, 0, 0x4140)),
-              shrunken_fp8x2(__byte_perm(low, 0, 0x4342)), shrunken_fp8x2(__byte_perm(high, 0, 0x4342))},
-             b0, b1);
+    mma_f16(sums,
+            {fp8x2_to_f16x2((uint16_t)low), fp8x2_to_f16x2((uint16_t)high),
+             fp8x2_to_f16x2((uint16_t)(low >> 16)), fp8x2_to_f16x2((uint16_t)(high >> 16))},
+            b0, b1);
 }
 
 /* 16 bytes of two weight rows, times the inputs that they cover. */
@@ -125,252 +45,328 @@ DEVICE void add_piece(float (&sums)[4], uint4 low, uint4 high, const uint4 (&x)[
     mma_bf16(sums, {low.z, high.z, low.w, high.w}, x[0].z, x[0].w);
 }
 
-/* Eight rows of one matrix and eight of another, which have the same format and width. In FP8, neither
- * run crosses a scale block. Rows past a matrix's end are read as its last.
- *
- * The loop is not far from being bound by its instructions, so every address in it is a running one. */
+DEVICE void await_copies_but(int n_pending)
+{
+    static_assert(MOST_STAGES == 4);
+    if (n_pending == 3)
+        await_copies<3>();
+    else if (n_pending == 2)
+        await_copies<2>();
+    else if (n_pending == 1)
+        await_copies<1>();
+    else
+        await_copies<0>();
+}
+
+/* Consecutive tiles that meet the same inputs. */
+struct stream_job {
+    matrix weight, up; /* `up` only for a gated product. A warp whose weight has no data idles */
+    int first_tile, n_tiles;
+    int n_rows, n_inputs;
+    bool has_old_inputs = false; /* that may be read before the wait, which then only holds up the stores */
+    int first_input = 0;         /* of the n_rows that the warp multiplies */
+    float share = 1;             /* multiplies the warp's sums */
+};
+
+template <typename T = uint4>
+DEVICE T *shared_at(int offset)
+{
+    return reinterpret_cast<T *>(shared_memory<uint8_t>() + offset);
+}
+
+/* A warp's values, with the largest brought to 2^14 or just above. `scale` undoes that. */
+DEVICE uint4 scale_to_f16(uint4 packed, float &scale)
+{
+    float v[8], largest = 0x1p-112F;
+    unpack_bf16x8(packed, v);
+#pragma unroll
+    for (float value : v)
+        largest = fmaxf(largest, fabsf(value));
+    uint32_t exponent = warp_max(__float_as_uint(largest)) >> 23;
+    float factor = __uint_as_float((2 * 127 + 14 - exponent) << 23);
+    scale = __uint_as_float((exponent - 14) << 23);
+    return make_uint4(pack_f16(v[0] * factor, v[1] * factor), pack_f16(v[2] * factor, v[3] * factor),
+                      pack_f16(v[4] * factor, v[5] * factor), pack_f16(v[6] * factor, v[7] * factor));
+}
+
+/* Deals the inputs' vectors to whole warps. A lane's vector may lie past the end of its row. */
+template <typename Visit>
+DEVICE void for_own_inputs(const stream_job &job, Visit visit)
+{
+    int row_runs = CEIL_DIV(job.weight.n_in / 8, LANES), run = threadIdx.x / LANES;
+#pragma unroll 1
+    for (int row = 0; row < job.n_inputs; row++, run -= row_runs)
+#pragma unroll 1
+        for (; run < row_runs; run += STREAM_WARPS)
+            visit(row, run * LANES + (int)threadIdx.x % LANES);
+}
+
+template <typename Input>
+DEVICE void request_inputs(const stream_plan &plan, const stream_job &job, Input input_row)
+{
+    int row_vectors = job.weight.n_in / 8;
+    for_own_inputs(job, [&](int row, int i) {
+        auto from = reinterpret_cast<const uint4 *>(input_row(row));
+        if (i < row_vectors)
+            copy_async(shared_at(plan.input_offset(row)) + i, from + i);
+    });
+    commit_copies();
+}
+
+template <bool IS_FP8>
+DEVICE void finish_inputs(const stream_plan &plan, const stream_job &job)
+{
+    int row_vectors = job.weight.n_in / 8;
+    await_copies<0>();
+    if constexpr (IS_FP8)
+        for_own_inputs(job, [&](int row, int i) {
+            uint4 *vectors = shared_at(plan.input_offset(row));
+            float scale;
+            uint4 scaled = scale_to_f16(i < row_vectors ? vectors[i] : make_uint4(0, 0, 0, 0), scale);
+            if (i < row_vectors)
+                vectors[i] = scaled,
+                reinterpret_cast<float *>(vectors + row_vectors)[i / (FP8_BLOCK / 8)] = scale;
+        });
+    __syncthreads();
+}
+
+/* The outputs of one tile. */
+template <bool IS_GATED>
+constexpr int TILE_OUTPUTS = IS_GATED ? TILE_ROWS / 2 : TILE_ROWS;
+
+/* One warp's part of a job. The loop is not far from being bound by its instructions, so every address in it
+ * is a running one. */
+template <bool IS_FP8, bool IS_GATED>
 class weight_stream
 {
   public:
-    DEVICE weight_stream(const matrix &low, int low_row, const matrix &high, int high_row,
-                         const stream_split &split, int turn)
-        : stage_bytes(split.stage_bytes), ring(threadIdx.x / LANES * CHUNKS_IN_FLIGHT * stage_bytes),
-          step(split.k_warps), first_chunk(turn)
+    DEVICE weight_stream(const stream_plan &plan, const stream_job &job, int team, int n_passes)
+        : plan(plan), row_bytes((int)matrix_row_bytes(job.weight)), n_out(job.weight.n_out),
+          row((job.first_tile + team) * TILE_OUTPUTS<IS_GATED>),
+          n_turns((row_bytes / CHUNK_BYTES - first_chunk() + row_warps() - 1) >> plan.row_shift),
+          passes_to_request(n_turns > 0 ? n_passes : 0), turns_to_request(n_turns)
     {
-        int row_bytes = (int)matrix_row_bytes(low), lane = threadIdx.x % LANES;
-        n_turns = (row_bytes / CHUNK_BYTES - turn + step - 1) >> (__ffs(step) - 1);
-        /* Eight lanes copy a row's line, so a lane copies from rows 4 i + lane / 8 of the tile. */
-#pragma unroll
-        for (int i = 0; i < 4; i++) {
-            const matrix &half = i < 2 ? low : high;
-            int row = min((i < 2 ? low_row : high_row) + i % 2 * 4 + lane / 8, half.n_out - 1);
-            next_weights[i] = static_cast<const uint8_t *>(half.data) + (int64_t)row * row_bytes +
-                              (turn * CHUNK_BYTES + lane % 8 * 16);
+        /* Eight lanes copy a row's line, so a lane copies from rows lane / 8 and 4 + lane / 8 of each half.
+         */
+        int lane = threadIdx.x % LANES;
+        auto start = static_cast<const uint8_t *>(job.weight.data);
+        next = start + (int64_t)(row + lane / 8) * row_bytes + (first_chunk() * CHUNK_BYTES + lane % 8 * 16);
+        to_second_half = IS_GATED ? static_cast<const uint8_t *>(job.up.data) - start : 8 * row_bytes;
+        rows_left = n_out - row - lane / 8;
+#pragma unroll 1
+        for (int i = 0; i < plan.n_stages; i++)
+            request();
+        if (IS_FP8 && n_passes > 0 && lane / 2 < n_turns) {
+            scales =
+                (IS_GATED && lane % 2 ? job.up : job.weight).scales + first_chunk() + lane / 2 * row_warps();
+            load_scale();
         }
-#pragma unroll
-        for (int stage = 0; stage < CHUNKS_IN_FLIGHT; stage++)
-            if (stage < n_turns)
-                request_weights(copied_weights() + stage * stage_bytes);
-        if (low.format == FORMAT_FP8_BLOCK) {
-            scales = lane % 2 ? scales_of_row(high, min(high_row, high.n_out - 1))
-                              : scales_of_row(low, min(low_row, low.n_out - 1));
-            load_scales(0);
-        }
-
-        int ahead = min(row_bytes - CHUNKS_IN_FLIGHT * step * CHUNK_BYTES, split.prefetch_bytes);
-        if (blockIdx.y * gridDim.x + blockIdx.x < (unsigned)split.first_blocks && turn == 0 && ahead > 0)
-#pragma unroll
-            for (int i = 0; i < 4; i++)
-                if (lane % 8 == 0)
-                    prefetch_range(next_weights[i], ahead);
     }
 
-    /* x[n] is activation row 8 n + lane / 4, or null if there is none. */
-    DEVICE void multiply(tile_sums &sums, const bf16 *const (&x)[2], int n_rows)
+    /* Memory would idle while the block takes in its inputs with full rings, so this asks L2 for what
+     * follows. */
+    DEVICE void prefetch() const
     {
-        if (scales)
-            n_rows > 8 ? run<true, 2>(sums, x) : run<true, 1>(sums, x);
-        else
-            n_rows > 8 ? run<false, 2>(sums, x) : run<false, 1>(sums, x);
+        weight_stream ahead = *this;
+        int i = threadIdx.x % 8;
+#pragma unroll 1
+        for (int n_ahead = PREFETCHED_TURNS; n_ahead > 0 && ahead.passes_to_request > 0;
+             n_ahead--, ahead.advance())
+            if (i < 4 && ahead.has_row(i))
+                prefetch_line(ahead.source(i));
+    }
+
+    /* sums[2 half + i] belongs to weight row lane / 4 of that half, and activation row 2 (lane % 4) + i. */
+    DEVICE void multiply_next_tile(float (&sums)[4], const stream_job &job)
+    {
+        /* Lanes without a row read the last, for columns of sums that nobody stores. */
+        auto input = [&](int index) {
+            return plan.input_offset(job.first_input + min(index, job.n_rows - 1));
+        };
+        int values = input(lane_group()) + (first_chunk() * 8 + threadIdx.x % 4) * 16 * VECTORS;
+        int input_scale = input(threadIdx.x % 4 * 2) + 2 * row_bytes + first_chunk() * sizeof(float);
+        int to_odd_scale = (int)threadIdx.x % 4 * 2 + 1 < job.n_rows ? plan.input_stride : 0;
+        float scale = next_scale;
+        row += pass_rows();
+        if constexpr (IS_FP8)
+            load_scale();
+#pragma unroll 1
+        for (int turn = 0; turn < n_turns; turn++) {
+            await_copies_but(plan.n_stages - 1);
+            warp_barrier();
+            float unscaled[4] = {};
+#pragma unroll
+            for (int half = 0; half < 2; half++) {
+                const uint4 *weights = shared_at(weights_offset(lane_group(), threadIdx.x % 4 + 4 * half));
+                uint4 x[VECTORS];
+#pragma unroll
+                for (int i = 0; i < VECTORS; i++)
+                    x[i] = shared_at(values)[4 * VECTORS * half + i];
+                add_piece(IS_FP8 ? unscaled : sums, weights[0], weights[8 * CHUNK_BYTES / 16], x);
+            }
+            warp_barrier();
+            request();
+            values += CHUNK_BYTES * VECTORS << plan.row_shift;
+            if constexpr (IS_FP8) {
+                float even = *shared_at<float>(input_scale),
+                      odd = *shared_at<float>(input_scale + to_odd_scale);
+                input_scale += sizeof(float) << plan.row_shift;
+                float first = shuffle(scale, 2 * turn),
+                      second = IS_GATED ? shuffle(scale, 2 * turn + 1) : first;
+#pragma unroll
+                for (int i = 0; i < 4; i++)
+                    sums[i] += unscaled[i] * (i % 2 ? odd : even) * (i < 2 ? first : second);
+            }
+        }
     }
 
   private:
-    int stage_bytes, ring, step, first_chunk, n_turns;
-    const uint8_t *next_weights[4];
-    const float *scales = nullptr;
-    float held_scale = 0; /* of half lane % 2, lane / 2 turns after load_scales() */
+    static constexpr int VECTORS = IS_FP8 ? 2 : 1, PREFETCHED_TURNS = 2;
+    const stream_plan &plan;
+    int row_bytes, n_out, row, n_turns;
+    int passes_to_request, turns_to_request, rows_left;
+    int stage = 0; /* its offset in shared memory */
+    const uint8_t *next;
+    int64_t to_second_half;
+    const float *scales = nullptr; /* of half lane % 2 in turn lane / 2 */
+    float next_scale = 0;
 
-    static DEVICE uint4 *at(int offset)
+    DEVICE int row_warps() const
     {
-        return reinterpret_cast<uint4 *>(shared_memory<uint8_t>() + offset);
+        return 1 << plan.row_shift;
+    }
+
+    DEVICE int first_chunk() const
+    {
+        return threadIdx.x / LANES & (row_warps() - 1);
+    }
+
+    DEVICE int pass_rows() const
+    {
+        return plan.n_teams() * TILE_OUTPUTS<IS_GATED>;
     }
 
     /* Odd rows swap their halves, since a quarter of the warp reads 64 bytes from each of two rows. */
-    DEVICE int weights_offset(int row, int piece) const
+    DEVICE int weights_offset(int tile_row, int piece) const
     {
-        return ring + row * CHUNK_BYTES + (piece ^ row % 2 * 4) * 16;
+        return stage + (threadIdx.x / LANES * TILE_ROWS + tile_row) * CHUNK_BYTES +
+               (piece ^ tile_row % 2 * 4) * 16;
     }
 
-    DEVICE int copied_weights() const
+    DEVICE void load_scale()
     {
-        return weights_offset(threadIdx.x % LANES / 8, threadIdx.x % 8);
+        if (scales && row < n_out)
+            next_scale = scales[row / FP8_BLOCK * (row_bytes / CHUNK_BYTES)];
     }
 
-    DEVICE void load_scales(int first_turn)
+    /* Of the four rows that this lane copies from. */
+    DEVICE const uint8_t *source(int i) const
     {
-        int turn = first_turn + threadIdx.x % LANES / 2;
-        held_scale = turn < n_turns ? scales[first_chunk + turn * step] : 0;
+        return next + i / 2 * to_second_half + i % 2 * 4 * row_bytes;
     }
 
-    DEVICE void request_weights(int to)
+    DEVICE bool has_row(int i) const
     {
-#pragma unroll
-        for (int i = 0; i < 4; i++) {
-            copy_async(at(to + 4 * i * CHUNK_BYTES), next_weights[i]);
-            next_weights[i] += step * CHUNK_BYTES;
+        return rows_left > (IS_GATED ? i % 2 : i) * 4;
+    }
+
+    DEVICE void advance()
+    {
+        next += row_warps() * CHUNK_BYTES;
+        if (--turns_to_request == 0) {
+            next += pass_rows() * row_bytes - n_turns * row_warps() * CHUNK_BYTES;
+            rows_left -= pass_rows(), turns_to_request = n_turns, passes_to_request--;
         }
     }
 
-    /* A quad copies its row of x, whose bytes are VECTORS times the weights'. A quad without a row copies
-     * nothing and reads the first one, for a column of sums that nobody stores. */
-    template <int VECTORS>
-    struct input_row {
-        const uint4 *next;
-        int copied, read;
-        bool exists;
-
-        DEVICE void start(const bf16 *x, int n, const weight_stream &s)
-        {
-            int lane = threadIdx.x % 4;
-            exists = x != nullptr;
-            int row = s.ring + CHUNK_WEIGHT_BYTES + (exists ? 8 * n + lane_group() : 0) * CHUNK_INPUT_BYTES;
-            next = reinterpret_cast<const uint4 *>(x) + (exists ? s.first_chunk * 8 * VECTORS + lane : 0);
-            copied = row + 16 * lane, read = row + 16 * VECTORS * lane;
-        }
-
-        DEVICE void request(int stage_offset, int step)
-        {
-            if (!exists)
-                return;
-#pragma unroll
-            for (int i = 0; i < 2 * VECTORS; i++)
-                copy_async(at(copied + stage_offset + 64 * i), next + 4 * i);
-            next += step * 8 * VECTORS;
-        }
-    };
-
-    template <bool IS_FP8, int N>
-    DEVICE void run(tile_sums &sums, const bf16 *const (&x)[2])
+    /* Fills the present stage, and moves to the next. Rows past a matrix's end become zeros. */
+    DEVICE void request()
     {
-        constexpr int VECTORS = IS_FP8 ? 2 : 1;
-        input_row<VECTORS> inputs[N];
+        if (passes_to_request > 0) {
+            uint4 *to = shared_at(weights_offset(threadIdx.x % LANES / 8, threadIdx.x % 8));
 #pragma unroll
-        for (int n = 0; n < N; n++) {
-            inputs[n].start(x[n], n, *this);
-#pragma unroll
-            for (int stage = 0; stage < CHUNKS_IN_FLIGHT; stage++)
-                if (stage < n_turns)
-                    inputs[n].request(stage * stage_bytes, step);
+            for (int i = 0; i < 4; i++)
+                copy_async(to + i * 4 * CHUNK_BYTES / 16, source(i), has_row(i));
+            advance();
         }
         commit_copies();
-        int copied = copied_weights(), read = weights_offset(lane_group(), threadIdx.x % 4);
-        await_copies<0>();
-#pragma unroll 1
-        for (int turn = 0, stage = 0; turn < n_turns; turn++) {
-            await_copies<CHUNKS_IN_FLIGHT - 1>();
-            warp_barrier();
-            tile_sums unscaled = {};
-#pragma unroll
-            for (int half = 0; half < 2; half++) {
-                const uint4 *weights = at(read ^ 64 * half);
-#pragma unroll
-                for (int n = 0; n < N; n++) {
-                    uint4 vectors[VECTORS];
-#pragma unroll
-                    for (int i = 0; i < VECTORS; i++)
-                        vectors[i] = at(inputs[n].read)[4 * VECTORS * half + i];
-                    add_piece(IS_FP8 ? unscaled[n] : sums[n], weights[0], weights[8 * CHUNK_BYTES / 16],
-                              vectors);
-                }
-            }
-            warp_barrier();
-            if (turn + CHUNKS_IN_FLIGHT < n_turns) {
-                request_weights(copied);
-#pragma unroll
-                for (int n = 0; n < N; n++)
-                    inputs[n].request(0, step);
-            }
-            commit_copies();
-            if constexpr (IS_FP8)
-                add_scaled<N>(sums, unscaled, turn);
-
-            stage = stage + 1 == CHUNKS_IN_FLIGHT ? 0 : stage + 1;
-            int advance = stage ? stage_bytes : (1 - CHUNKS_IN_FLIGHT) * stage_bytes;
-            copied += advance, read += advance;
-#pragma unroll
-            for (int n = 0; n < N; n++)
-                inputs[n].copied += advance, inputs[n].read += advance;
-        }
-    }
-
-    template <int N>
-    DEVICE void add_scaled(tile_sums &sums, const tile_sums &unscaled, int turn)
-    {
-        int lane = 2 * turn & (LANES - 1);
-        float scale = held_scale * FP8_SHRINKAGE, low = shuffle(scale, lane), high = shuffle(scale, lane + 1);
-#pragma unroll
-        for (int i = 0; i < 4 * N; i++)
-            sums[i / 4][i % 4] += unscaled[i / 4][i % 4] * (i % 4 < 2 ? low : high);
-        if (lane == LANES - 2)
-            load_scales(turn + 1);
+        stage = stage + STAGE_BYTES == plan.n_stages * STAGE_BYTES ? 0 : stage + STAGE_BYTES;
     }
 };
 
-/* Adds up the k_warps that share a tile, in a fixed order, through their rings. True in the one that
- * then holds the total. */
-DEVICE bool gather_sums(tile_sums &sums, const stream_split &split, int k_warps)
+/* Adds up each team's sums in a fixed order, and stores those of the pass's tiles, from `first_tile` on. */
+template <bool IS_GATED, typename Store>
+DEVICE void store_pass(const stream_plan &plan, const stream_job &job, const float *sums, int first_tile,
+                       Store store)
 {
-    if (k_warps == 1)
-        return true;
-    int warp = threadIdx.x / LANES;
-    auto partial = [&](int of_warp, int n) -> float4 & {
-        return reinterpret_cast<float4 *>(split.ring(of_warp))[n * LANES + threadIdx.x % LANES];
-    };
-#pragma unroll
-    for (int n = 0; n < 2; n++)
-        partial(warp, n) = make_float4(sums[n][0], sums[n][1], sums[n][2], sums[n][3]);
-    __syncthreads();
-    if (warp % k_warps)
-        return false;
-    for (int other = 1; other < k_warps; other++)
-#pragma unroll
-        for (int n = 0; n < 2; n++) {
-            float4 theirs = partial(warp + other, n);
-            sums[n][0] += theirs.x, sums[n][1] += theirs.y, sums[n][2] += theirs.z, sums[n][3] += theirs.w;
+    constexpr int OUTPUTS = TILE_OUTPUTS<IS_GATED>;
+    int in_tile = threadIdx.x % OUTPUTS, row = threadIdx.x / OUTPUTS % STREAM_ROWS;
+    int n_tiles = min(plan.n_teams(), job.first_tile + job.n_tiles - first_tile);
+    for (int team = threadIdx.x / (OUTPUTS * STREAM_ROWS); team < n_tiles && row < job.n_rows;
+         team += STREAM_THREADS / (OUTPUTS * STREAM_ROWS)) {
+        const float *term = sums + ((team << plan.team_shift) * plan.n_rows + row) * TILE_ROWS + in_tile;
+        float sum = 0, up = 0;
+#pragma unroll 4
+        for (int warp = 0; warp < 1 << plan.team_shift; warp++, term += plan.n_rows * TILE_ROWS) {
+            sum += term[0];
+            up += IS_GATED ? term[OUTPUTS] : 0;
         }
-    return true;
-}
-
-/* This lane's rows of `x`, of which there are n_rows. */
-DEVICE void point_at_rows(const bf16 *(&rows)[2], const bf16 *x, int64_t stride, int n_rows)
-{
-#pragma unroll
-    for (int n = 0; n < 2; n++)
-        rows[n] = 8 * n + lane_group() < n_rows ? x + (8 * n + lane_group()) * stride : nullptr;
-}
-
-/* `out` is the first row's place for the tile's first column, of which n_columns exist. */
-template <typename T>
-DEVICE void store_tile(T *out, int64_t stride, const tile_sums &sums, int n_rows, int n_columns)
-{
-#pragma unroll
-    for (int i = 0; i < 8; i++) {
-        int row = sum_row(i / 4, i % 2), column = i % 4 / 2 * 8 + lane_group();
-        if (row < n_rows && column < n_columns) {
-            if constexpr (sizeof(T) == sizeof(float))
-                out[row * stride + column] = sums[i / 4][i % 4];
-            else
-                out[row * stride + column] = to_bf16(sums[i / 4][i % 4]);
-        }
+        if (int column = (first_tile + team) * OUTPUTS + in_tile; column < job.weight.n_out)
+            store(row, column, sum, up);
     }
 }
 
-DEVICE void store_gated_tile(bf16 *out, int64_t stride, tile_sums &sums, int n_rows, int n_columns,
-                             float limit)
+template <bool IS_FP8, bool IS_GATED, typename Input, typename Store>
+DEVICE void stream_in_format(const stream_plan &plan, const stream_job &job, Input input_row, Store store)
 {
+    int warp = shuffle((int)threadIdx.x / LANES, 0), team = warp >> plan.team_shift;
+    int own_passes =
+        job.weight.data ? ((job.n_tiles - team + plan.n_teams() - 1) << plan.team_shift) / STREAM_WARPS : 0;
+    weight_stream<IS_FP8, IS_GATED> weights(plan, job, team, own_passes);
+    if (!job.has_old_inputs) {
+        await_inputs();
+        release_next();
+    }
+    request_inputs(plan, job, input_row);
+    weights.prefetch();
+    finish_inputs<IS_FP8>(plan, job);
+
+    for (int pass = 0; pass * plan.n_teams() < job.n_tiles; pass++) {
+        float sums[4] = {};
+        if (pass < own_passes)
+            weights.multiply_next_tile(sums, job);
+        float *all = shared_at<float>(plan.input_offset(plan.n_inputs)) + pass % 2 * plan.pass_sums();
 #pragma unroll
-    for (int i = 0; i < 4; i++)
-        sums[i / 2][i % 2] = swiglu(sums[i / 2][i % 2], sums[i / 2][2 + i % 2], limit);
-    store_tile(out, stride, sums, n_rows, min(n_columns, GATED_TILE_OUTPUTS));
+        for (int i = 0; i < 4; i++)
+            if (int row = threadIdx.x % 4 * 2 + i % 2; row < job.n_rows)
+                all[(warp * plan.n_rows + row) * TILE_ROWS + i / 2 * 8 + lane_group()] = sums[i] * job.share;
+        if (job.has_old_inputs)
+            await_inputs();
+        __syncthreads();
+        store_pass<IS_GATED>(plan, job, all, job.first_tile + pass * plan.n_teams(), store);
+    }
 }
 
-DEVICE weight_stream stream_tile(const matrix &weight, int first_row, const stream_split &split, int turn)
+/* The whole block runs a job. input_row(i) returns row i of x.
+ * store(row, column, sum, sum of `up`) is called once for each output. */
+template <bool IS_GATED, typename Input, typename Store>
+DEVICE void stream_tiles(const stream_plan &plan, const stream_job &job, Input input_row, Store store)
 {
-    return {weight, first_row, weight, first_row + 8, split, turn};
+    if (job.weight.format == FORMAT_FP8_BLOCK)
+        stream_in_format<true, IS_GATED>(plan, job, input_row, store);
+    else
+        stream_in_format<false, IS_GATED>(plan, job, input_row, store);
 }
 
-DEVICE weight_stream stream_gated_tile(const matrix &gate, const matrix &up, int first_row,
-                                       const stream_split &split)
+/* Cuts tiles [first, end) of a series of matrices into calls of run(matrix, first tile in it, count). */
+template <typename Run>
+DEVICE void for_each_job(int first, int end, int matrix_tiles, Run run)
 {
-    return {gate, first_row, up, first_row, split, split.turn()};
+    while (first < end) {
+        int count = min(end - first, matrix_tiles - first % matrix_tiles);
+        run(first / matrix_tiles, first % matrix_tiles, count);
+        first += count;
+        if (first < end)
+            __syncthreads();
+    }
 }

@@ -20,6 +20,29 @@ DEVICE uint32_t multiply_bf16x2(uint32_t a, uint32_t b)
     return product;
 }
 
+DEVICE uint32_t pack_f16(float low, float high)
+{
+    uint32_t pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+DEVICE uint32_t fp8x2_to_f16x2(uint16_t codes)
+{
+    uint32_t pair;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
+    return pair;
+}
+
+/* As mma_bf16(). */
+DEVICE void mma_f16(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1)
+{
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
 /* Orders memory among all threads of the cluster, which all call it. */
 DEVICE void cluster_barrier()
 {
@@ -75,18 +98,11 @@ DEVICE void await_mailbox(uint64_t *mailbox)
 
 #endif
 
-constexpr float FP8_SHRINKAGE = 0x1p120F;
-
-/* Two E4M3 codes, each in the low byte of a half, as BF16 values that are FP8_SHRINKAGE times too small,
- * subnormals included. The addition carries the sign to the top bit. */
-DEVICE uint32_t shrunken_fp8x2(uint32_t codes)
-{
-    return (codes * 16 + 0x78007800U) & 0x87F087F0U;
-}
-
+/* Two E4M3 codes, each in the low byte of a half, as BF16. The addition carries the sign to the top bit, and
+ * the product with 2^120 corrects the exponent's bias, for subnormal codes too. */
 DEVICE uint32_t widen_fp8x2(uint32_t codes)
 {
-    return multiply_bf16x2(shrunken_fp8x2(codes), 0x7B807B80U);
+    return multiply_bf16x2((codes * 16 + 0x78007800U) & 0x87F087F0U, 0x7B807B80U);
 }
 
 inline const char *unless_hopper(const op_context *context)

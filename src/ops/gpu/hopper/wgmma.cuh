@@ -98,24 +98,39 @@ DEVICE void hold_registers()
         asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(N_REGISTERS));
 }
 
-/* Parts of the box that lie outside the tensor arrive as zeros. */
-DEVICE void copy_box(void *to_shared, const CUtensorMap &map, int x, int y, int z, async_barrier &landed)
+/* For lines that are read once. Streaming through L2 at the usual priority costs a seventh of the bandwidth.
+ */
+DEVICE uint64_t evict_first_policy()
 {
-    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
-                 "[%0], [%1, {%2, %3, %4}], [%5];" ::"r"(shared_address(to_shared)),
-                 "l"(&map), "r"(x), "r"(y), "r"(z), "r"(shared_address(&landed))
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    return policy;
+}
+
+#define COPY_BOX "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+#define BOX_OPERANDS                                                                                         \
+    "r"(shared_address(to_shared)), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(shared_address(&landed))
+
+/* Parts of the box that lie outside the tensor arrive as zeros, more slowly than data would. */
+DEVICE void copy_box(void *to_shared, const CUtensorMap &map, int3 at, async_barrier &landed)
+{
+    asm volatile(COPY_BOX " [%0], [%1, {%2, %3, %4}], [%5];" ::BOX_OPERANDS : "memory");
+}
+
+/* Any policy, even the usual one, slows the copying of lines that many blocks want at once. */
+DEVICE void copy_box_once(void *to_shared, const CUtensorMap &map, int3 at, async_barrier &landed)
+{
+    asm volatile(COPY_BOX ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;" ::BOX_OPERANDS,
+                 "l"(evict_first_policy())
                  : "memory");
 }
 
-/* The same, to that place in both blocks of a cluster, telling the barrier of each. */
-DEVICE void copy_box_to_pair(void *to_shared, const CUtensorMap &map, int x, int y, int z,
-                             async_barrier &landed)
+/* To that place in both blocks of a cluster, telling the barrier of each. */
+DEVICE void copy_box_to_pair(void *to_shared, const CUtensorMap &map, int3 at, async_barrier &landed)
 {
-    asm volatile(
-        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
-        "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(to_shared)),
-        "l"(&map), "r"(x), "r"(y), "r"(z), "r"(shared_address(&landed)), "h"((uint16_t)3)
-        : "memory");
+    asm volatile(COPY_BOX ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::BOX_OPERANDS,
+                 "h"((uint16_t)3)
+                 : "memory");
 }
 
 /* Describes a swizzled operand. `panel_bytes`, the distance between blocks of 64 columns, matters only
@@ -188,6 +203,7 @@ DEVICE int sums_column()
 #define SUMS_16(i) SUMS_4(i), SUMS_4((i) + 4), SUMS_4((i) + 8), SUMS_4((i) + 12)
 #define SUMS_32(i) SUMS_16(i), SUMS_16((i) + 16)
 #define SUMS_64(i) SUMS_32(i), SUMS_32((i) + 32)
+#define SUMS_96(i) SUMS_64(i), SUMS_32((i) + 64)
 #define SUMS_128(i) SUMS_64(i), SUMS_64((i) + 64)
 #define TEN(tens) ",%" #tens "0,%" #tens "1,%" #tens "2,%" #tens "3,%" #tens "4,%" #tens "5,%" #tens "6,%" \
                   #tens "7,%" #tens "8,%" #tens "9"
@@ -195,6 +211,7 @@ DEVICE int sums_column()
 #define NAMES_60 NAMES_10 TEN(1) TEN(2) TEN(3) TEN(4) TEN(5)
 #define NAMES_32 NAMES_10 TEN(1) TEN(2) ",%30,%31"
 #define NAMES_64 NAMES_60 ",%60,%61,%62,%63"
+#define NAMES_96 NAMES_60 TEN(6) TEN(7) TEN(8) ",%90,%91,%92,%93,%94,%95"
 #define NAMES_128 NAMES_60 TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11) ",%120,%121,%122,%123,%124,%125,%126,%127"
 
 #define DEFINE_PRODUCT(name, N, shape_and_types, operands, flag, options)                       \
@@ -208,19 +225,25 @@ DEVICE int sums_column()
 
 DEFINE_PRODUCT(product_bf16, 32, "m64n64k16.f32.bf16.bf16", "%32, %33", "%34", ", 0, 0")
 DEFINE_PRODUCT(product_bf16, 64, "m64n128k16.f32.bf16.bf16", "%64, %65", "%66", ", 0, 0")
+DEFINE_PRODUCT(product_bf16, 96, "m64n192k16.f32.bf16.bf16", "%96, %97", "%98", ", 0, 0")
 DEFINE_PRODUCT(product_bf16, 128, "m64n256k16.f32.bf16.bf16", "%128, %129", "%130", ", 0, 0")
 DEFINE_PRODUCT(product_bf16_transposed, 128, "m64n256k16.f32.bf16.bf16", "%128, %129", "%130", ", 0, 1")
 DEFINE_PRODUCT(product_fp8, 32, "m64n64k32.f32.e4m3.e4m3", "%32, %33", "%34", "")
 DEFINE_PRODUCT(product_fp8, 64, "m64n128k32.f32.e4m3.e4m3", "%64, %65", "%66", "")
 
 /* With each warp's 16 rows of the first operand in registers, as load_matrices() leaves them. */
-DEVICE void product_bf16(float (&sums)[32], const uint32_t (&a)[4], uint64_t b, bool keeps_sums)
-{
-    asm volatile("{\n.reg .pred keeps;\nsetp.ne.b32 keeps, %37, 0;\n"
-                 "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" NAMES_32 "}, "
-                 "{%32, %33, %34, %35}, %36, keeps, 1, 1, 0;\n}"
-                 : SUMS_32(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"((int)keeps_sums));
-}
+#define DEFINE_HELD_PRODUCT(N, shape, operands, flag)                                                   \
+    DEVICE void product_bf16(float (&sums)[N], const uint32_t (&a)[4], uint64_t b, bool keeps_sums)     \
+    {                                                                                                   \
+        asm volatile("{\n.reg .pred keeps;\nsetp.ne.b32 keeps, " flag ", 0;\n"                          \
+                     "wgmma.mma_async.sync.aligned." shape ".f32.bf16.bf16 {" NAMES_##N "}, "           \
+                     operands ", keeps, 1, 1, 0;\n}"                                                    \
+                     : SUMS_##N(0)                                                                      \
+                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"((int)keeps_sums));       \
+    }
+
+DEFINE_HELD_PRODUCT(32, "m64n64k16", "{%32, %33, %34, %35}, %36", "%37")
+DEFINE_HELD_PRODUCT(64, "m64n128k16", "{%64, %65, %66, %67}, %68", "%69")
 // clang-format on
 
 /* A warp's 16 rows on their way out. Passing through here turns 4-byte stores into whole lines. */

@@ -90,9 +90,8 @@ __global__ void __launch_bounds__(COMBINE_THREADS) combine_results(const __grid_
     for (int choice = 0; choice < p.args.top_k; choice++) {
         int64_t pair = row * p.args.top_k + choice;
         int place = p.groups.places[pair];
-        float share = p.args.shares[pair], values[8] = {};
-        if (place != NO_PLACE)
-            load_bf16x8(p.groups.results + place * width + column, values);
+        float share = p.args.shares[pair], values[8];
+        unpack_bf16x8(load_16_bytes_if(place != NO_PLACE, p.groups.results + place * width + column), values);
 #pragma unroll
         for (int i = 0; i < 8; i++)
             sums[i] += share * values[i];
