@@ -55,6 +55,7 @@ static bool run_workload(bench *b, glim_engine *engine, size_t index, error *err
     if (!workload_measure(w, engine, random_bits(b->settings->engine.seed, index), m, err))
         return error_prefix(err, "%s", w->name);
     b->report.n_measurements++;
+    bench_log_result(&b->report, m);
     return true;
 }
 

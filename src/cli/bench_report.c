@@ -1,6 +1,7 @@
 #include "cli/bench_report.h"
 
 #include "base/json.h"
+#include "base/log.h"
 #include "commit.h"
 
 #include <math.h>
@@ -85,6 +86,14 @@ static void print_summary(const bench_report *report, const measurement *m, FILE
         fprintf(out, " %10.3f %6.1f%%\n", 1e3 * s.floor, 100 * s.share);
     else
         fprintf(out, " %10s %7s\n", "-", "-");
+}
+
+void bench_log_result(const bench_report *report, const measurement *m)
+{
+    summary s = summarise(report, m);
+    log_info("%s took %.3f ms, with a spread of %.1f%%", m->workload->name, 1e3 * s.median, 100 * s.spread);
+    if (report->has_limits)
+        log_info("%s has a floor of %.3f ms", m->workload->name, 1e3 * s.floor);
 }
 
 void bench_print_text(const bench_report *report, FILE *out)

@@ -15,5 +15,8 @@ typedef struct {
     size_t n_measurements;
 } bench_report;
 
+/* So that a long run that is cut short keeps what it has measured. */
+void bench_log_result(const bench_report *report, const measurement *m);
+
 void bench_print_text(const bench_report *report, FILE *out);
 void bench_print_json(const bench_report *report, FILE *out);

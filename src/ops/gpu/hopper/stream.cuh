@@ -3,8 +3,7 @@
  * One block on each SM works through a run of tiles. A warp takes a tile's 16 weight rows as the wide side of
  * an MMA, and up to 8 activation rows as the narrow side. It copies 128 bytes of each weight row at a time
  * into a ring of its own, which runs on from tile to tile, so it never waits for a load that it has just
- * issued. The block reads its inputs once, since L2 is barely faster than an H200's
- * memory.
+ * issued. The block reads its inputs once, since L2 is barely faster than an H200's memory.
  *
  * A dot product does not care about the order of its terms, so a lane feeds the MMA 16 bytes of a row
  * as they lie, and the same inputs of x. FP8 becomes F16 in one instruction, so for such weights each 256
