@@ -64,6 +64,11 @@ find_static(PCRE2 pcre2-8)
 find_static(UTF8PROC utf8proc)
 find_static(YAML yaml)
 find_static(CRYPTO crypto)
+find_static(JPEG jpeg)
+find_static(PNG png16)
+find_static(ZLIB z)
+find_static(WEBP webp)
+find_static(WEBP_DEMUX webpdemux)
 find_path(CURL_HEADERS curl/curl.h REQUIRED) # the library itself is opened on first use
 execute_process(COMMAND ${CMAKE_C_COMPILER} -print-file-name=libgomp.a OUTPUT_VARIABLE GOMP
                 OUTPUT_STRIP_TRAILING_WHITESPACE)
@@ -91,7 +96,8 @@ add_library(glim_host OBJECT ${host_sources})
 target_include_directories(glim_host SYSTEM PRIVATE ${CURL_HEADERS})
 target_compile_options(glim_host PRIVATE -fopenmp)
 target_link_libraries(glim_host PUBLIC ${EVENT_EXTRA} ${EVENT_CORE} ${JSON_C} ${PCRE2}
-                                       ${UTF8PROC} ${YAML} ${CRYPTO} ${GOMP} m dl pthread)
+                                       ${UTF8PROC} ${YAML} ${CRYPTO} ${JPEG} ${PNG} ${ZLIB}
+                                       ${WEBP_DEMUX} ${WEBP} ${GOMP} m dl pthread)
 target_link_libraries(glim_host INTERFACE glim_xgrammar)
 
 file(GLOB page_files CONFIGURE_DEPENDS src/server/page/*)

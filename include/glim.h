@@ -64,6 +64,7 @@ typedef struct {
     uint64_t seed;                  /* decides the seeds of requests that bring none */
     int32_t num_speculative_tokens; /* the most that the MTP layer drafts in a step; to GLIM_MAX_DRAFTS */
     bool fixed_draft_length;        /* always that many, even where fewer measure faster */
+    bool language_model_only;       /* leaves out the vision tower, and so refuses pictures */
 } glim_options;
 
 /* Loads the model, logs the kernels and the memory plan, and starts the thread. Null on failure. */
@@ -92,6 +93,7 @@ typedef struct {
     bool has_prefix_caching;
     glim_sampling sampling;            /* the checkpoint's defaults */
     const struct tokenizer *tokenizer; /* null with skip_tokenizer */
+    int32_t picture_token_id;          /* GLIM_NO_TOKEN for a model that takes no pictures */
 } glim_model;
 
 /* Constant, and valid until glim_close(). */
@@ -100,6 +102,24 @@ const glim_model *glim_describe(const glim_engine *engine);
 /* The ids of UTF-8 text, in which tokens such as <|user|> are recognised; nothing is added before them.
  * Release *ids with free(). On failure it is null. */
 bool glim_encode(const glim_engine *engine, glim_text text, int32_t **ids, size_t *n_ids, glim_error *err);
+
+/* ---- Pictures ---- */
+
+/* Scaled and padded as the model's processor would. Any number of requests may share one. */
+typedef struct glim_picture glim_picture;
+
+/* How many tokens a picture of that size takes. 0, with an error, if the model cannot take it. */
+int32_t glim_picture_tokens(const glim_engine *engine, int32_t width, int32_t height, glim_error *err);
+/* From RGB bytes, row by row, for this engine's requests. Null on failure. */
+glim_picture *glim_picture_create(const glim_engine *engine, const uint8_t *rgb, int32_t width,
+                                  int32_t height, glim_error *err);
+/* Requests keep their own references. Accepts null. */
+void glim_picture_release(glim_picture *released);
+
+typedef struct {
+    glim_picture *picture;
+    int32_t position; /* from which the prompt holds picture_token_id for each of its tokens */
+} glim_placed_picture;
 
 /* ---- Requests ---- */
 
@@ -147,6 +167,9 @@ typedef struct {
     bool skip_special_tokens;
     /* GLIM_NO_LOGPROBS, or how many alternatives to report beside each token's own log-probability. */
     int32_t logprobs, prompt_logprobs;
+
+    const glim_placed_picture *pictures; /* by rising position */
+    size_t n_pictures;
 } glim_request;
 
 /* The checkpoint's sampling, the rest of the context, special tokens skipped, and nothing else. */
@@ -225,6 +248,7 @@ typedef struct {
     uint64_t n_prefix_queries, n_prefix_hits; /* prompt tokens looked for in the prefix cache, and found */
     /* Times that a request's drafts were verified, those drafts, and the accepted ones by their place. */
     uint64_t n_rounds, n_drafts, n_accepted_drafts[GLIM_MAX_DRAFTS];
+    uint64_t n_encoded_pictures; /* runs of the vision tower */
 } glim_stats;
 
 /* As of the latest step. A request's resources are counted as free before its final event is sent. */

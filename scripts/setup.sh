@@ -32,7 +32,9 @@ need_packages() {
     "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends "${missing[@]}"
 }
 
-linked_packages=(libevent-dev libjson-c-dev libpcre2-dev libutf8proc-dev libssl-dev libyaml-dev)
+linked_packages=(libevent-dev libjson-c-dev libpcre2-dev libutf8proc-dev libssl-dev libyaml-dev
+    libpng-dev zlib1g-dev libwebp-dev)
+grep -qsi ubuntu /etc/os-release && linked_packages+=(libjpeg-turbo8-dev) || linked_packages+=(libjpeg62-turbo-dev)
 
 need_build_tools() {
     need_packages build-essential cmake ninja-build "${linked_packages[@]}" libcurl4-openssl-dev ca-certificates \

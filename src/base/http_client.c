@@ -1,6 +1,7 @@
 #include "base/http_client.h"
 
 #include "base/common.h"
+#include "base/http_fence.h"
 #include "base/utf8.h"
 
 #define CURL_DISABLE_TYPECHECK /* its macros would hide the functions' types */
@@ -189,13 +190,36 @@ static bool visit(transfer *t, const char *url)
 }
 
 /* Redirects are followed here, since which of them keep the token depends on libcurl's version. */
+static curl_socket_t open_fenced_socket(void *user, curlsocktype purpose, struct curl_sockaddr *to)
+{
+    (void)purpose;
+    transfer *t = user;
+    t->was_stopped = !fence_admits_address(t->request->fence, &to->addr, t->err);
+    return t->was_stopped ? CURL_SOCKET_BAD : socket(to->family, to->socktype | SOCK_CLOEXEC, to->protocol);
+}
+
+static bool apply_fence(transfer *t, const char *url, double start)
+{
+    const http_fence *fence = t->request->fence;
+    if (!fence)
+        return true;
+    curl.easy_setopt(t->handle, CURLOPT_PROXY, "");
+    curl.easy_setopt(t->handle, CURLOPT_OPENSOCKETFUNCTION, open_fenced_socket);
+    curl.easy_setopt(t->handle, CURLOPT_OPENSOCKETDATA, t);
+    curl.easy_setopt(t->handle, CURLOPT_TIMEOUT_MS,
+                     MAX((long)(1e3 * (start + fence->deadline_s - monotonic_seconds())), 1L));
+    return fence_admits_url(fence, url, t->err);
+}
+
 static bool follow(transfer *t)
 {
+    double start = monotonic_seconds();
     char *url = xstrdup(t->request->url);
     bool ok = true;
     for (int n_redirects = 0; ok && url; n_redirects++) {
         http_reply_free(t->reply);
-        ok = n_redirects <= MAX_REDIRECTS ? visit(t, url) : fail(t->err, "too many redirects");
+        ok = n_redirects <= MAX_REDIRECTS ? apply_fence(t, url, start) && visit(t, url)
+                                          : fail(t->err, "too many redirects");
         const char *next = NULL;
         if (ok)
             curl.easy_getinfo(t->handle, CURLINFO_REDIRECT_URL, &next);

@@ -17,6 +17,15 @@ typedef struct {
 /* Takes a piece of the body of a 2xx reply. Returning false ends the request with that error. */
 typedef bool http_sink(void *user, int status, span bytes, error *err);
 
+/* Confines a request whose address a client chose. Every hop must be HTTP or HTTPS to a listed host, without
+ * a proxy, and a host may resolve to an address that is not public only if that address is listed too. */
+typedef struct {
+    const char *const *hosts;
+    size_t n_hosts;
+    const char *name;   /* of the list, for errors */
+    int32_t deadline_s; /* for all hops together */
+} http_fence;
+
 typedef struct {
     const char *url;
     const char *token;  /* null, or a bearer token; a redirect to another scheme, host or port drops it */
@@ -25,6 +34,7 @@ typedef struct {
     int32_t patience_s; /* how long the server may be silent */
     http_sink *sink;    /* null keeps the body in the reply, up to 64 MiB */
     void *user;
+    const http_fence *fence; /* may be null */
 } http_request;
 
 /* Follows redirects. Succeeds if a whole reply came, whatever its status. Free the reply in either case. */

@@ -2,6 +2,7 @@
 
 #include "base/common.h"
 
+#include <stdio.h>
 #include <string.h>
 
 static json_object *new_text(span text)
@@ -52,7 +53,7 @@ static json_object *last_message(const conversation *c)
 conversation conversation_new(void)
 {
     return (conversation){json_object_new_array(), json_object_new_array(), json_object_new_object(),
-                          CONVERSATION_ASKS};
+                          .end = CONVERSATION_ASKS};
 }
 
 void conversation_free(conversation *c)
@@ -111,6 +112,15 @@ void conversation_set_text(conversation *c, span text)
 void conversation_add_text_part(conversation *c, span text)
 {
     set(append_object(array_in(last_message(c), "content"), "type", "text"), "text", new_text(text));
+}
+
+void conversation_add_picture(conversation *c, const char *secret)
+{
+    char text[sizeof c->picture_mark + 24];
+    snprintf(c->picture_mark, sizeof c->picture_mark, "GLIM%.32s_", secret);
+    snprintf(text, sizeof text, "%s%zu.", c->picture_mark, c->n_pictures++);
+    conversation_add_text_part(c, span_of(text));
+    append_object(array_in(last_message(c), "content"), "type", "image");
 }
 
 void conversation_add_tool_reference(conversation *c, span tool_name)

@@ -15,6 +15,8 @@ typedef struct {
     json_object *tools;    /* array */
     json_object *options;  /* object: the template's variables that a request may set */
     conversation_end end;
+    size_t n_pictures;
+    char picture_mark[40]; /* text that no client could guess; empty until there is a picture */
 } conversation;
 
 /* Empty, and asking for the assistant's turn. */
@@ -38,6 +40,9 @@ void conversation_retract(conversation *c);
 void conversation_set_name(conversation *c, span name);
 void conversation_set_text(conversation *c, span text);
 void conversation_add_text_part(conversation *c, span text);
+/* Pictures are numbered as they are added. Since a template may reorder them, each follows a text part of
+ * picture_mark, its number and a full stop. `secret` is at most 32 characters. */
+void conversation_add_picture(conversation *c, const char *secret);
 void conversation_add_tool_reference(conversation *c, span tool_name);
 void conversation_add_reasoning(conversation *c, span text);
 /* `arguments` is an object, a string of JSON for one, or null or empty for none. */

@@ -81,8 +81,27 @@ static bool render_unfinished(const chat_template *t, conversation *c, buffer *t
     return fail(err, "the last message cannot be continued, since the chat template leaves it out");
 }
 
+/* Tokenises the text between the pictures' marks. */
+static bool encode_around_marks(span text, const conversation *c, const tokenizer *vocabulary,
+                                token_list *out, picture_marks *marks, error *err)
+{
+    size_t mark_length = strlen(c->picture_mark);
+    for (const char *mark;
+         mark_length > 0 && (mark = memmem(text.data, text.length, c->picture_mark, mark_length));) {
+        char *end;
+        size_t number = strtoul(mark + mark_length, &end, 10);
+        if (*end != '.' || number >= c->n_pictures || marks->count == c->n_pictures)
+            return fail(err, "the chat template repeats or garbles an image");
+        if (!tokenizer_encode(vocabulary, (span){text.data, (size_t)(mark - text.data)}, out, err))
+            return false;
+        marks->items[marks->count++] = (picture_mark){number, out->count};
+        text = (span){end + 1, text.length - (size_t)(end + 1 - text.data)};
+    }
+    return tokenizer_encode(vocabulary, text, out, err);
+}
+
 bool chat_template_encode(const chat_template *t, conversation *c, const tokenizer *vocabulary,
-                          token_list *out, error *err)
+                          token_list *out, picture_marks *marks, error *err)
 {
     if (!t->jinja)
         return fail(err,
@@ -91,7 +110,7 @@ bool chat_template_encode(const chat_template *t, conversation *c, const tokeniz
     buffer text = {0};
     bool ok =
         (c->end == CONVERSATION_CONTINUES ? render_unfinished(t, c, &text, err) : render(t, c, &text, err)) &&
-        tokenizer_encode(vocabulary, buffer_span(&text), out, err);
+        encode_around_marks(buffer_span(&text), c, vocabulary, out, marks, err);
     buffer_free(&text);
     return ok;
 }

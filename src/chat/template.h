@@ -18,9 +18,20 @@ void chat_template_close(chat_template *t);
 bool chat_template_reply_format(const chat_template *t, const tokenizer *vocabulary, reply_format *format,
                                 error *err);
 
-/* Appends the prompt's ids. It settles the conversation, and uses up one that continues its last message. */
+/* Where what the template wrote for a picture begins. */
+typedef struct {
+    size_t number, position;
+} picture_mark;
+
+typedef struct {
+    picture_mark *items; /* by rising position; the caller gives room for all of the conversation's */
+    size_t count;
+} picture_marks;
+
+/* `marks` may be null for a conversation without pictures.
+ * Appends the prompt's ids. It settles the conversation, and uses up one that continues its last message. */
 bool chat_template_encode(const chat_template *t, conversation *c, const tokenizer *vocabulary,
-                          token_list *out, error *err);
+                          token_list *out, picture_marks *marks, error *err);
 
 /* A new object with tokenizer_config.json's special tokens, as strings, and the template's source. */
 json_object *chat_template_describe(const chat_template *t);

@@ -125,7 +125,7 @@ static bool take_turn(const settings *s, const local_model *m, conversation *c, 
     token_list prompt = {0};
     answer a = {.lock = PTHREAD_MUTEX_INITIALIZER};
     bool ok = chat_template_reply_format(m->template, setup.tokenizer, &setup.format, err) &&
-              chat_template_encode(m->template, c, setup.tokenizer, &prompt, err) &&
+              chat_template_encode(m->template, c, setup.tokenizer, &prompt, NULL, err) &&
               generate(s, m->engine, &prompt, &a, err);
     setup.starts_in_reasoning = thought_after(&setup.format, setup.tokenizer, &prompt) == THOUGHT_OPEN;
     if (ok)

@@ -7,11 +7,14 @@
 
 #include <dlfcn.h>
 #include <event2/event.h>
+#include <jconfig.h>
 #include <json-c/json_c_version.h>
 #include <openssl/crypto.h>
+#include <png.h>
 #include <stdio.h>
 #include <string.h>
 #include <utf8proc.h>
+#include <webp/decode.h>
 #include <yaml.h>
 
 #define PCRE2_CODE_UNIT_WIDTH 8
@@ -58,5 +61,9 @@ void print_version(void)
         "linked: libevent %s, json-c %s, PCRE2 %d.%d, utf8proc %s, LibYAML %s, libcrypto %s, XGrammar %s\n",
         event_get_version(), json_c_version(), PCRE2_MAJOR, PCRE2_MINOR, utf8proc_version(),
         yaml_get_version_string(), OpenSSL_version(OPENSSL_VERSION_STRING), GLIM_XGRAMMAR_VERSION);
+    printf("for images: libjpeg-turbo %d.%d.%d, libpng %s, libwebp %d.%d.%d\n",
+           LIBJPEG_TURBO_VERSION_NUMBER / 1000000, LIBJPEG_TURBO_VERSION_NUMBER / 1000 % 1000,
+           LIBJPEG_TURBO_VERSION_NUMBER % 1000, png_get_libpng_ver(NULL), WebPGetDecoderVersion() >> 16,
+           WebPGetDecoderVersion() >> 8 & 0xFF, WebPGetDecoderVersion() & 0xFF);
     print_optional_libraries();
 }

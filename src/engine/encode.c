@@ -1,4 +1,5 @@
-/* The part of glim.h that makes token ids. It reads only what is constant, so it needs no lock. */
+/* The part of glim.h that makes token ids and pictures. It reads only what is constant, so it needs no lock.
+ */
 #include "engine/engine.h"
 #include "text/tokenizer.h"
 
@@ -16,4 +17,32 @@ bool glim_encode(const glim_engine *engine, glim_text text, int32_t **ids, size_
     *ids = tokens.ids;
     *n_ids = tokens.count;
     return ok;
+}
+
+int32_t glim_picture_tokens(const glim_engine *engine, int32_t width, int32_t height, glim_error *err)
+{
+    error cause;
+    if (glim_describe(engine)->picture_token_id == GLIM_NO_TOKEN)
+        fail(&cause,
+             "this model takes no images: it has no vision tower, or runs with --language-model-only");
+    else if (MIN(width, height) < 1 || MAX(width, height) > MAX_PICTURE_SIDE)
+        fail(&cause, "a picture's sides must be from 1 to %d pixels, not %d x %d", MAX_PICTURE_SIDE, width,
+             height);
+    else
+        return grid_tokens(picture_grid_for(&engine_model(engine)->config.tower, width, height));
+    export_error(err, &cause);
+    return 0;
+}
+
+glim_picture *glim_picture_create(const glim_engine *engine, const uint8_t *rgb, int32_t width,
+                                  int32_t height, glim_error *err)
+{
+    if (glim_picture_tokens(engine, width, height, err) == 0)
+        return NULL;
+    return picture_create(&engine_model(engine)->config.tower, rgb, width, height);
+}
+
+void glim_picture_release(glim_picture *released)
+{
+    picture_release(released);
 }

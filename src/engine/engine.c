@@ -67,6 +67,7 @@ static void publish_stats(glim_engine *e)
         .n_prefix_hits = s->n_prefix_hits,
         .n_rounds = e->tallies.n_rounds,
         .n_drafts = e->tallies.n_drafts,
+        .n_encoded_pictures = runner_count_encoded_pictures(e->model.runner),
     };
     memcpy(e->stats.n_accepted_drafts, e->tallies.n_accepted_drafts, sizeof e->stats.n_accepted_drafts);
     pthread_mutex_unlock(&e->lock);

@@ -42,6 +42,7 @@ static bool read_config(model_config *config, const glim_options *options, error
     if (options->max_model_len > config->max_positions)
         return fail(err, "max_model_len is %d, but the model has only %d positions", options->max_model_len,
                     config->max_positions);
+    config->runs_tower &= !options->language_model_only;
     config->quantises_to_fp8 = options->quantization == GLIM_QUANTIZE_FP8;
     config->has_fp8_cache = options->cache_dtype == GLIM_CACHE_FP8;
     if (config->has_fp8_cache && config_is_dense(config))
@@ -178,6 +179,7 @@ bool model_load(loaded_model *model, device *dev, const glim_options *options, e
         .has_prefix_caching = model->plan.has_prefix_caching,
         .sampling = {config->generation.temperature, config->generation.top_p, config->generation.top_k},
         .tokenizer = model->tokenizer,
+        .picture_token_id = model->weights->has_tower ? config->tower.token_id : GLIM_NO_TOKEN,
     };
     return true;
 }

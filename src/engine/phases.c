@@ -10,7 +10,8 @@ static int32_t *tokens_after(const stage *s, int32_t n_drafts)
 
 static void queue_forward(const stage *s, const batch *b)
 {
-    forward_input input = {batch_view_of(b), b->tokens, s->slot_tokens, s->state, batch_pause_of(b)};
+    forward_input input = {batch_view_of(b), b->tokens,         s->slot_tokens,
+                           s->state,         batch_pause_of(b), s->pictures};
     if (is_round(&input.batch))
         op_feed(s->ops, &(feed_args){input.batch, b->tokens, tokens_after(s, 1), s->n_slots});
     network_forward(s->net, &input);

@@ -29,6 +29,7 @@ typedef struct {
     int32_t
         *slot_tokens; /* [1 + max_drafts, n_slots]: each slot's latest token, its first draft, and so on */
     steering_memory steering;
+    batch_pictures pictures; /* of the step whose forward pass is being queued; its tower may be null */
 } stage;
 
 /* `b` is in device memory. */

@@ -32,6 +32,7 @@ request *request_create(const glim_request *asked, const glim_model *model,
 
     request *r = xcalloc(1, sizeof *r);
     sequence_init(&r->seq, asked->prompt, n_prompt, max_tokens);
+    sequence_set_pictures(&r->seq, asked->pictures, (int32_t)asked->n_pictures);
     if (model->has_prefix_caching)
         sequence_enable_caching(&r->seq, (span){asked->cache_salt.data, asked->cache_salt.length},
                                 model->num_speculative_tokens > 0);

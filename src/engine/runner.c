@@ -36,7 +36,8 @@ struct runner {
     int32_t max_drafts;
 
     stage stage;
-    void *block; /* on the device */
+    void *block;                /* on the device */
+    picture_rows *picture_runs; /* [max_rows]; null without a tower */
 
     state_memory host_tier;
     flight flights[N_FLIGHTS];
@@ -112,6 +113,13 @@ runner *runner_create(const model_config *config, const model_weights *weights, 
 
     dispatcher_begin_planning(ops);
     dispatcher_plan_rows(ops, limits.max_rows, plan_steps, r);
+    if (weights->has_tower) {
+        r->picture_runs = xcalloc((size_t)limits.max_rows, sizeof *r->picture_runs);
+        tower *t = tower_create(&config->tower, &weights->tower, ops,
+                                MIN(config->tower.max_tokens, limits.max_length));
+        r->stage.pictures = (batch_pictures){t, r->picture_runs, 0};
+        tower_plan(t);
+    }
     if (!dispatcher_end_planning(ops, err)) {
         runner_free(r);
         return NULL;
@@ -155,8 +163,10 @@ static steering_memory steering_at(const runner *r, void *block)
 
 size_t runner_working_bytes(const runner *r)
 {
-    return network_workspace_bytes(r->stage.net) + dispatcher_planned_bytes(r->stage.ops) + block_bytes(r) +
-           results_bytes(r) + slot_tokens_bytes(r) + steering_at(r, NULL).n_bytes;
+    const tower *t = r->stage.pictures.tower;
+    return network_workspace_bytes(r->stage.net) + (t ? tower_bytes(t) : 0) +
+           dispatcher_planned_bytes(r->stage.ops) + block_bytes(r) + results_bytes(r) + slot_tokens_bytes(r) +
+           steering_at(r, NULL).n_bytes;
 }
 
 size_t runner_round_bytes(const runner *r)
@@ -213,6 +223,7 @@ bool runner_allocate(runner *r, const memory_plan *plan, error *err)
     r->limits.max_length = plan->max_length;
     if (!dispatcher_allocate(r->stage.ops, err) || !network_allocate(r->stage.net, err) ||
         !allocate_state(r, plan, err) || !allocate_host_tier(r, plan, err) ||
+        (r->stage.pictures.tower && !tower_allocate(r->stage.pictures.tower, err)) ||
         (r->max_drafts > 0 && !allocate_drafting(r, err)))
         return false;
     for (flight *f = r->flights; f < r->flights + N_FLIGHTS; f++)
@@ -249,6 +260,8 @@ void runner_free(runner *r)
     device_free(r->dev, r->block);
     device_free(r->dev, r->stage.results);
     network_free(r->stage.net);
+    tower_free(r->stage.pictures.tower);
+    free(r->picture_runs);
     free(r->layout);
     free(r->graphs);
     free(r);
@@ -345,6 +358,26 @@ static void queue_end_snapshots(runner *r, const step *planned)
                            (state_copy){.to = item->end_snapshot, .from = item->slot});
 }
 
+static int32_t list_pictures(picture_rows *runs, const step *planned)
+{
+    int32_t n_runs = 0, first_row = planned->n_generating;
+    for (int32_t index = planned->n_generating; index < planned->n_items; index++) {
+        const step_item *item = &planned->items[index];
+        const sequence *seq = item->seq;
+        int32_t end = item->position + item->n_rows;
+        for (int32_t i = sequence_picture_from(seq, item->position);
+             i < seq->n_pictures && seq->pictures[i].position < end; i++) {
+            glim_placed_picture placed = seq->pictures[i];
+            int32_t from = MAX(placed.position, item->position),
+                    to = MIN(placed.position + grid_tokens(placed.picture->grid), end);
+            runs[n_runs++] = (picture_rows){placed.picture, from - placed.position, to - from,
+                                            first_row + from - item->position};
+        }
+        first_row += item->n_rows;
+    }
+    return n_runs;
+}
+
 static flight *latest_flight(runner *r)
 {
     return &r->flights[(r->n_launched - 1) % N_FLIGHTS];
@@ -361,6 +394,7 @@ void runner_launch_forward(runner *r, const step *planned)
         if (planned->items[i].is_admission)
             steering_memory_admit(r->dev, &r->stage.steering, &f->steering, planned->items[i].seq);
 
+    r->stage.pictures.n_runs = list_pictures(r->picture_runs, planned);
     f->graphs = graphs_for(r, planned);
     upload_step(r, f, planned, f->graphs ? f->graphs->n_seqs - planned->n_items : 0);
     launch_phase(r, f, PHASE_FORWARD);
@@ -424,4 +458,9 @@ const sample_result *runner_collect(runner *r, error *err)
 int32_t runner_count_kept(const runner *r, int32_t item)
 {
     return r->flights[(r->n_collected - 1) % N_FLIGHTS].on_host.seqs[item].n_rows;
+}
+
+uint64_t runner_count_encoded_pictures(const runner *r)
+{
+    return r->stage.pictures.tower ? tower_count_encoded(r->stage.pictures.tower) : 0;
 }

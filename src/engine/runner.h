@@ -47,3 +47,4 @@ void runner_launch_choices(runner *r, const step *planned);
 const sample_result *runner_collect(runner *r, error *err);
 /* How many of an item's results stand, in the round that was collected last. */
 int32_t runner_count_kept(const runner *r, int32_t item);
+uint64_t runner_count_encoded_pictures(const runner *r);

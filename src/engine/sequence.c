@@ -27,6 +27,39 @@ void sequence_destroy(sequence *seq)
     free(seq->pages);
     free(seq->keys);
     free(seq->biases);
+    for (int32_t i = 0; i < seq->n_pictures; i++)
+        picture_release(seq->pictures[i].picture);
+    free(seq->pictures);
+}
+
+void sequence_set_pictures(sequence *seq, const glim_placed_picture *pictures, int32_t n_pictures)
+{
+    seq->pictures = n_pictures > 0 ? xcalloc((size_t)n_pictures, sizeof *pictures) : NULL;
+    seq->n_pictures = n_pictures;
+    for (int32_t i = 0; i < n_pictures; i++)
+        seq->pictures[i] = (glim_placed_picture){picture_retain(pictures[i].picture), pictures[i].position};
+}
+
+int32_t sequence_picture_from(const sequence *seq, int32_t position)
+{
+    int32_t low = 0, high = seq->n_pictures;
+    while (low < high) {
+        int32_t middle = (low + high) / 2;
+        if (seq->pictures[middle].position + grid_tokens(seq->pictures[middle].picture->grid) <= position)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+static prefix_key with_pictures(const sequence *seq, prefix_key before, int32_t page)
+{
+    for (int32_t i = sequence_picture_from(seq, page * PAGE_TOKENS);
+         i < seq->n_pictures && seq->pictures[i].position < (page + 1) * PAGE_TOKENS; i++)
+        before =
+            prefix_key_add_picture(&before, &seq->pictures[i].picture->digest, seq->pictures[i].position);
+    return before;
 }
 
 void sequence_enable_caching(sequence *seq, span salt, int32_t lookahead)
@@ -41,9 +74,10 @@ const prefix_key *sequence_keys(sequence *seq, int32_t n_pages)
 {
     INVARIANT(n_pages <= sequence_known_pages(seq));
     for (; seq->n_keys < n_pages; seq->n_keys++) {
-        const prefix_key *before = seq->n_keys > 0 ? &seq->keys[seq->n_keys - 1] : &seq->salt_key;
+        prefix_key before =
+            with_pictures(seq, seq->n_keys > 0 ? seq->keys[seq->n_keys - 1] : seq->salt_key, seq->n_keys);
         const int32_t *tokens = seq->tokens + (size_t)seq->n_keys * PAGE_TOKENS;
-        seq->keys[seq->n_keys] = prefix_key_extend(before, tokens, PAGE_TOKENS + seq->lookahead);
+        seq->keys[seq->n_keys] = prefix_key_extend(&before, tokens, PAGE_TOKENS + seq->lookahead);
     }
     return seq->keys;
 }

@@ -4,8 +4,9 @@
  * therefore never read, and a sequence has at most max_length - 1 rows. */
 #pragma once
 
+#include "glim.h"
+#include "model/picture.h"
 #include "ops/ops.h"
-#include "state/prefix_key.h"
 
 enum { MAX_SEQUENCE_BIASES = 4096, NEVER_MASKED = INT32_MAX };
 
@@ -23,6 +24,9 @@ typedef struct sequence {
 
     int32_t *tokens; /* [max_length] */
     int32_t n_known; /* tokens that the host has; the device may have chosen more */
+
+    glim_placed_picture *pictures; /* by rising position; it holds a reference to each */
+    int32_t n_pictures;
 
     prefix_key *keys; /* of the prefixes that end with each page; null if the sequence is not cached */
     prefix_key salt_key;
@@ -46,6 +50,11 @@ typedef struct sequence {
 /* Copies the prompt. The caller then sets the id, and how tokens are chosen and scored. */
 void sequence_init(sequence *seq, const int32_t *prompt, int32_t n_prompt, int32_t max_tokens);
 void sequence_destroy(sequence *seq);
+
+/* Before caching is enabled. */
+void sequence_set_pictures(sequence *seq, const glim_placed_picture *pictures, int32_t n_pictures);
+/* The first that has a token at this position or later; or n_pictures. */
+int32_t sequence_picture_from(const sequence *seq, int32_t position);
 
 /* Lets it share prefixes with sequences of the same salt. Hashes the prompt, on the caller's thread. */
 void sequence_enable_caching(sequence *seq, span salt, int32_t lookahead);

@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "base/utf8.h"
+#include "model/picture.h"
 
 #include <math.h>
 #include <stdarg.h>
@@ -132,6 +133,21 @@ static bool validate_stops(const glim_request *asked, const glim_model *model, g
     return validate_ids("stop_token_ids", asked->stop_token_ids, asked->n_stop_token_ids, model, err);
 }
 
+static bool validate_pictures(const glim_request *asked, const glim_model *model, glim_error *err)
+{
+    size_t end = 0;
+    for (size_t i = 0; i < asked->n_pictures; i++) {
+        glim_placed_picture placed = asked->pictures[i];
+        if (!placed.picture || placed.position < 0 || (size_t)placed.position < end)
+            return refuse(err, "pictures", "picture %zu is null, or does not follow the one before it", i);
+        end = (size_t)placed.position + (size_t)grid_tokens(placed.picture->grid);
+        for (size_t at = (size_t)placed.position; at < end; at++)
+            if (at >= asked->n_prompt || asked->prompt[at] != model->picture_token_id)
+                return refuse(err, "pictures", "picture %zu needs the picture token at position %zu", i, at);
+    }
+    return true;
+}
+
 bool validate_request(const glim_request *asked, const glim_model *model, glim_error *err)
 {
     return validate_length(asked, model->max_model_len, err) &&
@@ -140,5 +156,5 @@ bool validate_request(const glim_request *asked, const glim_model *model, glim_e
            validate_penalties(asked, err) && validate_logit_bias(asked, model, err) &&
            validate_reasoning(asked, model, err) && validate_logprobs("logprobs", asked->logprobs, err) &&
            validate_logprobs("prompt_logprobs", asked->prompt_logprobs, err) &&
-           validate_stops(asked, model, err);
+           validate_stops(asked, model, err) && validate_pictures(asked, model, err);
 }

@@ -533,6 +533,16 @@ static bool read_generation(model_config *c, const json_object *root, error *err
 /* ---- Files ---- */
 
 /* Flash keeps its language model's settings in text_config. A few may be on either level. */
+static bool read_tower(model_config *c, const json_object *root, error *err)
+{
+    if (!tower_config_read(&c->tower, root, err))
+        return false;
+    c->runs_tower = c->tower.depth > 0;
+    return !c->runs_tower || (c->tower.out_width == c->hidden_size && c->tower.token_id < c->vocab_size) ||
+           fail(err, "vision_config.out_hidden_size must equal hidden_size, and image_token_id be in the "
+                     "vocabulary");
+}
+
 static bool read_model(model_config *c, const json_object *root, error *err)
 {
     architecture which = ARCHITECTURE_FLASH;
@@ -549,7 +559,7 @@ static bool read_model(model_config *c, const json_object *root, error *err)
               json_get_bool(nested, "tie_word_embeddings", &text_ties, err) &&
               json_get_bool(root, "tie_word_embeddings", &c->ties_embeddings, err);
     c->ties_embeddings |= text_ties;
-    return ok;
+    return ok && (which != ARCHITECTURE_FLASH || read_tower(c, root, err));
 }
 
 bool config_parse(model_config *config, span json, error *err)
@@ -590,7 +600,8 @@ bool config_read(model_config *config, const char *folder, error *err)
     buffer_printf(&generation, "%s/generation_config.json", folder);
     bool has_generation = access(generation.data, F_OK) == 0 || errno != ENOENT;
     bool ok = read_file(config, model.data, read_model, err) &&
-              (!has_generation || read_file(config, generation.data, read_generation, err));
+              (!has_generation || read_file(config, generation.data, read_generation, err)) &&
+              (!config->runs_tower || tower_config_read_processor(&config->tower, folder, err));
     buffer_free(&model);
     buffer_free(&generation);
     return ok;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "base/buffer.h"
+#include "model/tower_config.h"
 #include "weights/formats.h"
 
 enum { MAX_LAYERS = 256, MAX_EOS_IDS = 16 };
@@ -110,6 +111,8 @@ typedef struct {
     indexer_config indexer;
     moe_config moe;
     generation_config generation;
+    tower_config tower;
+    bool runs_tower; /* unless the operator or the checkpoint leaves it out */
 
     int32_t n_layers;
     int32_t n_mtp_layers; /* declared to follow the others; at most the first is run */

@@ -81,6 +81,8 @@ void embed_tokens(const network *net, const forward_input *input, void *streams,
         .n_streams = n_streams,
     };
     op_embed(net->ops, &embedding);
+    for (int32_t i = 0; i < input->pictures.n_runs; i++)
+        tower_embed(input->pictures.tower, input->pictures.runs[i], &embedding);
 }
 
 void network_forward(network *net, const forward_input *input)

@@ -4,7 +4,7 @@
  * dispatcher is planning, all device pointers may be null, and so may be the weights' and the workspace. */
 #pragma once
 
-#include "model/weights.h"
+#include "model/tower.h"
 #include "state/copy.h"
 
 /* What a sequence of this model keeps. Release it with free(). */
@@ -34,12 +34,20 @@ typedef struct {
     const state_copy *copies;  /* [n_seqs], in host memory */
 } recurrence_pause;
 
+/* The rows that stand for pictures, in host memory. Such a batch cannot be captured in a graph. */
+typedef struct {
+    tower *tower;
+    const picture_rows *runs;
+    int32_t n_runs;
+} batch_pictures;
+
 typedef struct {
     batch_view batch;           /* at most max_rows rows */
     const int32_t *tokens;      /* as in embed_args */
     const int32_t *slot_tokens; /* likewise */
     state_memory state;         /* laid out by model_state_layout() */
     recurrence_pause pause;
+    batch_pictures pictures;
 } forward_input;
 
 /* Runs the batch through every layer, which advances its sequences' state. A round only fills pages. */

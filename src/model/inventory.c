@@ -64,6 +64,23 @@ static bool claim_mtp_layers(inventory *inv, error *err)
     return ok;
 }
 
+/* A tower is whole or absent too. */
+static bool claim_tower(inventory *inv, tensor_list *used, error *err)
+{
+    const model_config *config = inv->claims.config;
+    if (config->tower.depth == 0 || !checkpoint_has_prefix(inv->claims.files, TOWER_PREFIX))
+        return true;
+    if (config->runs_tower) {
+        tensors_add_tower(used, config);
+        return true;
+    }
+    tensor_list list = {0};
+    tensors_add_tower(&list, config);
+    bool ok = claim_list(inv, &list, FATE_VISION, err);
+    tensor_list_free(&list);
+    return ok;
+}
+
 /* Some GGUF files give an indexer to layers that must share one, or the MTP layer the model's embedding and
  * head. */
 static bool is_spare(const model_config *config, const char *name)
@@ -95,10 +112,9 @@ static bool settle(const inventory *inv, error *err)
     double gigabytes[N_FATES] = {0};
     for (size_t i = 0; i < files->n_tensors; i++) {
         const stored_tensor *stored = files->tensors[i];
-        tensor_fate fate = inv->fates[i] != FATE_UNKNOWN                        ? inv->fates[i]
-                           : tensor_is_vision(inv->claims.config, stored->name) ? FATE_VISION
-                           : is_spare(inv->claims.config, stored->name)         ? FATE_SPARE
-                                                                                : FATE_UNKNOWN;
+        tensor_fate fate = inv->fates[i] != FATE_UNKNOWN                ? inv->fates[i]
+                           : is_spare(inv->claims.config, stored->name) ? FATE_SPARE
+                                                                        : FATE_UNKNOWN;
         if (fate == FATE_UNKNOWN && !first_unknown)
             first_unknown = stored->name;
         counts[fate]++;
@@ -142,7 +158,8 @@ bool inventory_take(tensor_list *list, const model_config *config, checkpoint *f
     inv.claims.is_claimed = xcalloc(files->n_tensors + 1, sizeof *inv.claims.is_claimed);
     /* As in transformers, a head that is stored is used, whatever the config says of tying. */
     tensors_add_model(list, config, !config->ties_embeddings || has_head(files));
-    bool ok = claim_list(&inv, list, FATE_USED, err) && claim_mtp_layers(&inv, err) && settle(&inv, err);
+    bool ok = claim_tower(&inv, list, err) && claim_list(&inv, list, FATE_USED, err) &&
+              claim_mtp_layers(&inv, err) && settle(&inv, err);
     free(inv.fates);
     free(inv.claims.is_claimed);
     return ok;

@@ -128,12 +128,27 @@ static bool read_head(const piece *p, const mla_config *mla, void *out, error *e
     return ok;
 }
 
+static bool read_padded(const piece *p, row_range r, uint8_t *out, error *err)
+{
+    size_t stride = (size_t)format_row_bytes(p->tensor->format, p->tensor->n_in);
+    size_t row_bytes = (size_t)format_row_bytes(p->tensor->format, p->stored->n_in);
+    if (!convert(p, r, out, err))
+        return false;
+    for (size_t row = (size_t)r.count; row-- > 0;) {
+        memmove(out + row * stride, out + row * row_bytes, row_bytes);
+        memset(out + row * stride + row_bytes, 0, stride - row_bytes);
+    }
+    return true;
+}
+
 bool read_piece(const piece *p, const mla_config *mla, void *out, error *err)
 {
     const model_tensor *t = p->tensor;
     row_range r = {p->first_row, p->n_rows};
     if (p->kind == PIECE_HEAD)
         return read_head(p, mla, out, err);
+    if (t->keeping == KEEP_PADDED)
+        return read_padded(p, r, out, err);
     if (t->format != p->stored->format || t->keeping == KEEP_FLOATS)
         return convert(p, r, out, err);
     return p->kind == PIECE_ROWS ? stored_matrix_read(p->stored, r, out, err)

@@ -103,7 +103,10 @@ typedef struct {
 static tensor_name spell(const claims *c, const model_tensor *t, const char *pattern, int32_t part)
 {
     tensor_name name = {""};
-    if (strcmp(pattern, HEAD_TENSOR) != 0)
+    if (t->is_in_tower)
+        snprintf(name.text, sizeof name.text, t->layer == NO_LAYER ? TOWER_PREFIX : TOWER_PREFIX "blocks.%d.",
+                 t->layer);
+    else if (strcmp(pattern, HEAD_TENSOR) != 0)
         layer_prefix(name.text, c, t->layer);
     char *end = name.text + strlen(name.text);
     size_t room = MAX_TENSOR_NAME - strlen(name.text);

@@ -20,6 +20,9 @@ typedef enum {
     IN_DENSE,
     IN_MOE,
     IN_MTP,
+    IN_TOWER,
+    IN_BLOCK,
+    IN_BIASES,
     N_SCOPES,
 } scope;
 
@@ -53,6 +56,14 @@ typedef enum {
     EXPERTS,
     ROUTED,
     SHARED,
+    V_WIDTH,
+    V_QKV,
+    V_HEAD,
+    V_MLP,
+    MERGER,
+    FRAMES,
+    PATCH,
+    MERGE,
     N_SIZES,
 } size_name;
 
@@ -62,7 +73,7 @@ typedef enum { FP8_NEVER, FP8_ASKED, FP8_DSA, FP8_ALL } fp8_releases;
 typedef struct {
     scope scope;
     const char *name;
-    size_name shape[3];
+    size_name shape[5];
     tensor_keeping keeping;
     size_t field;
     fp8_releases fp8;
@@ -70,6 +81,7 @@ typedef struct {
 } tensor_rule;
 
 #define TOP(member) offsetof(model_weights, member)
+#define IN(member) offsetof(tower_block_weights, member)
 #define AT(member) offsetof(layer_weights, member)
 
 /* clang-format off */
@@ -149,28 +161,35 @@ static const tensor_rule rules[] = {
 {IN_MTP,     "hnorm.weight",                        {HIDDEN},             KEEP_FLOATS,    AT(mtp.hidden_norm),      FP8_NEVER, NORM},
 {IN_MTP,     "eh_proj.weight",                      {HIDDEN, HIDDEN_2},   KEEP_MATRIX,    AT(mtp.join),             FP8_ASKED, UNIT},
 {IN_MTP,     "shared_head.norm.weight",             {HIDDEN},             KEEP_FLOATS,    AT(mtp.final_norm),       FP8_NEVER, NORM},
-};
 
-/* Recognised by name alone, after VISION_PREFIX. A # stands for a block's number. */
-static const char *const vision_names[] = {
-    "patch_embed.proj.weight",            "patch_embed.proj.bias",
-    "blocks.#.norm1.weight",              "blocks.#.norm2.weight",
-    "blocks.#.attn.qkv.weight",           "blocks.#.attn.qkv.bias",
-    "blocks.#.attn.q_norm.weight",        "blocks.#.attn.k_norm.weight",
-    "blocks.#.attn.proj.weight",          "blocks.#.attn.proj.bias",
-    "blocks.#.mlp.gate_proj.weight",      "blocks.#.mlp.gate_proj.bias",
-    "blocks.#.mlp.up_proj.weight",        "blocks.#.mlp.up_proj.bias",
-    "blocks.#.mlp.down_proj.weight",      "blocks.#.mlp.down_proj.bias",
-    "downsample.weight",                  "downsample.bias",
-    "merger.post_projection_norm.weight", "merger.post_projection_norm.bias",
-    "merger.gate_proj.weight",            "merger.up_proj.weight",
-    "merger.down_proj.weight",            "merger.proj.weight",
-    "post_layernorm.weight",
+{IN_TOWER,   "patch_embed.proj.weight",             {V_WIDTH, THREE, FRAMES, PATCH, PATCH}, KEEP_PADDED,    TOP(tower.patch.weight),  FP8_NEVER, UNIT},
+{IN_TOWER,   "patch_embed.proj.bias",               {V_WIDTH},            KEEP_FLOATS,    TOP(tower.patch.bias),    FP8_NEVER, FAINT},
+{IN_BLOCK,   "norm1.weight",                        {V_WIDTH},            KEEP_FLOATS,    IN(attention_norm),       FP8_NEVER, NORM},
+{IN_BLOCK,   "norm2.weight",                        {V_WIDTH},            KEEP_FLOATS,    IN(mlp_norm),             FP8_NEVER, NORM},
+{IN_BLOCK,   "attn.q_norm.weight",                  {V_HEAD},             KEEP_FLOATS,    IN(q_norm),               FP8_NEVER, NORM},
+{IN_BLOCK,   "attn.k_norm.weight",                  {V_HEAD},             KEEP_FLOATS,    IN(k_norm),               FP8_NEVER, NORM},
+{IN_BLOCK,   "attn.qkv.weight",                     {V_QKV, V_WIDTH},     KEEP_MATRIX,    IN(qkv.weight),           FP8_NEVER, UNIT},
+{IN_BIASES,  "attn.qkv.bias",                       {V_QKV},              KEEP_FLOATS,    IN(qkv.bias),             FP8_NEVER, FAINT},
+{IN_BLOCK,   "attn.proj.weight",                    {V_WIDTH, V_WIDTH},   KEEP_MATRIX,    IN(out.weight),           FP8_NEVER, FAINT},
+{IN_BIASES,  "attn.proj.bias",                      {V_WIDTH},            KEEP_FLOATS,    IN(out.bias),             FP8_NEVER, FAINT},
+{IN_BLOCK,   "mlp.gate_proj.weight",                {V_MLP, V_WIDTH},     KEEP_MATRIX,    IN(gate.weight),          FP8_NEVER, UNIT},
+{IN_BIASES,  "mlp.gate_proj.bias",                  {V_MLP},              KEEP_FLOATS,    IN(gate.bias),            FP8_NEVER, FAINT},
+{IN_BLOCK,   "mlp.up_proj.weight",                  {V_MLP, V_WIDTH},     KEEP_MATRIX,    IN(up.weight),            FP8_NEVER, UNIT},
+{IN_BIASES,  "mlp.up_proj.bias",                    {V_MLP},              KEEP_FLOATS,    IN(up.bias),              FP8_NEVER, FAINT},
+{IN_BLOCK,   "mlp.down_proj.weight",                {V_WIDTH, V_MLP},     KEEP_MATRIX,    IN(down.weight),          FP8_NEVER, FAINT},
+{IN_BIASES,  "mlp.down_proj.bias",                  {V_WIDTH},            KEEP_FLOATS,    IN(down.bias),            FP8_NEVER, FAINT},
+{IN_TOWER,   "post_layernorm.weight",               {V_WIDTH},            KEEP_FLOATS,    TOP(tower.final_norm),    FP8_NEVER, NORM},
+{IN_TOWER,   "downsample.weight",                   {HIDDEN, V_WIDTH, MERGE, MERGE}, KEEP_MATRIX,    TOP(tower.downsample.weight), FP8_NEVER, UNIT},
+{IN_TOWER,   "downsample.bias",                     {HIDDEN},             KEEP_FLOATS,    TOP(tower.downsample.bias), FP8_NEVER, FAINT},
+{IN_TOWER,   "merger.proj.weight",                  {HIDDEN, HIDDEN},     KEEP_MATRIX,    TOP(tower.projection),    FP8_NEVER, UNIT},
+{IN_TOWER,   "merger.post_projection_norm.weight",  {HIDDEN},             KEEP_FLOATS,    TOP(tower.merger_norm),   FP8_NEVER, NORM},
+{IN_TOWER,   "merger.post_projection_norm.bias",    {HIDDEN},             KEEP_FLOATS,    TOP(tower.merger_norm_bias), FP8_NEVER, FAINT},
+{IN_TOWER,   "merger.gate_proj.weight",             {MERGER, HIDDEN},     KEEP_MATRIX,    TOP(tower.merger.gate),   FP8_NEVER, UNIT},
+{IN_TOWER,   "merger.up_proj.weight",               {MERGER, HIDDEN},     KEEP_MATRIX,    TOP(tower.merger.up),     FP8_NEVER, UNIT},
+{IN_TOWER,   "merger.down_proj.weight",             {HIDDEN, MERGER},     KEEP_MATRIX,    TOP(tower.merger.down),   FP8_NEVER, UNIT},
 };
 
 /* clang-format on */
-
-#define VISION_PREFIX "model.visual."
 
 static tensor_shape shape_of(const tensor_rule *rule, const model_config *c)
 {
@@ -203,6 +222,14 @@ static tensor_shape shape_of(const tensor_rule *rule, const model_config *c)
         [EXPERTS] = c->moe.n_experts,
         [ROUTED] = c->moe.width,
         [SHARED] = c->moe.shared_width,
+        [V_WIDTH] = c->tower.width,
+        [V_QKV] = 3 * c->tower.width,
+        [V_HEAD] = c->tower.width / MAX(c->tower.n_heads, 1),
+        [V_MLP] = c->tower.mlp_width,
+        [MERGER] = c->tower.merger_width,
+        [FRAMES] = c->tower.n_frames,
+        [PATCH] = c->tower.patch_side,
+        [MERGE] = c->tower.merge,
     };
     tensor_shape shape = {0};
     for (size_t i = 0; i < COUNT_OF(rule->shape) && rule->shape[i] != NO_SIZE; i++)
@@ -231,6 +258,7 @@ static void add_scopes(tensor_list *list, const model_config *c, int32_t layer, 
         list->items[list->count++] = (model_tensor){
             .name = rule->name,
             .layer = layer,
+            .is_in_tower = rule->scope >= IN_TOWER,
             .keeping = rule->keeping,
             .field = rule->field,
             .shape = shape_of(rule, c),
@@ -276,34 +304,18 @@ void tensors_add_mtp_layer(tensor_list *list, const model_config *config, int32_
     add_layer(list, config, layer);
 }
 
+void tensors_add_tower(tensor_list *list, const model_config *config)
+{
+    add_scopes(list, config, NO_LAYER, (const bool[N_SCOPES]){[IN_TOWER] = true});
+    for (int32_t block = 0; block < config->tower.depth; block++)
+        add_scopes(list, config, block,
+                   (const bool[N_SCOPES]){[IN_BLOCK] = true, [IN_BIASES] = config->tower.has_biases});
+}
+
 void tensor_list_free(tensor_list *list)
 {
     for (size_t i = 0; i < list->count; i++)
         free(list->items[i].stored);
     free(list->items);
     *list = (tensor_list){0};
-}
-
-/* ---- Names ---- */
-
-static bool matches(const char *pattern, const char *name)
-{
-    for (; *pattern; pattern++) {
-        size_t n_matched = *pattern == '#' ? strspn(name, "0123456789") : *pattern == *name;
-        if (n_matched == 0)
-            return false;
-        name += n_matched;
-    }
-    return *name == '\0';
-}
-
-bool tensor_is_vision(const model_config *config, const char *name)
-{
-    if (config->architecture != ARCHITECTURE_FLASH ||
-        strncmp(name, VISION_PREFIX, strlen(VISION_PREFIX)) != 0)
-        return false;
-    for (size_t i = 0; i < COUNT_OF(vision_names); i++)
-        if (matches(vision_names[i], name + strlen(VISION_PREFIX)))
-            return true;
-    return false;
 }

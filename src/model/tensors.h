@@ -11,6 +11,7 @@ typedef enum {
     KEEP_MATRIX,    /* a matrix, in its stored format */
     KEEP_EMBEDDING, /* the same, but never FP8 */
     KEEP_MIXING,    /* the same if that is BF16, or else in the activation type */
+    KEEP_PADDED,    /* a matrix in the activation type, with zeros up to a width that every kernel takes */
     KEEP_EXPERTS,   /* expert_matrices: one part for each expert */
     KEEP_FLOATS,    /* F32 values */
     KEEP_TAPS,      /* F32 values, in three parts: q, k and v */
@@ -30,9 +31,10 @@ enum { NO_LAYER = -1, MAX_TENSOR_NAME = 128 };
 typedef struct {
     /* From the table and the config. */
     const char *name; /* after the prefix of the model or the layer; a # stands for the part */
-    int32_t layer;
+    int32_t layer;    /* or the tower's block */
+    bool is_in_tower;
     tensor_keeping keeping;
-    size_t field; /* the offset of its member in layer_weights, or in model_weights */
+    size_t field; /* the offset of its member in layer_weights or tower_block_weights, or in model_weights */
     tensor_shape shape;
     int32_t n_parts;
     bool may_become_fp8;
@@ -56,15 +58,19 @@ typedef struct {
 /* Each of these appends to the list. A model that drafts includes its first MTP layer. */
 void tensors_add_model(tensor_list *list, const model_config *config, bool has_head);
 void tensors_add_mtp_layer(tensor_list *list, const model_config *config, int32_t layer);
+void tensors_add_tower(tensor_list *list, const model_config *config);
 void tensor_list_free(tensor_list *list);
 
 #define HEAD_TENSOR "lm_head.weight"
-bool tensor_is_vision(const model_config *config, const char *name);
+#define TOWER_PREFIX "model.visual."
 
-/* A vector is one column. */
+/* A vector is one column, and a convolution's later axes are one row. */
 static inline int32_t tensor_inputs(const tensor_shape *shape)
 {
-    return shape->rank > 1 ? (int32_t)shape->sizes[shape->rank - 1] : 1;
+    int32_t n_inputs = 1;
+    for (int32_t axis = 1; axis < shape->rank; axis++)
+        n_inputs *= (int32_t)shape->sizes[axis];
+    return n_inputs;
 }
 
 static inline size_t tensor_part_bytes(const model_tensor *t)

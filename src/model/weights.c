@@ -10,7 +10,7 @@
 #include <omp.h>
 #include <stdlib.h>
 
-enum { WEIGHT_ALIGNMENT = 256 };
+enum { WEIGHT_ALIGNMENT = 256, PADDED_VALUES = 64 };
 
 typedef struct weights_source {
     model_config config;
@@ -39,6 +39,7 @@ static weight_format kept_format(const model_tensor *t, const model_config *conf
         return FORMAT_F32;
     case KEEP_K_UP:
     case KEEP_V_UP:
+    case KEEP_PADDED:
         return of_activations;
     case KEEP_MIXING:
         return t->stored_format == FORMAT_BF16 ? FORMAT_BF16 : of_activations;
@@ -59,6 +60,8 @@ static void place_tensor(model_weights *w, model_tensor *t, dtype activations)
         t->n_out = mla->n_heads * (t->keeping == KEEP_K_UP ? mla->kv_rank : mla->v_dim);
         t->n_in = t->keeping == KEEP_K_UP ? mla->nope_dim : mla->kv_rank;
     }
+    if (t->keeping == KEEP_PADDED)
+        t->n_in = ROUND_UP(t->n_in, PADDED_VALUES);
     size_t n_parts = (size_t)t->n_parts;
     t->data_at = reserve(w, n_parts * tensor_part_bytes(t));
     t->scales_at = reserve(w, n_parts * tensor_part_scales(t) * sizeof(float));
@@ -77,6 +80,13 @@ static matrix part_matrix(const weights_source *source, const model_tensor *t, s
                     scale_bytes > 0 ? address(source, t->scales_at + part * scale_bytes) : NULL};
 }
 
+static void *holder_of(model_weights *w, const model_tensor *t)
+{
+    if (t->layer == NO_LAYER)
+        return w;
+    return t->is_in_tower ? (void *)&w->tower.blocks[t->layer] : &w->layers[t->layer];
+}
+
 /* Sets every member that the forward pass reads. Before there is memory, that is formats and shapes. */
 static void bind_members(model_weights *w)
 {
@@ -84,7 +94,7 @@ static void bind_members(model_weights *w)
     bool has_head = false;
     for (size_t i = 0; i < source->tensors.count; i++) {
         const model_tensor *t = &source->tensors.items[i];
-        void *member = (t->layer == NO_LAYER ? (char *)w : (char *)&w->layers[t->layer]) + t->field;
+        void *member = (char *)holder_of(w, t) + t->field;
         if (t->keeping == KEEP_FLOATS || t->keeping == KEEP_TAPS)
             *(const float **)member = address(source, t->data_at);
         else if (t->keeping == KEEP_EXPERTS)
@@ -93,6 +103,7 @@ static void bind_members(model_weights *w)
         else
             *(matrix *)member = part_matrix(source, t, 0);
         has_head |= member == &w->head;
+        w->has_tower |= t->is_in_tower;
     }
     if (!has_head)
         w->head = w->embedding;
@@ -103,6 +114,8 @@ static void bind_members(model_weights *w)
 static bool list_dummy_tensors(weights_source *source, error *err)
 {
     tensors_add_model(&source->tensors, &source->config, !source->config.ties_embeddings);
+    if (source->config.runs_tower)
+        tensors_add_tower(&source->tensors, &source->config);
     for (const model_tensor *t = source->tensors.items; t < source->tensors.items + source->tensors.count;
          t++)
         if (tensor_inputs(&t->shape) % format_block_values(t->stored_format) != 0)
@@ -125,6 +138,7 @@ model_weights *weights_describe(const model_config *config, const char *folder, 
 {
     model_weights *w = xcalloc(1, sizeof *w);
     w->layers = xcalloc((size_t)config_count_layers(config), sizeof *w->layers);
+    w->tower.blocks = xcalloc((size_t)config->tower.depth + 1, sizeof *w->tower.blocks);
     weights_source *source = w->source = xcalloc(1, sizeof *source);
     source->config = *config;
     if (!list_tensors(source, folder, err)) {
@@ -222,5 +236,6 @@ void weights_free(model_weights *weights)
         device_free(weights->source->dev, weights->source->memory);
     free(weights->source);
     free(weights->layers);
+    free(weights->tower.blocks);
     free(weights);
 }

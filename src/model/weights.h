@@ -85,11 +85,34 @@ typedef struct {
 } layer_weights;
 
 typedef struct {
+    matrix weight;
+    const float *bias; /* null for none */
+} biased_matrix;
+
+typedef struct {
+    const float *attention_norm, *mlp_norm; /* [width] */
+    const float *q_norm, *k_norm;           /* [width / n_heads] */
+    biased_matrix qkv, out, gate, up, down;
+} tower_block_weights;
+
+typedef struct {
+    biased_matrix patch;         /* its rows are padded with zeros */
+    tower_block_weights *blocks; /* [depth], in host memory */
+    const float *final_norm;
+    biased_matrix downsample; /* [out_width, width x a token's patches] */
+    matrix projection;        /* [out_width, out_width] */
+    const float *merger_norm, *merger_norm_bias;
+    mlp_weights merger;
+} tower_weights;
+
+typedef struct {
     matrix embedding;              /* [vocab, hidden]; never FP8 */
     matrix head;                   /* [vocab, hidden]; the embedding itself when they are tied */
     const float *final_norm;       /* [hidden] */
     const float *rope_frequencies; /* [rope.width / 2]; null without RoPE */
     layer_weights *layers;         /* [config_count_layers()], in host memory */
+    tower_weights tower;           /* unset unless has_tower */
+    bool has_tower;
     size_t device_bytes;           /* what loading allocates */
     struct weights_source *source; /* private */
 } model_weights;

@@ -452,6 +452,78 @@ typedef struct {
     draft_steps steps;
 } accept_args;
 
+/* ---- Pictures. A row is a patch. A null bias is zeros. ---- */
+
+/* Patches go token by token, and tokens row by row. A token is merge x merge patches, also row by row. */
+typedef struct {
+    int32_t columns; /* of tokens */
+    int32_t merge;
+} patch_order;
+
+typedef struct {
+    int32_t x, y;
+} patch_place;
+
+HOST_DEVICE patch_place place_of_patch(patch_order order, int32_t row)
+{
+    int32_t token = row / (order.merge * order.merge), within = row % (order.merge * order.merge);
+    patch_place place = {token % order.columns * order.merge + within % order.merge,
+                         token / order.columns * order.merge + within / order.merge};
+    return place;
+}
+
+/* A row is [3, n_frames, side, side] of (level - mean) / deviation, and then zeros. */
+typedef struct {
+    int32_t n_rows;
+    const uint8_t *pixels; /* RGB, row by row */
+    void *out;             /* [n_rows, out_stride] */
+    patch_order order;
+    int32_t side, n_frames, out_stride;
+    float mean[3], deviation[3];
+} patches_args;
+
+/* residual += output + bias; x = rms(residual) * norm. Each n_interleaved rows of x become one, in which a
+ * channel's values from all of them lie together. */
+typedef struct {
+    int32_t n_rows, width;
+    const void *output;
+    void *residual, *x;
+    const float *bias, *norm;
+    bool is_first; /* the residual counts as zeros */
+    int32_t n_interleaved;
+    float norm_eps;
+} add_norm_args;
+
+/* x += bias. With `up`, x then becomes the product of mlp_args, of itself and up + up_bias. */
+typedef struct {
+    int32_t n_rows, width;
+    void *x;
+    const void *up;
+    const float *bias, *up_bias;
+    float limit;
+} bias_args;
+
+/* x = gelu(layer_norm(x)) */
+typedef struct {
+    int32_t n_rows, width;
+    void *x;
+    const float *norm, *norm_bias;
+    float norm_eps;
+} norm_gelu_args;
+
+/* Adds the bias to qkv, and normalises and rotates its queries and keys, in place. Every patch then attends
+ * to all. Channel c pairs with c + head_dim / 2. The first half of the pairs turn by y and the second by x,
+ * each at frequencies theta^(-4 i / head_dim). */
+typedef struct {
+    int32_t n_rows;
+    void *qkv; /* [n_rows, 3, n_heads, head_dim] */
+    void *out; /* [n_rows, n_heads, head_dim] */
+    const float *bias, *q_norm, *k_norm;
+    patch_order order;
+    int32_t n_heads, head_dim;
+    float theta, norm_eps;
+} patch_attend_args;
+
 /* ---- Synthetic data ---- */
 
 /* Uniform values in [low, high), a function of seed and index alone, rounded to the format.
@@ -487,7 +559,12 @@ typedef struct {
     X(FILL, fill)                                                                                            \
     X(JOIN, join)                                                                                            \
     X(FEED, feed)                                                                                            \
-    X(ACCEPT, accept)
+    X(ACCEPT, accept)                                                                                        \
+    X(PATCHES, patches)                                                                                      \
+    X(ADD_NORM, add_norm)                                                                                    \
+    X(BIAS, bias)                                                                                            \
+    X(NORM_GELU, norm_gelu)                                                                                  \
+    X(PATCH_ATTEND, patch_attend)
 
 #define OP_ENUMERATOR(ID, name) OP_##ID,
 typedef enum { FOR_EACH_OP(OP_ENUMERATOR) N_OPS } op_id;

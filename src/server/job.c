@@ -92,6 +92,9 @@ void job_free(job *j)
     for (size_t i = 0; i < j->n_prompts; i++)
         token_list_free(&j->prompts[i]);
     token_list_free(&j->stop_token_ids);
+    for (size_t i = 0; i < j->request.n_pictures; i++)
+        glim_picture_release(j->pictures[i].picture);
+    free(j->pictures);
     free(j->choices);
     free(j->prompts);
     free(j->stop);

@@ -85,7 +85,8 @@ typedef struct {
     token_list stop_token_ids;
     token_list *prompts; /* from job_add_prompt() */
     size_t n_prompts;
-    int32_t n_samples; /* for each prompt */
+    glim_placed_picture *pictures; /* of a chat's prompt; request.n_pictures of them */
+    int32_t n_samples;             /* for each prompt */
     constraint constraint;
     parser_setup parsing; /* in a chat; the job owns its tools */
     struct {

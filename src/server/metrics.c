@@ -197,6 +197,7 @@ static void write_engine(buffer *out, const char *labels, glim_engine *engine)
         {"prefix_cache_hits_total", "counter", "Tokens found.", (double)now.n_prefix_hits},
         {"num_preemptions_total", "counter", "Times that a request gave up its pages.",
          (double)now.n_preemptions},
+        {"encoded_images_total", "counter", "Runs of the vision tower.", (double)now.n_encoded_pictures},
     };
     for (size_t i = 0; i < COUNT_OF(rows); i++) {
         write_heading(out, rows[i].name, rows[i].type, rows[i].help);

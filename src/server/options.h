@@ -14,6 +14,9 @@ typedef struct {
     word_list names;           /* replies carry the first; by default, model_id */
     word_list api_keys;        /* any one of them opens the routes that use the model */
     word_list allowed_origins; /* of web pages that may call the server; by default, or with "*", all */
+    word_list media_domains;   /* the only hosts that images may be fetched from */
+    bool limits_images;
+    int max_images; /* in one request, if limits_images */
     bool disable_access_log;
     bool enable_prompt_tokens_details; /* OpenAI's usage then tells of cached tokens */
     bool enable_tokenizer_info_endpoint;

@@ -3,6 +3,9 @@
 #include "base/common.h"
 #include "server/constraint.h"
 
+#include <stdlib.h>
+#include <string.h>
+
 /* ---- The parts of a conversation ---- */
 
 bool read_items(turn *t, const json_object *holder, const char *key, item_reader *read, error *err)
@@ -49,8 +52,14 @@ bool read_content_part(turn *t, const json_object *part, error *err)
         conversation_add_tool_reference(&t->conversation, text);
         return true;
     }
-    if (has_type(part, "image") || has_type(part, "image_url") || has_type(part, "input_image"))
-        return fail(err, "images are not supported");
+    if (has_type(part, "image") || has_type(part, "image_url") || has_type(part, "input_image")) {
+        conversation_add_picture(&t->conversation, t->job->id);
+        return read_picture(&t->pictures, t->job->service, part, err);
+    }
+    if (strstr(type.data, "video") || strstr(type.data, "audio"))
+        return fail(
+            err, "content of type '%.64s' is not supported: glim takes text and images, not video or audio",
+            type.data);
     return fail(err, "content of type '%.64s' is not supported", type.data);
 }
 
@@ -173,7 +182,12 @@ static bool render(turn *t, fields f, const char *key)
     job *j = t->job;
     error *err = blame(f, key);
     token_list *prompt = job_add_prompt(j);
-    if (!chat_template_encode(j->service->template, &t->conversation, j->tokenizer, prompt, err))
+    picture_marks marks = {xcalloc(t->pictures.count + 1, sizeof *marks.items), 0};
+    bool ok =
+        chat_template_encode(j->service->template, &t->conversation, j->tokenizer, prompt, &marks, err) &&
+        place_pictures(j, &t->pictures, &marks, prompt, err);
+    free(marks.items);
+    if (!ok)
         return error_prefix(err, "%s", key);
     set_up_reasoning(t, prompt);
     return true;
@@ -196,5 +210,6 @@ bool read_turn(job *j, fields f, const char *key, turn_reader *read)
     bool ok =
         read_template_options(&t.conversation, f) && read(&t, f) && set_up_calls(&t, f) && render(&t, f, key);
     conversation_free(&t.conversation);
+    picture_list_free(&t.pictures);
     return ok;
 }

@@ -2,12 +2,14 @@
 #pragma once
 
 #include "server/fields.h"
+#include "server/pictures.h"
 
 typedef enum { TOOLS_AUTO, TOOLS_NONE, TOOLS_REQUIRED } tool_mode;
 
 typedef struct {
     job *job;
     conversation conversation;
+    picture_list pictures;
     tool_mode mode;
     span tool_name;   /* with TOOLS_REQUIRED, the one tool to call; or null data for any */
     bool is_parallel; /* there may be several calls; true at first */
@@ -27,7 +29,7 @@ typedef bool item_reader(turn *t, const json_object *item, error *err);
 bool read_items(turn *t, const json_object *holder, const char *key, item_reader *read, error *err);
 /* Reads the last message's content from a field: a string, or an array of parts. */
 bool read_content(turn *t, const json_object *holder, const char *key, item_reader *read_part, error *err);
-/* Reads a part that is text, by any of OpenAI's and Anthropic's names, or a tool_reference. */
+/* Reads a part that is text or an image, by any of OpenAI's and Anthropic's names, or a tool_reference. */
 bool read_content_part(turn *t, const json_object *part, error *err);
 
 /* Reads a tool from its `name`, `description`, `defer_loading` and the schema in `schema_key`.

@@ -35,3 +35,20 @@ prefix_key prefix_key_extend(const prefix_key *before, const int32_t *tokens, in
     SHA256_Update(&context, tokens, (size_t)n_tokens * sizeof *tokens);
     return end_digest(&context);
 }
+
+prefix_key prefix_key_of_picture(int32_t width, span pixels)
+{
+    SHA256_CTX context = begin_digest('I');
+    SHA256_Update(&context, &width, sizeof width);
+    SHA256_Update(&context, pixels.data, pixels.length);
+    return end_digest(&context);
+}
+
+prefix_key prefix_key_add_picture(const prefix_key *before, const prefix_key *picture, int32_t position)
+{
+    SHA256_CTX context = begin_digest('A');
+    SHA256_Update(&context, before->bytes, sizeof before->bytes);
+    SHA256_Update(&context, picture->bytes, sizeof picture->bytes);
+    SHA256_Update(&context, &position, sizeof position);
+    return end_digest(&context);
+}

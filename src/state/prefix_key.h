@@ -13,3 +13,6 @@ typedef struct {
 prefix_key prefix_key_of_salt(span salt);
 /* Of `before`, and then the tokens that the next page depends on. */
 prefix_key prefix_key_extend(const prefix_key *before, const int32_t *tokens, int32_t n_tokens);
+/* Of a picture's own pixels, and then of a prefix in which it starts at that position. */
+prefix_key prefix_key_of_picture(int32_t width, span pixels);
+prefix_key prefix_key_add_picture(const prefix_key *before, const prefix_key *picture, int32_t position);

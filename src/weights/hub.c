@@ -17,9 +17,13 @@ static const struct {
     const char *name;
     bool is_optional, is_for_tokenizer;
 } small_files[] = {
-    {"config.json", false, false},       {"generation_config.json", true, false},
-    {"tokenizer.json", false, true},     {"tokenizer_config.json", true, true},
+    {"config.json", false, false},
+    {"generation_config.json", true, false},
+    {"tokenizer.json", false, true},
+    {"tokenizer_config.json", true, true},
     {"chat_template.jinja", true, true},
+    {"processor_config.json", true, false},
+    {"preprocessor_config.json", true, false},
 };
 
 /* The length of the organisation's or model's name that the text starts with; 0 if there is none. */

@@ -6,7 +6,7 @@ import pytest
 
 from support import TINY
 from support.emulated import emulated
-from support.expected import MODELS, text_cases
+from support.expected import MODELS, all_cases, text_cases
 
 SMALL = ["--max-model-len", 256, "--max-num-seqs", 1, "--max-num-batched-tokens", 96]
 PLANTED = "GLIM_EMULATOR_SHUFFLES_32=1"
@@ -104,3 +104,13 @@ def test_whole_models_answer_and_draft_on_the_portable_tier(glim, vendor, model)
         assert re.search(
             r"spec_decode_num_accepted_tokens_total\{.*\} [1-9]", server.http.get("/metrics").text
         )
+
+
+@pytest.mark.heavy
+def test_a_picture_is_seen_on_an_emulated_gpu(glim):
+    case = all_cases("tiny-flash")["picture-blue"]
+    with emulated(glim).serve(TINY / "tiny-flash", *SMALL, "--enforce-eager") as server:
+        reply = server.post(
+            "/v1/chat/completions", **case["request"], temperature=0, return_token_ids=True, max_tokens=24
+        )
+    assert reply["choices"][0]["token_ids"] == case["output_ids"]

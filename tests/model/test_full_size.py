@@ -59,13 +59,13 @@ def test_every_tensor_is_accounted_for_and_the_need_is_stated(glim, tmp_path, mo
     shutil.rmtree(folder)
 
     mtp_layer = f"layers.{config.get('text_config', config)['num_hidden_layers']}."
-    n_mtp, n_vision = (sum(part in name for name in tensors) for part in (mtp_layer, ".visual."))
-    used = {name: t for name, t in tensors.items() if mtp_layer not in name and ".visual." not in name}
+    n_mtp = sum(mtp_layer in name for name in tensors)
+    used = {name: t for name, t in tensors.items() if mtp_layer not in name}
     accounts = re.search(
         r"(\d+) tensors in (\d+) files: (\d+) used .* (\d+) of MTP .* (\d+) of vision", result.stderr
     )
     assert accounts, result.stderr
-    assert [int(x) for x in accounts.groups()] == [len(tensors), n_shards, len(used), n_mtp, n_vision]
+    assert [int(x) for x in accounts.groups()] == [len(tensors), n_shards, len(used), n_mtp, 0]
 
     need = re.search(r"not enough memory: the model needs .*?\(([\d.]+) GB of weights", result.stderr)
     assert result.returncode != 0

@@ -1,11 +1,12 @@
 """Times functions under graph replay, with nothing of theirs in L2."""
 
+import time
 from random import Random
 from statistics import median
 
 import torch
 
-EVICTED_BYTES, N_REPEATS, N_REPLAYS = 192 << 20, 4, 15
+EVICTED_BYTES, N_REPEATS, N_REPLAYS, N_RUNS = 192 << 20, 4, 15, 5
 
 
 def random_bf16(*shape, deviation=1.0):
@@ -41,7 +42,18 @@ def microseconds(functions):
     idle, *times = (
         median(span for span, turn in zip(spans, turns, strict=True) if turn == i) for i in range(len(graphs))
     )
-    return [time - idle for time in times]
+    return [x - idle for x in times]
+
+
+def wall_milliseconds(function):
+    """For what no graph can hold."""
+    times = []
+    for _ in range(N_RUNS + 1):
+        start = time.perf_counter()
+        function()
+        torch.cuda.synchronize()
+        times.append(1000 * (time.perf_counter() - start))
+    return median(times[1:])
 
 
 def race(title, ours, theirs, core=None):
@@ -49,7 +61,7 @@ def race(title, ours, theirs, core=None):
     our_time, their_time, *core_time = microseconds([ours, theirs, *([core] if core else [])])
     line = f"{title:52} glim {our_time:8.1f} us, peer {their_time:8.1f}: {their_time / our_time:.2f}x"
     print(
-        "\n" + line + "".join(f"; its core {time:8.1f}: {time / our_time:.2f}x" for time in core_time),
+        "\n" + line + "".join(f"; its core {x:8.1f}: {x / our_time:.2f}x" for x in core_time),
         end=" ",
     )
     return their_time / our_time

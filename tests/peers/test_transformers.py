@@ -2,16 +2,14 @@
 
 import gc
 import json
-import time
-from statistics import median
 
 import torch
 from transformers import Glm5NextTextConfig, Glm5NextTextModel
 
+from peers.race import wall_milliseconds
 from support.model_configs import flash, text_config
 
 WIDE = {"vocab_size": 154880, "n_routed_experts": 288, "swiglu_limit": 10.0}
-N_RUNS = 5
 
 
 def make_model():
@@ -43,21 +41,12 @@ def make_model():
     return run
 
 
-def milliseconds(function):
-    times = []
-    for _ in range(N_RUNS + 1):
-        start = time.perf_counter()
-        function()
-        times.append(1000 * (time.perf_counter() - start))
-    return median(times[1:])
-
-
 def time_transformers():
     step = make_model()
-    prefill = milliseconds(lambda: step(1, 8192))
+    prefill = wall_milliseconds(lambda: step(1, 8192))
     cache = step(8, 1536)
     cache.reorder_cache(torch.arange(128) % 8)
-    return {"wide-prefill": prefill, "wide-decode": milliseconds(lambda: step(128, 1, cache))}
+    return {"wide-prefill": prefill, "wide-decode": wall_milliseconds(lambda: step(128, 1, cache))}
 
 
 def test_glim_is_faster(glim):

@@ -6,8 +6,10 @@ import re
 import shutil
 
 import pytest
+from PIL import Image
 
 from support import TINY
+from support.pictures import encoded
 
 pytestmark = pytest.mark.heavy
 
@@ -92,6 +94,17 @@ def test_the_page_is_served_without_a_key_and_confined(server):
         assert server.http.get(path).status_code == 200
     assert server.http.post("/").status_code == 405
     assert server.http.get("/page/tsconfig.json").status_code == 404
+
+
+def test_an_uploaded_picture_is_seen(page):
+    file = {
+        "name": "plain.png",
+        "mimeType": "image/png",
+        "buffer": encoded(Image.new("RGB", (64, 64), "red")),
+    }
+    page.locator("#picker").set_input_files(file)
+    page.locator("img[src^='data:']").wait_for()
+    assert ask(page, "What colour is this?").inner_text().strip() == "The picture is red."
 
 
 def test_a_conversation_remembers_and_folds_its_reasoning(page):

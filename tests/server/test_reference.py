@@ -10,7 +10,7 @@ from statistics import fmean
 import pytest
 
 from support import TINY
-from support.expected import MODELS, in_wire_format, text_cases
+from support.expected import MODELS, all_cases, in_wire_format, text_cases
 
 # The longest case fills 34 pages of 64 tokens.
 PAGES = 34
@@ -37,6 +37,8 @@ def tolerances(device, model, dtype):
 def logprob_beyond_the_listed(server, case, index, token, row):
     """Rounding activations to FP8 can push one of the best five out of the best twenty. That token is scored
     by a request of its own, and counts as no more likely than the last that was listed."""
+    if case["name"].startswith("picture"):  # which token ids cannot carry
+        pytest.fail(f"{case['name']}: token {token} is not among the alternatives at {index}")
     prompt = [*case["prompt_ids"], *case["output_ids"][:index], token]
     reply = server.post("/v1/completions", prompt=prompt, echo=True, logprobs=0, max_tokens=0)
     return min(reply["choices"][0]["logprobs"]["token_logprobs"][-1], *row.values())
@@ -86,8 +88,16 @@ def generate(server, case, *, rounds_to_fp8):
 
 def score(server, case):
     """Returns the largest error among the log-probabilities of the case's prompt."""
-    reply = server.post("/v1/completions", prompt=case["prompt_ids"], echo=True, logprobs=0, max_tokens=0)
-    first, *rest = reply["choices"][0]["logprobs"]["token_logprobs"]
+    if case["name"].startswith("picture"):
+        listed = server.post("/v1/chat/completions", **case["request"], prompt_logprobs=0, max_tokens=1)[
+            "prompt_logprobs"
+        ]
+        first, *rest = (
+            row and row[str(token)]["logprob"] for row, token in zip(listed, case["prompt_ids"], strict=True)
+        )
+    else:
+        reply = server.post("/v1/completions", prompt=case["prompt_ids"], echo=True, logprobs=0, max_tokens=0)
+        first, *rest = reply["choices"][0]["logprobs"]["token_logprobs"]
     assert first is None
     return max(abs(ours - theirs) for ours, theirs in zip(rest, case["prompt_logprobs"], strict=True))
 
@@ -97,8 +107,8 @@ def check(glim, model, dtype):
     answer = partial(generate, rounds_to_fp8=glim.device == "cuda")
 
     def run(server, label, *, at_once, ballast=()):
-        cases = list(text_cases(model).values())
-        assert len(cases) == 19
+        cases = list(all_cases(model).values())
+        assert len(cases) == {"tiny-flash": 21, "tiny-dsa": 19}[model]
         work = [(answer, case) for case in [*ballast, *cases]] + [(score, case) for case in cases]
         with ThreadPoolExecutor(len(work) if at_once else 1) as pool:
             errors = list(pool.map(lambda item: item[0](server, item[1]), work))

@@ -9,10 +9,18 @@ MODELS = ["tiny-flash", "tiny-dsa"]
 Case = dict[str, Any]
 
 
+def all_cases(model: str) -> dict[str, Case]:
+    """The cases of a model's expected.json, by name."""
+    return {case["name"]: case for case in json.loads((TINY / model / "expected.json").read_text())}
+
+
 def text_cases(model: str) -> dict[str, Case]:
-    """The cases of a model's expected.json that hold no picture, by name."""
-    cases = json.loads((TINY / model / "expected.json").read_text())
-    return {case["name"]: case for case in cases if "image_url" not in json.dumps(case["request"])}
+    """Those that hold no picture."""
+    return {
+        name: case
+        for name, case in all_cases(model).items()
+        if "image_url" not in json.dumps(case["request"])
+    }
 
 
 def in_wire_format(message: dict[str, Any]) -> str:

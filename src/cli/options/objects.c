@@ -143,3 +143,24 @@ bool read_speculative_config(json_object *config, settings *s, error *err)
     s->engine.fixed_draft_length = !adapts;
     return ok;
 }
+
+/* vLLM also takes {"count": N, ...}, whose other keys only shape its trial run. */
+static bool read_media_count(const json_object *limits, const char *key, int32_t *count, error *err)
+{
+    const json_object *detailed = json_field(limits, key);
+    return json_object_is_type(detailed, json_type_object)
+               ? json_get_int32(detailed, "count", 0, INT32_MAX, count, err) || error_prefix(err, "%s", key)
+               : json_get_int32(limits, key, 0, INT32_MAX, count, err);
+}
+
+bool read_media_limits(json_object *limits, settings *s, error *err)
+{
+    static const char *const keys[] = {"image", "video", "audio", NULL};
+    int32_t n_images = -1, n_others = 0;
+    bool ok = check_keys(limits, keys, err) && read_media_count(limits, "image", &n_images, err) &&
+              read_media_count(limits, "video", &n_others, err) &&
+              read_media_count(limits, "audio", &n_others, err);
+    s->server.limits_images = n_images >= 0;
+    s->server.max_images = n_images;
+    return ok;
+}

@@ -12,3 +12,6 @@ bool read_transfer_config(json_object *config, settings *s, error *err);
 
 /* --speculative-config. */
 bool read_speculative_config(json_object *config, settings *s, error *err);
+
+/* --limit-mm-per-prompt. */
+bool read_media_limits(json_object *limits, settings *s, error *err);

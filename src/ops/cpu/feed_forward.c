@@ -24,16 +24,12 @@ static inner_rows carve_inner_rows(carver *c, int32_t n_rows, const matrix *gate
     return inner;
 }
 
-/* Comparisons, where fminf would turn a NaN into the limit and hide it. */
 static void swiglu_row(const void *args, task *t)
 {
     const inner_rows *inner = args;
-    float *gate = inner->gate + t->index * inner->width, limit = inner->limit;
+    float *gate = inner->gate + t->index * inner->width;
     const float *up = inner->up + t->index * inner->width;
-    for (int64_t i = 0; i < inner->width; i++) {
-        float clamped_up = up[i] < -limit ? -limit : up[i];
-        gate[i] = silu(gate[i] > limit ? limit : gate[i]) * (clamped_up > limit ? limit : clamped_up);
-    }
+    swiglu_floats(gate, up, inner->limit, inner->width);
 }
 
 static projection dense_projection(matrix weight, const void *x, void *out, dtype out_type)

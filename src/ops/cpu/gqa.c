@@ -1,5 +1,5 @@
 /* Grouped-query attention on the CPU: store_kv and gqa. */
-#include "ops/cpu/rows.h"
+#include "ops/cpu/running_softmax.h"
 #include "ops/cpu/tasks.h"
 
 /* ---- Storing keys and values ---- */
@@ -42,26 +42,6 @@ KERNEL_OF_TASKS(STORE_KV, store_kv);
 
 /* ---- Attending ---- */
 
-/* One query's softmax over the pages so far: its weights are exp(score - greatest), and add up to mass. */
-typedef struct {
-    float greatest, mass;
-} running_softmax;
-
-/* Turns a page's scores into weights, and rescales what earlier pages added to `out`. */
-static void weigh_page(running_softmax *s, float *scores, int32_t count, float *out, int32_t width)
-{
-    float greatest = s->greatest;
-    for (int32_t i = 0; i < count; i++)
-        greatest = MAX(greatest, scores[i]);
-    float kept = expf(s->greatest - greatest);
-    *s = (running_softmax){greatest, s->mass * kept};
-    scale_floats(out, kept, width);
-    for (int32_t i = 0; i < count; i++) {
-        scores[i] = expf(scores[i] - greatest);
-        s->mass += scores[i];
-    }
-}
-
 /* `head` counts the heads of a cached row: its keys, and then its values. */
 static void gather_head(float *to, const gqa_args *a, const batch_row *place, int32_t first, int32_t count,
                         int64_t head, dtype type)
@@ -95,7 +75,7 @@ static void attend_group(const void *args, task *t)
         gather_head(cached, a, place, first, count, kv_head, t->type);
         simd()->dot_products(scores, PAGE_TOKENS, queries, group, cached, count, width);
         for (int64_t i = 0; i < group; i++)
-            weigh_page(&softmaxes[i], scores + i * PAGE_TOKENS, count, out + i * width, a->head_dim);
+            weigh_scores(&softmaxes[i], scores + i * PAGE_TOKENS, count, out + i * width, a->head_dim);
         gather_head(cached, a, place, first, count, a->n_kv_heads + kv_head, t->type);
         simd()->add_weighted_rows(out, group, scores, PAGE_TOKENS, cached, count, width);
     }

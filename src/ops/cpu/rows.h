@@ -29,6 +29,16 @@ static inline void clear_floats(float *x, int64_t count)
 }
 
 float sum_of_squares(const float *x, int64_t count);
+/* gate becomes the product of mlp_args. Comparisons, where fminf would turn a NaN into the limit and hide it.
+ */
+static inline void swiglu_floats(float *gate, const float *up, float limit, int64_t count)
+{
+    for (int64_t i = 0; i < count; i++)
+        gate[i] = silu(gate[i] > limit ? limit : gate[i]) * (up[i] > limit    ? limit
+                                                             : up[i] < -limit ? -limit
+                                                                              : up[i]);
+}
+
 void scale_floats(float *x, float factor, int64_t count);
 
 /* x = x / sqrt(mean of x^2 + eps) * weight */
