@@ -44,7 +44,8 @@ need_build_tools() {
 # Unpacks Debian's arm64 libraries into .tools/arm64, and leaves the system's own lists of packages alone.
 need_arm64_tools() {
     need_build_tools g++-aarch64-linux-gnu qemu-user
-    [[ -d .tools/arm64 ]] && return
+    [[ $(cat .tools/arm64/packages 2>/dev/null) == "${linked_packages[*]}" ]] && return
+    rm -rf .tools/arm64
     local work=$PWD/.tools/arm64.work package
     local apt=(apt-get -qq -o APT::Architecture=arm64 -o APT::Architectures=arm64 -o APT::Sandbox::User="$(id -un)"
         -o Dir::State::lists="$work/lists" -o Dir::State::status=/dev/null -o Dir::Cache="$work")
@@ -54,6 +55,7 @@ need_arm64_tools() {
     for package in "$work"/*.deb; do
         dpkg-deb --extract "$package" "$work/root"
     done
+    echo "${linked_packages[*]}" >"$work/root/packages"
     mv "$work/root" .tools/arm64
     rm -r "$work"
 }

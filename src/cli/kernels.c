@@ -48,6 +48,9 @@ static void print_operation(const dispatcher *ops, op_id op)
     }
 }
 
+static const char SEEING_FLASH[] = "{\"model_type\": \"glm5_next\", \"num_hidden_layers\": 1, "
+                                   "\"vision_config\": {\"out_hidden_size\": 4096}}";
+
 bool run_kernels(const settings *s, error *err)
 {
     device *dev = s->arch ? device_imagine(s->arch, 0, err) : engine_open_device(s->engine.device, err);
@@ -58,7 +61,7 @@ bool run_kernels(const settings *s, error *err)
               plan_model(ops, workload_find("wide-decode", err)->model->config_json, err) &&
               plan_model(ops, workload_find("dsa-decode", err)->model->config_json, err) &&
               plan_model(ops, "{\"model_type\": \"qwen3\", \"num_hidden_layers\": 1}", err) &&
-              plan_the_rest(ops, err);
+              plan_model(ops, SEEING_FLASH, err) && plan_the_rest(ops, err);
     if (ok)
         printf("Kernels on %s, for Flash and GLM-5.3 with MTP, Qwen3, and quantised weights.\nEach call goes "
                "to the first of its operation's that fits.\n\n",

@@ -32,10 +32,9 @@ def test_every_kernel_is_reachable(with_kernels):
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_121", "gfx942"])
 def test_another_gpu_gets_the_portable_tier_and_is_told_why(with_kernels, arch):
+    """The least step has one row, the least round two, and the least picture four."""
     for (_, kernel), verdict in listing(with_kernels, "--arch", arch).items():
-        expected = (
-            r"1-\d+ rows|2-\d+ rows" if kernel.startswith("portable/") else "unused: it needs a Hopper GPU"
-        )
+        expected = r"[124]-\d+ rows" if kernel.startswith("portable/") else "unused: it needs a Hopper GPU"
         assert re.match(expected, verdict), kernel
 
 

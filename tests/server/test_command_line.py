@@ -15,7 +15,8 @@ SMALL = ["--max-model-len", 256, "--max-num-seqs", 2]
 
 def test_version_and_overview(glim):
     version = r"glim \d+\.\d+\.\d+\ncommit: \S+\nGPUs: (none|CUDA 1\d\.\S+ for sm_.*)\n"
-    libraries = r"linked: libevent 2\..*, XGrammar \d\S+\nopened on use: libcurl \d+\.\d+\.\d+, cuBLASLt .*\n"
+    libraries = r"linked: libevent 2\..*, XGrammar \d\S+\nfor images: libjpeg-turbo \d\.\d.*\n"
+    libraries += r"opened on use: libcurl \d+\.\d+\.\d+, cuBLASLt .*\n"
     assert re.fullmatch(version + libraries, glim.run("--version").stdout)
     assert "glim serve MODEL" in glim.run("--help").stdout
     assert (glim.run().returncode, glim.run("sevre").returncode) == (2, 2)
