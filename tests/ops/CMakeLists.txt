@@ -51,6 +51,10 @@ if(GLIM_CUDA)
   target_link_libraries(twins_gpu PRIVATE twin_suite glim_host glim_gpu)
 endif()
 
+add_executable(expert_speed expert_speed.c)
+target_compile_options(expert_speed PRIVATE -fopenmp)
+target_link_libraries(expert_speed PRIVATE glim_core)
+
 # Once loaded, a library answers to its name before any that the machine has.
 add_library(mock_driver SHARED mock_driver.c)
 set_target_properties(mock_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY mock_driver)

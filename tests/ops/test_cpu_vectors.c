@@ -1,6 +1,7 @@
 /* The vector routines of every instruction set that this processor has. */
 #include "ops/cpu/vector.h"
 #include "ops/cpu_rig.h"
+#include "weights/packing.h"
 
 static const int64_t WIDTHS[] = {1, 3, 16, 31, 64, 85, 203};
 enum { N_A = 11, N_B = 7, STRIDE = 9 };
@@ -92,10 +93,64 @@ TEST(a_weighted_sum_is_the_same_in_any_tile)
     with_each_instruction_set(check_weighted_rows);
 }
 
+static void check_nibbles(const vector_routines *routines, const matrix *weight)
+{
+    enum { N_ROWS = 6, FIRST_OUT = 1, N_OUTS = 7 };
+    int32_t n_in = weight->n_in;
+    float *x = random_floats((int64_t)N_ROWS * n_in, -1, 1),
+          *room = poisoned(nibble_room_floats(n_in) * sizeof(float));
+    for (int32_t i = 0; i < n_in; i++) {
+        x[n_in + i] *= i % 61 == 0 ? 1e6F : 1e-3F;
+        x[2 * n_in + i] = 0;
+    }
+    x[3 * n_in + 77] = NAN;
+    uint8_t *prepared = poisoned(N_ROWS * nibble_input_bytes(n_in));
+    for (int64_t row = 0; row < N_ROWS; row++)
+        routines->prepare_for_nibbles(prepared + row * nibble_input_bytes(n_in), x + row * n_in, weight);
+    float out[N_ROWS][N_OUTS], alone[N_OUTS];
+    routines->nibble_products(out[0], N_OUTS, prepared, N_ROWS, weight, FIRST_OUT, N_OUTS, room);
+    routines->nibble_products(alone, N_OUTS, prepared, 1, weight, FIRST_OUT, N_OUTS, room);
+    assert_memory_equal(out[0], alone, sizeof alone);
+
+    float *decoded = poisoned(n_in * sizeof(float));
+    for (int32_t j = 0; j < N_OUTS; j++) {
+        decode_matrix_row(decoded, weight, FIRST_OUT + j);
+        for (int32_t row = 0; row < N_ROWS; row++) {
+            double exact = 0, squares = 0;
+            for (int32_t i = 0; i < n_in; i++) {
+                double term = (double)decoded[i] * x[row * n_in + i];
+                exact += term, squares += term * term;
+            }
+            assert_true(row == 3 ? isnan(out[row][j]) : fabs(out[row][j] - exact) <= 1e-4 * sqrt(squares));
+        }
+    }
+}
+
+TEST(four_bit_products_agree_with_the_decoder)
+{
+    const vector_routines *list[MAX_INSTRUCTION_SETS];
+    int32_t count = list_vector_routines(list), n_checked = 0;
+    for (int format = 0; format < N_FORMATS; format++)
+        for (int32_t n_in = 128; n_in <= 2560; n_in += 1216) {
+            int32_t width = ROUND_UP(n_in, MAX(128, format_block_values(format)));
+            float scale = 0.37F;
+            void *data = poisoned(8 * (size_t)format_row_bytes(format, width));
+            matrix weight = {format, 8, width, data, &scale};
+            if (!multiplies_nibbles(&weight))
+                continue;
+            run_op(OP_FILL, &(fill_args){data, 8LL * width, format, 1, -1, 1, width});
+            for (int32_t i = 0; i < count; i++)
+                check_nibbles(list[i], &weight);
+            n_checked++;
+        }
+    assert_int_equal(n_checked, 3 * 17);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         RIGGED(formats_decode_as_their_scalar_definitions_do),
+        RIGGED(four_bit_products_agree_with_the_decoder),
         RIGGED(a_dot_product_is_the_same_in_any_tile),
         RIGGED(a_weighted_sum_is_the_same_in_any_tile),
     };

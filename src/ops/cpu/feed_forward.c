@@ -14,10 +14,10 @@ typedef struct {
     float limit;
 } inner_rows;
 
-/* The tasks' rooms come first in the scratch. */
+/* The products' part comes first in the scratch. */
 static inner_rows carve_inner_rows(carver *c, int32_t n_rows, const matrix *gate, const op_context *context)
 {
-    carve(c, 1, tasks_scratch_bytes(project_room_floats(MAX(gate->n_in, gate->n_out)), context));
+    carve(c, 1, project_scratch_bytes(MAX(gate->n_in, gate->n_out), context));
     inner_rows inner = {.width = gate->n_out};
     inner.gate = carve(c, MIN(n_rows, CHUNK_ROWS) * inner.width, sizeof(float));
     inner.up = carve(c, MIN(n_rows, CHUNK_ROWS) * inner.width, sizeof(float));

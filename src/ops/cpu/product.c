@@ -25,9 +25,17 @@ void multiply_floats(float *out, const float *x, int32_t n_rows, const matrix *w
     }
 }
 
-int64_t project_room_floats(int32_t n_in)
+static int64_t project_room_floats(int32_t n_in)
 {
-    return (int64_t)(BLOCK_ROWS + PANEL_ROWS) * n_in + (int64_t)BLOCK_ROWS * BLOCK_OUTS;
+    return (int64_t)(BLOCK_ROWS + PANEL_ROWS) * n_in + (int64_t)BLOCK_ROWS * BLOCK_OUTS +
+           nibble_room_floats(n_in);
+}
+
+/* The tasks' rooms, and then a block of rows prepared for 4-bit weights. */
+size_t project_scratch_bytes(int32_t n_in, const op_context *context)
+{
+    return tasks_scratch_bytes(project_room_floats(n_in), context) +
+           (size_t)(BLOCK_ROWS * nibble_input_bytes(n_in));
 }
 
 static void project_block(const void *args, task *t)
@@ -51,8 +59,58 @@ static void project_block(const void *args, task *t)
                      p->out_is_f32 ? DTYPE_F32 : t->type);
 }
 
+/* One block of rows. */
+typedef struct {
+    const projection *projection;
+    dtype x_type;
+    int64_t first_row;
+    int32_t n_rows;
+    uint8_t *prepared;
+} nibble_product;
+
+static void prepare_row(const void *args, task *t)
+{
+    const nibble_product *job = args;
+    const projection *p = job->projection;
+    float *x = task_floats(t, p->weight.n_in);
+    load_floats(x, p->x, (job->first_row + t->index) * p->x_stride, p->weight.n_in, job->x_type);
+    simd()->prepare_for_nibbles(job->prepared + t->index * nibble_input_bytes(p->weight.n_in), x, &p->weight);
+}
+
+static void project_nibble_block(const void *args, task *t)
+{
+    const nibble_product *job = args;
+    const projection *p = job->projection;
+    int32_t first_out = (int32_t)t->index * BLOCK_OUTS, n_outs = MIN(BLOCK_OUTS, p->weight.n_out - first_out);
+    float *out = task_floats(t, (int64_t)job->n_rows * n_outs);
+    simd()->nibble_products(out, n_outs, job->prepared, job->n_rows, &p->weight, first_out, n_outs,
+                            task_floats(t, nibble_room_floats(p->weight.n_in)));
+    for (int64_t row = 0; row < job->n_rows; row++)
+        store_floats(p->out, (job->first_row + row) * p->out_stride + first_out, out + row * n_outs, n_outs,
+                     p->out_is_f32 ? DTYPE_F32 : t->type);
+}
+
+static void project_nibbles(const projection *p, int32_t n_rows, dtype x_type, const op_context *context)
+{
+    int64_t n_in = p->weight.n_in, room_floats = project_room_floats(p->weight.n_in);
+    nibble_product job = {
+        p, x_type, .prepared = (uint8_t *)context->scratch + tasks_scratch_bytes(room_floats, context)};
+    for (; job.first_row < n_rows; job.first_row += BLOCK_ROWS) {
+        job.n_rows = (int32_t)MIN(BLOCK_ROWS, n_rows - job.first_row);
+        int64_t n_blocks = CEIL_DIV(p->weight.n_out, BLOCK_OUTS), n_values = job.n_rows * n_in;
+        run_tasks((task_list){prepare_row, job.n_rows, n_values * DECODING_WORK, room_floats}, &job, context);
+        run_tasks((task_list){project_nibble_block, n_blocks, n_values * p->weight.n_out, room_floats}, &job,
+                  context);
+    }
+}
+
 void project(const projection *p, int32_t n_rows, dtype x_type, const op_context *context)
 {
+    /* Its rounding is a hundredth of BF16's, but float32 is the reference. */
+    if (context->activations == DTYPE_BF16 && p->n_groups <= 1 && multiplies_nibbles(&p->weight)) {
+        project_nibbles(p, n_rows, x_type, context);
+        return;
+    }
     product job = {.projection = p, .x_type = x_type, .n_rows = n_rows, .n_groups = MAX(p->n_groups, 1)};
     job.group_outs = p->weight.n_out / job.n_groups;
     job.group_blocks = CEIL_DIV(job.group_outs, BLOCK_OUTS);
@@ -71,7 +129,7 @@ static size_t linear_scratch_bytes(const void *args, const op_context *context)
     int32_t widest = 0;
     for (int32_t i = 0; i < a->n_parts; i++)
         widest = MAX(widest, a->parts[i].weight.n_in);
-    return tasks_scratch_bytes(project_room_floats(widest), context);
+    return project_scratch_bytes(widest, context);
 }
 
 static void linear_run(const void *args, const op_context *context)

@@ -10,8 +10,8 @@ enum { PANEL_ROWS = 16 };
 void multiply_floats(float *out, const float *x, int32_t n_rows, const matrix *weight, int32_t first_out,
                      int32_t n_outs, float *panel);
 
-/* The room that each task of project() takes. */
-int64_t project_room_floats(int32_t n_in);
+/* What project() takes from the start of the scratch. */
+size_t project_scratch_bytes(int32_t n_in, const op_context *context);
 
 /* On all threads: one projection, whose x holds `x_type`. */
 void project(const projection *p, int32_t n_rows, dtype x_type, const op_context *context);

@@ -6,7 +6,7 @@ int32_t list_vector_routines(const vector_routines *list[MAX_INSTRUCTION_SETS])
 {
     int32_t count = 0;
 #ifdef __x86_64__
-    if (__builtin_cpu_supports("avx512f"))
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw"))
         list[count++] = &avx512_routines;
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
         list[count++] = &avx2_routines;

@@ -24,7 +24,32 @@ typedef struct {
 
     /* y = keep * y + gain * x */
     void (*blend)(float *y, float keep, const float *x, float gain, int64_t count);
+
+    /* For a weight that multiplies_nibbles(). Each 8 inputs are rounded to 16-bit integers with a scale of
+     * their own, and written to nibble_input_bytes() in an order that only this instruction set knows. */
+    void (*prepare_for_nibbles)(void *to, const float *x, const matrix *weight);
+    /* out[i * out_stride + j] = prepared row i . weight row first_out + j. `room` has nibble_room_floats().
+     */
+    void (*nibble_products)(float *out, int64_t out_stride, const void *prepared, int32_t n_rows,
+                            const matrix *weight, int32_t first_out, int32_t n_outs, float *room);
 } vector_routines;
+
+static inline bool multiplies_nibbles(const matrix *weight)
+{
+    const int32_t WIDEST_STEP = 128;
+    format_traits t = traits_of(weight->format);
+    return t.code_bits == 4 && t.high_bits == 0 && weight->n_in % WIDEST_STEP == 0;
+}
+
+static inline int64_t nibble_input_bytes(int32_t n_in)
+{
+    return 3 * (int64_t)n_in;
+}
+
+static inline int64_t nibble_room_floats(int32_t n_in)
+{
+    return n_in / 4 + 64;
+}
 
 enum { MAX_INSTRUCTION_SETS = 3 };
 

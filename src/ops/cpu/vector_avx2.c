@@ -10,6 +10,9 @@
 #define MULTIPLY_ADD(a, b, c) _mm256_fmadd_ps(a, b, c)
 #define WIDEN_BYTES(from) _mm256_cvtepu8_epi32(_mm_loadu_si64(from))
 #define WIDEN_HALVES(from) _mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)(from)))
+#define LOOK_UP_BYTES(table, indices) _mm256_shuffle_epi8((__m256i)(table), (__m256i)(indices))
+#define MULTIPLY_PAIRS(a, b) _mm256_madd_epi16((__m256i)(a), (__m256i)(b))
+#define PICK_LANES(values, indices) _mm256_permutevar8x32_ps(values, (__m256i)(indices))
 enum { LANES = 8, TILE_ROWS = 3 };
 
 #include "ops/cpu/vector_loops.inc"

@@ -7,6 +7,8 @@
  *   MULTIPLY_ADD               spelled out, since a compiler may fuse one tile's products and not another's
  *   WIDEN_BYTES, WIDEN_HALVES  load LANES unsigned values of 8 or 16 bits into lanes of 32 */
 
+#include "weights/quantised.h"
+
 enum { TILE_COLUMNS = 4 };
 
 typedef float floats __attribute__((vector_size(4 * LANES)));
@@ -214,6 +216,8 @@ static TARGET void blend(float *y, float keep, const float *x, float gain, int64
         y[i] = keep * y[i] + gain * x[i];
 }
 
+#include "ops/cpu/vector_nibbles.inc"
+
 const vector_routines ROUTINES = {
     .name = ROUTINES_NAME,
     .decode_bf16 = decode_bf16,
@@ -222,4 +226,6 @@ const vector_routines ROUTINES = {
     .dot_products = dot_products,
     .add_weighted_rows = add_weighted_rows,
     .blend = blend,
+    .prepare_for_nibbles = prepare_for_nibbles,
+    .nibble_products = nibble_products,
 };

@@ -12,12 +12,20 @@ static inline uint32x4_t widen_bytes(const uint8_t *from)
     return vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(four))));
 }
 
+static inline int32x4_t multiply_pairs(int16x8_t a, int16x8_t b)
+{
+    return vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
+}
+
 #define ROUTINES neon_routines
 #define ROUTINES_NAME "NEON"
 #define TARGET
 #define MULTIPLY_ADD(a, b, c) vfmaq_f32(c, a, b)
 #define WIDEN_BYTES(from) widen_bytes(from)
 #define WIDEN_HALVES(from) vmovl_u16(vld1_u16(from))
+#define LOOK_UP_BYTES(table, indices) vqtbl1q_u8((uint8x16_t)(table), (uint8x16_t)(indices))
+#define MULTIPLY_PAIRS(a, b) multiply_pairs((int16x8_t)(a), (int16x8_t)(b))
+#define PICK_LANES(values, indices) LOOK_UP_BYTES(values, (indices)*0x04040404 + 0x03020100)
 enum { LANES = 4, TILE_ROWS = 4 };
 
 #include "ops/cpu/vector_loops.inc"
