@@ -5,6 +5,7 @@ option(GLIM_CUDA "Build the CUDA back end, if nvcc is found" ON)
 option(GLIM_ROCM "Build the back end for AMD's GPUs instead" OFF)
 option(GLIM_TESTS "Build the tests" OFF)
 option(GLIM_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+option(GLIM_FUZZ "Build tests/fuzz with libFuzzer; see scripts/fuzz" OFF)
 option(GLIM_WERROR "Treat warnings as errors" OFF)
 set(GLIM_XGRAMMAR_ARCHIVE "" CACHE FILEPATH "XGrammar's source package, to build without fetching it")
 

@@ -40,4 +40,4 @@ format:
 	scripts/lint --format
 
 clean:
-	rm -rf build build-arm64 build-asan build-dist build-lint build-rocm build-root
+	rm -rf build build-arm64 build-asan build-dist build-fuzz build-lint build-rocm build-root

@@ -114,10 +114,13 @@ static void begin_value(reply_parser *p)
     span key = trimmed(buffer_span(&p->held));
     if (call->text.length > 1)
         buffer_append_text(&call->text, ", ");
-    json_write_string(&call->text, key);
-    buffer_append_text(&call->text, ": ");
+    /* A client sends its calls back, and no key that glim reads may hold a NUL. */
     buffer name = {0};
-    buffer_append(&name, key.data, key.length);
+    for (size_t i = 0; i < key.length; i++)
+        if (key.data[i] != '\0')
+            buffer_append_byte(&name, key.data[i]);
+    json_write_string(&call->text, buffer_span(&name));
+    buffer_append_text(&call->text, ": ");
     p->types = argument_types_of(p->parameters, buffer_span(&name).data);
     buffer_free(&name);
     enter(p, IN_VALUE);

@@ -1,0 +1,11 @@
+# With GLIM_FUZZ, which needs Clang for C, a libFuzzer program. Otherwise it only replays files.
+add_executable(fuzz main.c files.c requests.c)
+target_link_libraries(fuzz PRIVATE glim_core)
+if(GLIM_FUZZ)
+  set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+  foreach(target fuzz glim_host)
+    target_compile_options(${target} PRIVATE -g1 -O1 -fsanitize=fuzzer-no-link ${sanitizers})
+  endforeach()
+  target_compile_definitions(fuzz PRIVATE GLIM_FUZZ)
+  set_target_properties(fuzz PROPERTIES LINKER_LANGUAGE C LINK_OPTIONS "-fsanitize=fuzzer;-fopenmp;${sanitizers}")
+endif()
