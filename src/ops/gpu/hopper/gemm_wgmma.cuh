@@ -81,7 +81,7 @@ struct gemm_shape {
 constexpr int WIDE_HALF = 128, MIDDLE_HALF = 64, NARROW_HALF = 32;
 constexpr int UNEVEN_HALF = 96; /* only for plain BF16, since it does not divide a block of scales */
 
-/* The shape that should finish first.  */
+/* The shape that should finish first. More than two splits need memory for partial sums. */
 gemm_shape choose_gemm_shape(const gemm &product, bool has_partials, const op_context *context);
 
 /* With splits that are not joined, each part's `out` must be F32 and hold one run of n_out columns for each.
