@@ -85,14 +85,14 @@ void fuzz_gguf(span input)
 void fuzz_image(span input)
 {
     const int64_t QUICK_PIXELS = 1 << 18;
-    static tower_config tower = {.patch_side = 14, .merge = 2, .min_tokens = 16, .max_tokens = 64};
+    static tower_config small = {.patch_side = 14, .merge = 2, .min_tokens = 16, .max_tokens = 64};
     image measured, decoded;
     if (!image_measure(input, &measured, &err) || (int64_t)measured.width * measured.height > QUICK_PIXELS ||
         !image_decode(input, &decoded, &err))
         return;
     INVARIANT(decoded.width == measured.width && decoded.height == measured.height);
-    picture *p = picture_create(&tower, decoded.rgb, decoded.width, decoded.height);
-    INVARIANT(grid_tokens(p->grid) <= tower.max_tokens);
+    picture *p = picture_create(&small, decoded.rgb, decoded.width, decoded.height);
+    INVARIANT(grid_tokens(p->grid) <= small.max_tokens);
     picture_release(p);
     free(decoded.rgb);
 }
