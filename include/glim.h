@@ -90,7 +90,7 @@ typedef struct {
     int32_t selection_limit; /* tokens that sparse attention selects; 0 for a model that attends to all */
     int32_t max_model_len, max_num_seqs, max_num_batched_tokens; /* as start-up settled them */
     int32_t num_speculative_tokens;
-    bool has_prefix_caching;
+    bool has_prefix_caching, is_on_gpu;
     glim_sampling sampling;            /* the checkpoint's defaults */
     const struct tokenizer *tokenizer; /* null with skip_tokenizer */
     int32_t picture_token_id;          /* GLIM_NO_TOKEN for a model that takes no pictures */

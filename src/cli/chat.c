@@ -166,8 +166,10 @@ static bool converse(const settings *s, const local_model *m, conversation *c, e
 
 bool run_chat(const settings *s, error *err)
 {
+    settings text_only = *s;
+    text_only.engine.language_model_only = true;
     local_model m;
-    if (!local_model_open(&m, s, err))
+    if (!local_model_open(&m, &text_only, err))
         return false;
     sem_init(&news, 0, 0);
     conversation c = conversation_new();

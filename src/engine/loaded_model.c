@@ -177,6 +177,7 @@ bool model_load(loaded_model *model, device *dev, const glim_options *options, e
         .max_num_batched_tokens = model->limits.max_rows,
         .num_speculative_tokens = config->max_drafts,
         .has_prefix_caching = model->plan.has_prefix_caching,
+        .is_on_gpu = info->kind != DEVICE_CPU,
         .sampling = {config->generation.temperature, config->generation.top_p, config->generation.top_k},
         .tokenizer = model->tokenizer,
         .picture_token_id = model->weights->has_tower ? config->tower.token_id : GLIM_NO_TOKEN,

@@ -87,6 +87,8 @@ static const char *error_type(int status)
         return "authentication_error";
     case STATUS_FORBIDDEN:
         return "permission_error";
+    case STATUS_TOO_MANY:
+        return "rate_limit_error";
     case HTTP_NOTFOUND:
         return "not_found_error";
     default:

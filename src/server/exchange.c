@@ -129,8 +129,20 @@ static bool submit(exchange *x, refusal *why)
     return true;
 }
 
+/* Asked before the body is parsed, so that a refusal costs an overloaded server little. */
+static bool has_room(const service *s, refusal *why)
+{
+    int32_t most = s->options.max_queued;
+    if (most == 0 || glim_read_stats(s->engine).n_waiting < most)
+        return true;
+    why->status = STATUS_TOO_MANY;
+    return fail(&why->cause, "the queue is full (--max-num-queued-seqs is %d); try again later", most);
+}
+
 static bool read_job(exchange *x, refusal *why)
 {
+    if (x->dialect->write_update && !has_room(x->set->service, why))
+        return false;
     span text = {(const char *)evbuffer_pullup(x->body, -1), evbuffer_get_length(x->body)};
     x->parsed_body = json_parse_object(text.data ? text : span_of(""), &why->cause);
     if (!x->parsed_body)

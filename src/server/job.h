@@ -8,7 +8,7 @@ enum { JOB_MAX_CHOICES = 4096, JOB_MAX_PROMPT_TOKENS = 1 << 23 };
 enum { JOB_MAX_BIAS = 100 };
 
 /* The statuses that evhttp has no names for. */
-enum { STATUS_UNAUTHORIZED = 401, STATUS_FORBIDDEN = 403 };
+enum { STATUS_UNAUTHORIZED = 401, STATUS_FORBIDDEN = 403, STATUS_TOO_MANY = 429 };
 
 /* Why a request gets no answer, or no more of one. */
 typedef struct {

@@ -182,6 +182,8 @@ static const char *error_type(int status)
         return "PermissionDeniedError";
     case HTTP_NOTFOUND:
         return "NotFoundError";
+    case STATUS_TOO_MANY:
+        return "RateLimitError";
     case HTTP_INTERNAL:
         return "InternalServerError";
     case HTTP_SERVUNAVAIL:

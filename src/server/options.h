@@ -3,6 +3,7 @@
 
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 
 typedef struct {
     const char **words;
@@ -16,7 +17,10 @@ typedef struct {
     word_list allowed_origins; /* of web pages that may call the server; by default, or with "*", all */
     word_list media_domains;   /* the only hosts that images may be fetched from */
     bool limits_images;
-    int max_images; /* in one request, if limits_images */
+    int max_images;           /* in one request, if limits_images */
+    int32_t max_queued;       /* sequences that may wait; by default, any number */
+    int32_t shutdown_timeout; /* seconds that requests get to finish after SIGTERM */
+    int32_t step_timeout;     /* seconds; see watchdog_for() */
     bool disable_access_log;
     bool enable_prompt_tokens_details; /* OpenAI's usage then tells of cached tokens */
     bool enable_tokenizer_info_endpoint;

@@ -5,18 +5,23 @@
 #include "base/log.h"
 #include "server/client.h"
 #include "server/routes.h"
+#include "server/watchdog.h"
 
 #include <errno.h>
 #include <event2/event.h>
 #include <event2/listener.h>
 #include <signal.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
+#include <unistd.h>
 
 enum { MAX_BODY_BYTES = 32 << 20, MAX_HEADER_BYTES = 64 << 10 };
 /* Each grammar gets a thread of its own, within reason, so that a slow one holds up no other. They yield to
  * the threads that everyone waits for. */
 enum { MAX_WORKERS = 4, MAX_COMPILERS = 64, COMPILER_NICENESS = 5 };
+/* Long enough for clients to read their errors, and for a probe to learn the cause. */
+enum { FAILURE_LINGER_SECONDS = 5 };
 
 static const int stop_signals[] = {SIGINT, SIGTERM};
 static const refusal stopping = {.status = HTTP_SERVUNAVAIL, .cause = {"the server is shutting down"}};
@@ -26,8 +31,12 @@ typedef struct {
     struct event_base *loop;
     struct evhttp *http;
     struct event *signals[COUNT_OF(stop_signals)];
+    struct event *each_second, *deadline;
     exchange_set exchanges;
-    bool is_stopping;
+    watchdog watchdog;
+    engine_health health;
+    refusal closed;   /* what every new request gets, once it has a status */
+    bool is_stopping; /* the loop ends with the last exchange */
 } server;
 
 /* ---- Connections ---- */
@@ -35,7 +44,7 @@ typedef struct {
 static void on_request(struct evhttp_request *request, void *argument)
 {
     server *s = argument;
-    route_request(&s->exchanges, request, s->is_stopping ? &stopping : NULL);
+    route_request(&s->exchanges, request, s->closed.status ? &s->closed : NULL);
 }
 
 /* The usual soft limit of 1,024 descriptors is fewer than the requests that may run at once. */
@@ -83,7 +92,38 @@ static bool open_http(server *s, const listener *l, error *err)
     return true;
 }
 
-/* ---- Starting and stopping ---- */
+/* ---- Stopping ---- */
+
+static void set_deadline(server *s, int32_t seconds)
+{
+    event_add(s->deadline, &(struct timeval){.tv_sec = seconds});
+}
+
+static void on_deadline(evutil_socket_t fd, short events, void *argument)
+{
+    (void)fd, (void)events;
+    server *s = argument;
+    /* The engine's thread cannot be joined, and it still refers to the exchanges. */
+    if (s->health == ENGINE_STUCK)
+        _exit(EXIT_FAILURE);
+    s->is_stopping = true;
+    exchanges_abort(&s->exchanges, &s->closed);
+}
+
+static void on_each_second(evutil_socket_t fd, short events, void *argument)
+{
+    (void)fd, (void)events;
+    server *s = argument;
+    refusal why = {.status = HTTP_SERVUNAVAIL};
+    s->health = watchdog_look(&s->watchdog, &why.cause);
+    if (s->health == ENGINE_WELL)
+        return;
+    log_error("stopping in %d s: %s", FAILURE_LINGER_SECONDS, why.cause.message);
+    s->closed = why;
+    exchanges_abort(&s->exchanges, &why);
+    event_del(s->each_second);
+    set_deadline(s, FAILURE_LINGER_SECONDS);
+}
 
 static void on_stop_signal(evutil_socket_t number, short events, void *argument)
 {
@@ -91,11 +131,16 @@ static void on_stop_signal(evutil_socket_t number, short events, void *argument)
     server *s = argument;
     log_info("stopping on %s", number == SIGINT ? "SIGINT" : "SIGTERM");
     s->is_stopping = true;
-    exchanges_abort(&s->exchanges, &stopping);
-    /* A second signal then ends the process at once, in case the device hangs. */
+    if (s->health == ENGINE_WELL) {
+        s->closed = stopping;
+        set_deadline(s, number == SIGTERM ? s->service.options.shutdown_timeout : 0);
+    }
+    /* A second signal then ends the process at once. */
     for (size_t i = 0; i < COUNT_OF(stop_signals); i++)
         event_del(s->signals[i]);
 }
+
+/* ---- Starting ---- */
 
 static bool start(server *s, const listener *l, error *err)
 {
@@ -108,6 +153,10 @@ static bool start(server *s, const listener *l, error *err)
         s->signals[i] = evsignal_new(s->loop, stop_signals[i], on_stop_signal, s);
         event_add(s->signals[i], NULL);
     }
+    s->watchdog = watchdog_for(s->service.engine, s->service.options.step_timeout);
+    s->deadline = evtimer_new(s->loop, on_deadline, s);
+    s->each_second = event_new(s->loop, -1, EV_PERSIST, on_each_second, s);
+    event_add(s->each_second, &(struct timeval){.tv_sec = 1});
     s->exchanges.inbox = inbox_open(s->loop, err);
     s->exchanges.workers = s->exchanges.inbox ? worker_pool_open(MAX_WORKERS, 0, err) : NULL;
     s->exchanges.compilers =
@@ -126,6 +175,8 @@ static void dismantle(server *s)
     inbox_close(s->exchanges.inbox);
     for (size_t i = 0; i < COUNT_OF(stop_signals); i++)
         event_free(s->signals[i]);
+    event_free(s->deadline);
+    event_free(s->each_second);
     event_base_free(s->loop);
 }
 
@@ -144,5 +195,5 @@ bool server_run(const listener *l, glim_engine *engine, const chat_template *tem
     }
     dismantle(&s);
     service_close(&s.service);
-    return has_started;
+    return has_started && (s.health == ENGINE_WELL || fail(err, "%s", s.closed.cause.message));
 }

@@ -3,6 +3,7 @@
 #include "ops/backend.h"
 
 #include <stdlib.h>
+#include <unistd.h>
 
 enum { ROWS_KEPT = PAGE_TOKENS / 4, MAX_KERNELS = 64, FATAL_TOKEN = 7 };
 
@@ -72,13 +73,26 @@ static void attend_with_wrong_scale(const void *args, const op_context *context)
 
 static bool is_device_lost;
 
+static bool has_fatal_token(const embed_args *a)
+{
+    for (int32_t row = a->batch.n_generating; row < a->batch.n_rows; row++)
+        if (!is_padding(&a->batch, row) && a->tokens[row] == FATAL_TOKEN)
+            return true;
+    return false;
+}
+
+static void hang_on_fatal_token(const void *args, const op_context *context)
+{
+    cpu_embed.run(args, context);
+    while (has_fatal_token(args))
+        pause();
+}
+
 /* As on a GPU, the failure shows only when the host next waits. */
 static void embed_until_fatal_token(const void *args, const op_context *context)
 {
-    const embed_args *a = args;
     cpu_embed.run(args, context);
-    for (int32_t row = a->batch.n_generating; row < a->batch.n_rows; row++)
-        is_device_lost |= !is_padding(&a->batch, row) && a->tokens[row] == FATAL_TOKEN;
+    is_device_lost |= has_fatal_token(args);
 }
 
 static bool wait_unless_lost(device *d, device_event *event, error *err)
@@ -97,6 +111,7 @@ static const struct {
     {"faulty/stale-scales", &cpu_store_keys, store_keys_without_scales},
     {"faulty/softmax-scale", &cpu_attend, attend_with_wrong_scale},
     {"faulty/lost-device", &cpu_embed, embed_until_fatal_token},
+    {"faulty/endless-step", &cpu_embed, hang_on_fatal_token},
 };
 
 device *open_soundly(void) __asm__("__real_cpu_device_open");

@@ -39,6 +39,13 @@ def send(server, data):
     return connection
 
 
+def read_json(connection):
+    reply = HTTPResponse(connection)
+    reply.begin()
+    with reply:
+        return json.load(reply)
+
+
 def wait_for_state(server, holds):
     deadline = time.monotonic() + 20
     while not holds(state := server.http.get("/health").json()):
@@ -137,9 +144,40 @@ def test_a_stalled_reader_is_not_queued_for_and_loses_nothing(glim):
     assert len(events) < n_tokens / 2
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_tells_every_client_and_exits_cleanly(glim, how):
-    with glim.serve(TINY / "tiny-dsa", *ONE_AT_A_TIME) as server:
+def test_a_full_queue_refuses_with_429_until_it_has_room(glim):
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+    with glim.serve(TINY / "tiny-dsa", *ONE_AT_A_TIME, "--max-num-queued-seqs", 1) as server:
+        blocker = send(server, encode(ENDLESS))
+        wait_for_state(server, lambda state: state["running"] == 1)
+        with blocker, send(server, encode(SUM)) as queued:
+            wait_for_state(server, lambda state: state["waiting"] == 1)
+            for route, kind in [("chat/completions", "RateLimitError"), ("messages", "rate_limit_error")]:
+                reply = server.http.post(f"/v1/{route}", json=chat)
+                assert (reply.status_code, reply.json()["error"]["type"]) == (429, kind)
+                assert "--max-num-queued-seqs" in reply.json()["error"]["message"]
+            assert server.post("/tokenize", prompt="2+2=")["count"] > 0
+            blocker.close()
+            assert read_json(queued)["choices"][0]["text"] == "4"
+        assert server.post(ROUTE, **SUM)["choices"][0]["text"] == "4"
+
+
+def test_sigterm_lets_accepted_requests_finish_and_refuses_new_ones(glim):
+    with glim.serve(TINY / "tiny-dsa", *ONE_AT_A_TIME, "--shutdown-timeout", 600) as server:
+        blocker = send(server, encode(ENDLESS))
+        wait_for_state(server, lambda state: state["running"] == 1)
+        with blocker, send(server, encode(SUM)) as queued:
+            wait_for_state(server, lambda state: state["waiting"] == 1)
+            server.process.send_signal(signal.SIGTERM)
+            wait_for_state(server, lambda state: "error" in state)
+            assert server.http.post(ROUTE, json=SUM).status_code == 503
+            blocker.close()
+            assert read_json(queued)["choices"][0]["text"] == "4"
+        server.process.wait(20)
+
+
+@pytest.mark.parametrize(("how", "grace"), [(signal.SIGINT, 600), (signal.SIGTERM, 1)])
+def test_a_signal_tells_every_unfinished_client_and_exits_cleanly(glim, how, grace):
+    with glim.serve(TINY / "tiny-dsa", *ONE_AT_A_TIME, "--shutdown-timeout", grace) as server:
         streamed = send(server, encode(ENDLESS | {"stream": True}))
         wait_for_state(server, lambda state: state["running"] == 1)
         # The engine may run a request before its stream has begun, and until then it would get a plain 503.

@@ -1,6 +1,7 @@
-"""When the device fails, every client is told in its own dialect, and so is the health check."""
+"""When the device fails or hangs, every client and the health check are told, and the process ends."""
 
 import json
+import time
 from contextlib import ExitStack
 
 from support import TINY
@@ -24,7 +25,7 @@ def last_event(lines):
 
 def test_running_requests_end_in_the_error_and_later_ones_get_503(faulty_glim):
     flags = ["--kernels", "faulty/lost-device", "--max-model-len", "8K", "--num-gpu-blocks-override", 256]
-    with faulty_glim.serve(TINY / "tiny-flash", *flags) as server, ExitStack() as stack:
+    with faulty_glim.serve(TINY / "tiny-flash", *flags, exit_status=1) as server, ExitStack() as stack:
         streams = []
         for route, request in REQUESTS.items():
             body = request | ENDLESS | {"stream": True}
@@ -42,3 +43,20 @@ def test_running_requests_end_in_the_error_and_later_ones_get_503(faulty_glim):
         later = [server.http.post(route, json=request | ENDLESS) for route, request in REQUESTS.items()]
         for reply in [*later, server.http.get("/health")]:
             assert (reply.status_code, reply.json()["error"]["message"]) == (503, CAUSE)
+        server.process.wait(20)
+
+
+def test_a_step_that_never_ends_fails_its_client_and_the_process(faulty_glim):
+    flags = ["--kernels", "faulty/endless-step", "--step-timeout", 2, "--max-model-len", "8K"]
+    with faulty_glim.serve(TINY / "tiny-dsa", *flags, exit_status=1) as server:
+        # Neither an idle engine nor a busy one is stuck.
+        time.sleep(4)
+        deadline = time.monotonic() + 4
+        while time.monotonic() < deadline:
+            server.post("/v1/completions", **ENDLESS | {"prompt": "2+2=", "max_tokens": 200})
+
+        fatal = server.http.post("/v1/completions", json={"prompt": [FATAL_TOKEN]})
+        for reply in [fatal, server.http.get("/health")]:
+            assert reply.status_code == 503
+            assert "a step has not ended in 2 s (--step-timeout)" in reply.json()["error"]["message"]
+        server.process.wait(20)

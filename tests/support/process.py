@@ -126,8 +126,8 @@ class Glim:
         return result
 
     @contextmanager
-    def serve(self, model: Path, *flags: object) -> Iterator[Server]:
-        """Serves a model on the chosen device, and afterwards checks that the server exits cleanly."""
+    def serve(self, model: Path, *flags: object, exit_status: int = 0) -> Iterator[Server]:
+        """Serves a model on the chosen device, and afterwards checks how the server exits."""
         device = [] if "--device" in flags else ["--device", self.device]
         if device and self.kernels:
             device += ["--kernels", self.kernels]
@@ -140,4 +140,4 @@ class Glim:
             print(server.log[-5000:])
             raise
         status = server.stop()
-        assert status == 0, f"glim exited with status {status}:\n{server.log[-8000:]}"
+        assert status == exit_status, f"glim exited with status {status}:\n{server.log[-8000:]}"

@@ -1,0 +1,21 @@
+/* Notices an engine that has failed, or whose step does not end. */
+#pragma once
+
+#include "base/error.h"
+#include "glim.h"
+
+typedef enum { ENGINE_WELL, ENGINE_FAILED, ENGINE_STUCK } engine_health;
+
+typedef struct {
+    glim_engine *engine;
+    int32_t patience; /* in seconds; 0 for no limit */
+    uint64_t n_steps;
+    int32_t n_still_seconds;
+} watchdog;
+
+/* `step_timeout` is in seconds, or 0 for the device's default. */
+watchdog watchdog_for(glim_engine *engine, int32_t step_timeout);
+
+/* Call it once a second. It counts calls and reads no clock, so a process that was suspended is not taken
+ * for a stuck one. Sets `cause` unless the engine is well. */
+engine_health watchdog_look(watchdog *w, error *cause);
