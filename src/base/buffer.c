@@ -86,7 +86,8 @@ bool buffer_read_file(buffer *b, const char *path, size_t max_bytes, error *err)
     size_t total = 0, n_read;
     do {
         n_read = fread(block, 1, sizeof block, file);
-        buffer_append(b, block, n_read);
+        size_t mark_bytes = total == 0 && n_read >= 3 && memcmp(block, "\xEF\xBB\xBF", 3) == 0 ? 3 : 0;
+        buffer_append(b, block + mark_bytes, n_read - mark_bytes);
         total += n_read;
     } while (n_read == sizeof block && total <= max_bytes);
     int cause = ferror(file) ? errno : 0;

@@ -31,5 +31,5 @@ span buffer_span(const buffer *b);
 /* Leaves the buffer empty and usable. */
 void buffer_free(buffer *b);
 
-/* Appends a whole file. The error names the path. */
+/* Appends a whole text file, less any byte-order mark. The error names the path. */
 bool buffer_read_file(buffer *b, const char *path, size_t max_bytes, error *err);

@@ -278,8 +278,7 @@ json_object *json_read_file(const char *path, error *err)
     buffer file = {0};
     json_object *object = NULL;
     if (buffer_read_file(&file, path, MAX_FILE_BYTES, err)) {
-        size_t mark_bytes = strncmp(file.data, "\xEF\xBB\xBF", 3) == 0 ? 3 : 0;
-        object = json_parse_object((span){file.data + mark_bytes, file.length - mark_bytes}, err);
+        object = json_parse_object(buffer_span(&file), err);
         if (!object)
             error_prefix(err, "%s", path);
     }

@@ -1,5 +1,6 @@
 """/v1/chat/completions, through the openai client."""
 
+import codecs
 import json
 import shutil
 
@@ -204,6 +205,20 @@ def test_a_real_template_in_the_tokenizer_config(glim, bare_checkpoint, release)
     with glim.serve(bare_checkpoint, *SMALL) as server:
         for fields, variables in OPTIONS[2:4]:
             assert prompt_of(server, **SENT, **fields) == render(template, **variables)
+
+
+def test_a_snapshot_of_links_to_files_saved_on_windows_renders_the_same_prompt(glim, tmp_path):
+    blobs, snapshot = tmp_path / "blobs", tmp_path / "My Models" / "snapshot 1"
+    blobs.mkdir()
+    snapshot.mkdir(parents=True)
+    for number, path in enumerate(FLASH.iterdir()):
+        data = path.read_bytes()
+        is_text = path.suffix != ".safetensors"
+        (blobs / str(number)).write_bytes(codecs.BOM_UTF8 + data.replace(b"\n", b"\r\n") if is_text else data)
+        (snapshot / path.name).symlink_to(f"../../blobs/{number}")
+    with glim.serve(snapshot, *SMALL) as server:
+        assert prompt_of(server, **SENT) == render((FLASH / "chat_template.jinja").read_text())
+        assert server.post("/v1/completions", prompt="2+2=", temperature=0)["choices"][0]["text"] == "4"
 
 
 def test_without_a_template_only_chat_is_refused(glim, bare_checkpoint):
