@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from support import TINY
-from support.tools import CHAT_TOOLS, user
+from support.tools import CHAT_TOOLS, FUNCTIONS, user
 
 pytestmark = pytest.mark.timed
 
@@ -125,3 +125,30 @@ def test_a_stream_flows_while_a_megabyte_of_conversation_is_rendered(wide):
         if pause < work / 3:
             break
     assert pause < work / 3
+
+
+def tools_named(count):
+    return [{"type": "function", "function": FUNCTIONS[1] | {"name": f"add_{n}"}} for n in range(count)]
+
+
+GROWING_REQUESTS = {
+    "prompt": lambda scale: {"prompt": "The capital of France is Paris. " * 4000 * scale},
+    "unbroken word": lambda scale: {"prompt": "paris" * 20_000 * scale},
+    "spaces": lambda scale: {"prompt": " " * 100_000 * scale + "x"},
+    "tools": lambda scale: {"messages": user("Hi"), "tools": tools_named(300 * scale)},
+    "messages": lambda scale: {
+        "messages": [*user("Hi"), {"role": "assistant", "content": "Hello"}] * 500 * scale
+    },
+}
+
+
+@pytest.mark.parametrize("kind", GROWING_REQUESTS)
+def test_ten_times_the_input_costs_about_ten_times_the_time(wide, kind):
+    def cost(scale):
+        _, before = cpu_seconds(wide)
+        wide.post("/tokenize", **GROWING_REQUESTS[kind](scale))
+        return cpu_seconds(wide)[1] - before
+
+    usual, tenfold = (min(cost(scale) for _ in range(3)) for scale in (1, 10))
+    print(f"\n{kind}: {usual * 1e3:.1f} ms, and {tenfold / usual:.1f} times that")
+    assert tenfold < 30 * usual
