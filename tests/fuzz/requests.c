@@ -80,7 +80,8 @@ static void serve(const dialect *d, span body, span generated)
         d->write_error(&out, &why);
         expect_json(&out);
     } else if (j.n_choices <= FEW_CHOICES && j.request.prompt_logprobs == GLIM_NO_LOGPROBS) {
-        answer(d, &j, generated, &out);
+        if (d->write_update)
+            answer(d, &j, generated, &out);
         if (j.is_streamed) {
             d->write_stream_end(&out, &j, NULL);
         } else {

@@ -62,7 +62,7 @@ static TARGET void prepare_for_nibbles(void *to, const float *x, const matrix *w
     int32_t bias = level_bias(weight->format);
     input_step *step = to;
     for (const float *end = x + weight->n_in; x < end; x += STEP_VALUES, step++) {
-        floats values[8], greatest = broadcast(0x1p-100F), poison = {0};
+        floats values[8] = {0}, greatest = broadcast(0x1p-100F), poison = {0};
         UNROLLED
         for (int i = 0; i < 8; i++) {
             UNROLLED
