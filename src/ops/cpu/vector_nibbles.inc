@@ -62,12 +62,14 @@ static TARGET void prepare_for_nibbles(void *to, const float *x, const matrix *w
     int32_t bias = level_bias(weight->format);
     input_step *step = to;
     for (const float *end = x + weight->n_in; x < end; x += STEP_VALUES, step++) {
-        floats values[8] = {0}, greatest = broadcast(0x1p-100F), poison = {0};
+        floats values[8], greatest = broadcast(0x1p-100F), poison = {0};
         UNROLLED
         for (int i = 0; i < 8; i++) {
+            floats gathered = {0};
             UNROLLED
             for (int lane = 0; lane < LANES; lane++)
-                values[i][lane] = x[8 * lane + i];
+                gathered[lane] = x[8 * lane + i];
+            values[i] = gathered;
             floats magnitude = (floats)((words)values[i] & 0x7FFFFFFF);
             greatest = choose(magnitude > greatest, magnitude, greatest);
             poison += values[i] * 0; /* which keeps a NaN or an infinity from passing for a number */
