@@ -99,7 +99,10 @@ def wait_until_all_is_free(server):
 
 
 def resident_megabytes(server):
-    return int(re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1]) / 1024
+    """Of each mapping, by its range of addresses."""
+    text = Path(f"/proc/{server.process.pid}/smaps").read_text()
+    found = re.findall(r"^(\w+-\w+) .*?^Rss: *(\d+)", text, re.M | re.S)
+    return {addresses: int(kilobytes) / 1024 for addresses, kilobytes in found}
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -107,13 +110,16 @@ def test_a_mixed_load_gets_only_right_answers_and_leaves_nothing_held(glim, mode
     cases = [case for case in all_cases(model).values() if len(case["prompt_ids"]) < LONGEST_PROMPT]
     exact = ["--dtype", "float32"] if glim.device == "cpu" else []
     with glim.serve(TINY / model, *FLAGS, *exact) as server:
-        done, sizes = Counter(), []
+        # The pools are reserved at start-up and become resident only slowly. All else counts as growth.
+        done, sizes, reserved = Counter(), [], resident_megabytes(server)
         for half in range(2):
             done += run_load(server, cases, SECONDS / 2, half)
             state = wait_until_all_is_free(server)
-            sizes.append(resident_megabytes(server))
+            sizes.append(
+                sum(size for place, size in resident_megabytes(server).items() if place not in reserved)
+            )
     print(f"\n{done.total()} requests, {dict(done)}; {state['preemptions']} preemptions; {sizes} MB")
     assert done["ask"] and done["stream"]
-    # A short load is still touching its pools for the first time, and sanitizers hold on to freed memory.
+    # A short load has not reached its peak by half time, and sanitizers hold on to freed memory.
     if SECONDS >= 60 and not re.search(rb"__[at]san_init", Path(glim.command[-1]).read_bytes()):
-        assert sizes[1] < sizes[0] * 1.05
+        assert sizes[1] < sizes[0] + 1
