@@ -51,6 +51,13 @@ DECODER bool family_has_offsets(weight_format family)
     return traits_of(family).coarse_bits == 32;
 }
 
+/* Whether the halves of a run can have different scales. */
+DECODER bool family_scales_halves(weight_format family)
+{
+    return family == FORMAT_Q2_K || family == FORMAT_Q3_K || family == FORMAT_Q6_K ||
+           family == FORMAT_IQ2_XS || family == FORMAT_IQ2_S || family == FORMAT_NVFP4;
+}
+
 /* ---- Planes ---- */
 
 typedef struct {
@@ -195,12 +202,14 @@ DECODER uint64_t book_magnitudes(weight_format family)
                                       : 0x2B1908U;
 }
 
+enum { MOST_BOOK_ENTRIES = 1024 };
+
 /* Zero for a family that has none. */
 DECODER int32_t code_book_entries(weight_format family)
 {
     return family == FORMAT_IQ2_XXS || family == FORMAT_IQ3_XXS ? 256
            : family == FORMAT_IQ2_XS || family == FORMAT_IQ3_S  ? 512
-           : family == FORMAT_IQ2_S                             ? 1024
+           : family == FORMAT_IQ2_S                             ? MOST_BOOK_ENTRIES
                                                                 : 0;
 }
 
@@ -220,55 +229,77 @@ HOST_DEVICE const uint32_t *code_book(weight_format family)
 
 /* ---- Decoding ---- */
 
-/* The eighth sign makes the number of minuses even. */
-DECODER uint32_t complete_signs(uint32_t seven)
-{
-    seven &= 127;
-#ifdef __CUDA_ARCH__
-    return seven | (__popc(seven) & 1) << 7;
-#else
-    return seven | (uint32_t)__builtin_parity(seven) << 7;
-#endif
-}
-
 DECODER uint32_t byte_of(const uint32_t *words, int index)
 {
     return words[index / 4] >> 8 * (index % 4) & 255;
 }
 
-/* The signs of values 8 * octet to 8 * octet + 7, in a family with a code book. */
-DECODER uint32_t octet_signs(weight_format family, const packed_run *p, int octet)
+/* How many signs a family with a code book stores for eight values. */
+DECODER int stored_sign_bits(weight_format family)
+{
+    return family == FORMAT_IQ2_S || family == FORMAT_IQ3_S ? 8 : 7;
+}
+
+/* An eighth sign that is not stored makes the number of minuses even. */
+DECODER uint32_t complete_signs(weight_format family, uint32_t stored)
+{
+    if (stored_sign_bits(family) == 8)
+        return stored;
+#ifdef __CUDA_ARCH__
+    return stored | (__popc(stored) & 1) << 7;
+#else
+    return stored | (uint32_t)__builtin_parity(stored) << 7;
+#endif
+}
+
+/* Those of values 8 * octet to 8 * octet + 7. */
+DECODER uint32_t stored_signs(weight_format family, const packed_run *p, int octet)
 {
     switch (family) {
     case FORMAT_IQ2_XXS:
-        return complete_signs(p->codes[1] >> 7 * octet);
+        return p->codes[1] >> 7 * octet & 127;
     case FORMAT_IQ2_XS:
-        return complete_signs(byte_of(p->codes, 2 * octet + 1) >> 1);
+        return p->codes[octet / 2] >> (16 * (octet % 2) + 9) & 127;
     case FORMAT_IQ2_S:
         return byte_of(p->codes, 4 + octet);
     case FORMAT_IQ3_XXS:
-        return complete_signs(p->high[0] >> 7 * octet);
+        return p->high[0] >> 7 * octet & 127;
     default:
         return byte_of(p->high, octet);
     }
 }
 
-/* Their eight digits from the book. */
-DECODER uint32_t octet_digits(weight_format family, const packed_run *p, int octet, const uint32_t *book)
+DECODER uint32_t octet_signs(weight_format family, const packed_run *p, int octet)
+{
+    return complete_signs(family, stored_signs(family, p, octet));
+}
+
+/* An entry of the book has the digits of four values, or else of eight. */
+DECODER bool has_entries_of_four(weight_format family)
+{
+    return family == FORMAT_IQ3_XXS || family == FORMAT_IQ3_S;
+}
+
+/* Which one the run's entry number `index` is. */
+DECODER uint32_t book_entry(weight_format family, const packed_run *p, int index)
 {
     switch (family) {
-    case FORMAT_IQ2_XXS:
-        return book[byte_of(p->codes, octet)];
     case FORMAT_IQ2_XS:
-        return book[p->codes[octet / 2] >> 16 * (octet % 2) & 511];
+        return p->codes[index / 2] >> 16 * (index % 2) & 511;
     case FORMAT_IQ2_S:
-        return book[byte_of(p->codes, octet) | (p->fine >> (8 + 2 * octet) & 3) << 8];
-    default: { /* two entries of four values, whose ninth bits IQ3_S alone has */
-        uint32_t ninths = family == FORMAT_IQ3_S ? p->fine >> (4 + 2 * octet) : 0;
-        return book[byte_of(p->codes, 2 * octet) | (ninths & 1) << 8] |
-               book[byte_of(p->codes, 2 * octet + 1) | (ninths & 2) << 7] << 16;
+        return byte_of(p->codes, index) | (p->fine >> (8 + 2 * index) & 3) << 8;
+    case FORMAT_IQ3_S:
+        return byte_of(p->codes, index) | (p->fine >> (4 + index) & 1) << 8;
+    default:
+        return byte_of(p->codes, index);
     }
-    }
+}
+
+DECODER uint32_t octet_digits(weight_format family, const packed_run *p, int octet, const uint32_t *book)
+{
+    if (!has_entries_of_four(family))
+        return book[book_entry(family, p, octet)];
+    return book[book_entry(family, p, 2 * octet)] | book[book_entry(family, p, 2 * octet + 1)] << 16;
 }
 
 /* What a code of evenly spaced levels exceeds its signed byte by. */

@@ -9,6 +9,7 @@
 #define PORTABLE "portable/tiles"
 #define STREAM TWIN_EACH(t, "hopper/stream", PORTABLE)
 #define DIRECT TWIN_EACH(t, "hopper/direct", PORTABLE)
+#define PACKED TWIN_EACH(t, "hopper/packed", PORTABLE)
 #define WGMMA TWIN_EACH(t, "hopper/wgmma", PORTABLE)
 
 /* Rounding to E4M3 costs 2.7% of a uniform or normal tensor's norm. */
@@ -69,8 +70,10 @@ static void check_linear(twin *t, const char *kernel_name, int32_t n_rows, const
     twin_set_work(t, n_bytes, n_flops);
     twin_run(t, OP_LINEAR, kernel_name, &args, sizeof args);
     for (int32_t i = 0; i < n_parts; i++) {
-        /* The portable kernels round a weight, with its scale, to BF16. */
-        bool rounds_weights = strcmp(kernel_name, PORTABLE) == 0 && shapes[i].format != BF16;
+        /* The tensor cores get a decoded weight, with its scale, rounded to BF16. */
+        bool rounds_weights = shapes[i].format != BF16 &&
+                              (strcmp(kernel_name, PORTABLE) == 0 ||
+                               (strcmp(kernel_name, "hopper/wgmma") == 0 && shapes[i].format != FP8));
         twin_expect_close(t, "out", args.parts[i].out,
                           rounds_weights && !shapes[i].out_is_f32 ? TWO_ROUNDINGS : ONE_ROUNDING);
     }
@@ -133,27 +136,54 @@ LINEAR_CASE(wgmma_mla_output_8192, TWIN_TIMED, WGMMA, 8192, DENSE(FP8, 6144, 163
 LINEAR_CASE(portable_awkward_few_rows, TWIN_SMALL, PORTABLE, 19, AWKWARD)
 LINEAR_CASE(portable_awkward_many_rows, TWIN_SMALL, PORTABLE, 83, DENSE(FP8, 261, 400), LOGITS(5, 400),
             HEADS(3, 40, 48))
-LINEAR_CASE(portable_q8_kda_input, TWIN_REAL, PORTABLE, 1, DENSE(FORMAT_Q8_0, 8192, 4096),
-            DENSE(FORMAT_Q6_K, 8192, 4096))
-LINEAR_CASE(portable_q8_head, TWIN_TIMED, PORTABLE, 1, DENSE(FORMAT_Q8_0, 154880, 4096))
 
-static void check_every_format(twin *t, int32_t n_rows)
+#define Q8 FORMAT_Q8_0
+#define Q8_KDA_INPUT                                                                                         \
+    DENSE(Q8, 8192, 4096), DENSE(Q8, 8192, 4096), DENSE(Q8, 8192, 4096), DENSE(BF16, 128, 4096),             \
+        DENSE(BF16, 128, 4096), LOGITS(64, 4096)
+#define MIXED_FORMATS(n_in)                                                                                  \
+    LOGITS(6, n_in), DENSE(Q8, 202, n_in), DENSE(FORMAT_IQ2_S, 38, n_in), DENSE(FORMAT_F32, 10, n_in),       \
+        DENSE(Q8, 70, n_in), DENSE(FORMAT_F16, 22, n_in)
+
+LINEAR_CASE(packed_mixed_formats, TWIN_SMALL, PACKED, 3, MIXED_FORMATS(1280))
+LINEAR_CASE(packed_long_rows_in_waves, TWIN_SMALL, PACKED, 1, DENSE(Q8, 1101, 9248))
+LINEAR_CASE(packed_two_formats, TWIN_REAL, PACKED, 1, DENSE(Q8, 8192, 4096), DENSE(FORMAT_Q6_K, 8192, 4096))
+LINEAR_CASE(packed_kda_input, TWIN_LARGE, PACKED, 1, Q8_KDA_INPUT)
+LINEAR_CASE(packed_kda_input_4, TWIN_TIMED, PACKED, 4, Q8_KDA_INPUT)
+LINEAR_CASE(packed_mla_output, TWIN_LARGE, PACKED, 1, DENSE(Q8, 4096, 16384))
+LINEAR_CASE(packed_head, TWIN_TIMED, PACKED, 1, DENSE(Q8, 154880, 4096))
+LINEAR_CASE(wgmma_mixed_formats, TWIN_REAL, WGMMA, 300, MIXED_FORMATS(1280))
+LINEAR_CASE(wgmma_q8_many_tiles, TWIN_LARGE, WGMMA, 900, DENSE(Q8, 8200, 384))
+LINEAR_CASE(wgmma_q8_kda_input_8192, TWIN_TIMED, WGMMA, 8192, Q8_KDA_INPUT)
+
+static void check_formats(twin *t, const char *kernel_name, int32_t n_rows, weight_format first,
+                          part_shape least)
 {
-    for (int format = 0; format < N_FORMATS; format++) {
-        int32_t n_in = ROUND_UP(288, format_block_values((weight_format)format));
-        check_linear(t, PORTABLE, n_rows, &(part_shape){(weight_format)format, 19, n_in, .out_is_f32 = true},
-                     1);
+    for (part_shape shape = least; (int)first < N_FORMATS; first++) {
+        shape.format = first, shape.n_in = ROUND_UP(least.n_in, format_block_values(first));
+        check_linear(t, kernel_name, n_rows, &shape, 1);
     }
 }
 
 TWIN_CASE(linear_few_rows_in_every_format, TWIN_SMALL)
 {
-    check_every_format(t, 11);
+    check_formats(t, PORTABLE, 11, BF16, (part_shape)LOGITS(19, 288));
 }
 
 TWIN_CASE(linear_many_rows_in_every_format, TWIN_SMALL)
 {
-    check_every_format(t, 65);
+    check_formats(t, PORTABLE, 65, BF16, (part_shape)LOGITS(19, 288));
+}
+
+TWIN_CASE(linear_packed_in_every_format, TWIN_SMALL)
+{
+    check_formats(t, "hopper/packed", 1, FORMAT_Q4_0, (part_shape)LOGITS(19, 288));
+    check_formats(t, "hopper/packed", 4, FORMAT_Q4_0, (part_shape)LOGITS(19, 288));
+}
+
+TWIN_CASE(linear_wgmma_in_every_format, TWIN_LARGE)
+{
+    check_formats(t, WGMMA, 150, BF16, (part_shape)LOGITS(150, 384));
 }
 
 /* With the identity as x, the products are the weights themselves. */
@@ -288,8 +318,17 @@ EXPERTS_CASE(wgmma_flash_8192, TWIN_TIMED, WGMMA, 8192, FP8, 4096, 2048, 288, 8)
 MLP_CASE(portable_many_rows_clamp, TWIN_SMALL, PORTABLE, 70, FP8, 144, 272)
 EXPERTS_CASE(portable_many_rows_clamp, TWIN_SMALL, PORTABLE, 100, FORMAT_Q4_0, 96, 64, 4, 3)
 EXPERTS_CASE(portable_nvfp4_clamps, TWIN_SMALL, PORTABLE, 5, FORMAT_NVFP4, 160, 96, 6, 2)
-EXPERTS_CASE(portable_iq2_flash, TWIN_REAL, PORTABLE, 1, FORMAT_IQ2_XS, 4096, 2048, 12, 8)
-EXPERTS_CASE(portable_iq2_flash_1, TWIN_TIMED, PORTABLE, 1, FORMAT_IQ2_XS, 4096, 2048, 288, 8)
-EXPERTS_CASE(portable_iq2_flash_8192, TWIN_TIMED, PORTABLE, 8192, FORMAT_IQ2_XS, 4096, 2048, 288, 8)
-EXPERTS_CASE(portable_nvfp4_flash_1, TWIN_TIMED, PORTABLE, 1, FORMAT_NVFP4, 4096, 2048, 288, 8)
-EXPERTS_CASE(portable_nvfp4_flash_8192, TWIN_TIMED, PORTABLE, 8192, FORMAT_NVFP4, 4096, 2048, 288, 8)
+
+MLP_CASE(packed_clamps, TWIN_SMALL, PACKED, 2, FORMAT_NVFP4, 1056, 160)
+MLP_CASE(packed_shared_expert, TWIN_REAL, PACKED, 1, Q8, 4096, 2048)
+MLP_CASE(wgmma_nvfp4_clamps, TWIN_LARGE, WGMMA, 270, FORMAT_NVFP4, 384, 256)
+EXPERTS_CASE(packed_nvfp4_clamps, TWIN_SMALL, PACKED, 3, FORMAT_NVFP4, 160, 1056, 6, 3)
+EXPERTS_CASE(packed_iq2_flash, TWIN_REAL, PACKED, 1, FORMAT_IQ2_XS, 4096, 2048, 12, 8)
+EXPERTS_CASE(packed_iq2_flash_1, TWIN_TIMED, PACKED, 1, FORMAT_IQ2_XS, 4096, 2048, 288, 8)
+EXPERTS_CASE(packed_iq3_flash_1, TWIN_TIMED, PACKED, 1, FORMAT_IQ3_XXS, 4096, 2048, 288, 8)
+EXPERTS_CASE(packed_nvfp4_flash_1, TWIN_TIMED, PACKED, 1, FORMAT_NVFP4, 4096, 2048, 288, 8)
+EXPERTS_CASE(packed_nvfp4_flash_32, TWIN_TIMED, PACKED, 32, FORMAT_NVFP4, 4096, 2048, 288, 8)
+EXPERTS_CASE(wgmma_iq3_ragged, TWIN_REAL, WGMMA, 700, FORMAT_IQ3_XXS, 512, 256, 9, 3)
+EXPERTS_CASE(wgmma_nvfp4_few_rows_each, TWIN_LARGE, WGMMA, 300, FORMAT_NVFP4, 384, 128, 50, 4)
+EXPERTS_CASE(wgmma_iq2_flash_8192, TWIN_TIMED, WGMMA, 8192, FORMAT_IQ2_XS, 4096, 2048, 288, 8)
+EXPERTS_CASE(wgmma_nvfp4_flash_8192, TWIN_TIMED, WGMMA, 8192, FORMAT_NVFP4, 4096, 2048, 288, 8)

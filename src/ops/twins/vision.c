@@ -101,7 +101,7 @@ static void check_patch_attend(twin *t, int32_t columns, int32_t rows, int32_t n
         .norm_eps = 1e-5F,
     };
     twin_set_work(t, 0, 4.0 * n_rows * n_rows * width);
-    twin_run(t, OP_PATCH_ATTEND, "portable/tiles", &args, sizeof args);
+    twin_run(t, OP_PATCH_ATTEND, TWIN_EACH(t, "hopper/wgmma", "portable/tiles"), &args, sizeof args);
     twin_expect_close(t, "qkv", args.qkv, 1e-3);
     twin_expect_close(t, "out", args.out, 5e-3);
 }

@@ -32,7 +32,7 @@ constexpr size_t MAX_SHARED_BYTES = 64 << 10;
 constexpr int MAX_CLUSTER_BLOCKS = 16;
 constexpr size_t MAX_SHARED_BYTES = 227 << 10;
 #endif
-constexpr int MAX_THREADS = 1024, MAX_GRID_SIDE = 65535;
+constexpr int MAX_THREADS = 1024, MAX_GRID_SIDE = 65535, MAX_TRIES = 10000;
 constexpr size_t SHARED_GUARD_BYTES = 4096;
 constexpr unsigned char POISON = 0xFF;
 
@@ -322,6 +322,13 @@ int block_barrier(bool vote)
 void cluster_barrier()
 {
     stop(thread_state::at_cluster_barrier);
+}
+
+void let_others_run(int n_tries)
+{
+    require(n_tries < MAX_TRIES, "deadlock: what it waits for never comes");
+    block->ready.insert(block->ready.begin(), thread);
+    run_next(&thread->context);
 }
 
 lane_bytes *offer()

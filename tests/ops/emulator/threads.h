@@ -40,6 +40,8 @@ void *in_block(const void *own_shared, int rank);
 /* Returns how many threads voted. */
 int block_barrier(bool vote);
 void cluster_barrier();
+/* For a thread that has looked for something so many times. */
+void let_others_run(int n_tries);
 
 void start_copy(void *to, const void *from_or_null);
 void commit_copies();

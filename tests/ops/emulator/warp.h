@@ -32,6 +32,27 @@ inline uint32_t fp8x2_to_f16x2(uint16_t codes)
     return pack_f16(fp8_to_float((uint8_t)codes), fp8_to_float((uint8_t)(codes >> 8)));
 }
 
+inline uint32_t opaque(uint32_t value)
+{
+    return value;
+}
+
+inline uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t digits)
+{
+    uint32_t bytes = __byte_perm(low, high, digits);
+    for (int i = 0; i < 4; i++)
+        if (digits >> 4 * i & 8)
+            bytes = bytes >> 8 * i & 128 ? bytes | 255U << 8 * i : bytes & ~(255U << 8 * i);
+    return bytes;
+}
+
+inline int add_quad_dot(int sum, uint32_t quad, uint32_t first_pair, uint32_t second_pair)
+{
+    for (int i = 0; i < 4; i++)
+        sum += (int8_t)(quad >> 8 * i) * (int16_t)((i < 2 ? first_pair : second_pair) >> i % 2 * 16);
+    return sum;
+}
+
 inline float dot_of_f16_pairs(uint32_t x, uint32_t y)
 {
     return f16_to_float((uint16_t)x) * f16_to_float((uint16_t)y) +

@@ -28,6 +28,16 @@ DEVICE uint2 pack_fp8x8(const float (&v)[8], float factor)
     return make_uint2(words[0], words[1]);
 }
 
+/* The values that end up at `column`. */
+DEVICE uint4 load_octet(const bf16 *row, int column, bool is_dealt)
+{
+    if (!is_dealt)
+        return *reinterpret_cast<const uint4 *>(row + column);
+    auto pair = reinterpret_cast<const uint32_t *>(row + column / DEALT_VALUES * DEALT_VALUES) +
+                column % DEALT_VALUES / 8;
+    return make_uint4(pair[0], pair[RUN_VALUES / 2], pair[RUN_VALUES], pair[3 * RUN_VALUES / 2]);
+}
+
 /* A block takes one scale's columns of several rows, so that the scales it writes are neighbours. */
 __global__ void __launch_bounds__(THREADS) stage_rows(const __grid_constant__ stage_params p)
 {
@@ -42,7 +52,7 @@ __global__ void __launch_bounds__(THREADS) stage_rows(const __grid_constant__ st
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         if (is_inside)
-            packed[half] = *reinterpret_cast<const uint4 *>(p.x + row * p.x_stride + column + 8 * half);
+            packed[half] = load_octet(p.x + row * p.x_stride, column + 8 * half, p.to.is_dealt);
         unpack_bf16x8(packed[half], values[half]);
 #pragma unroll
         for (float value : values[half])
@@ -71,6 +81,8 @@ __global__ void __launch_bounds__(THREADS) stage_rows(const __grid_constant__ st
 
 gemm_input carve_gemm_input(scratch_carver &scratch, const matrix &weight, size_t n_rows)
 {
+    if (needs_decoding(weight))
+        return {scratch.take<bf16>(n_rows * weight.n_in), weight.n_in, nullptr, true};
     gemm_input input = {scratch.take<uint8_t>(n_rows * matrix_row_bytes(weight)), weight.n_in, nullptr};
     if (weight.format == FORMAT_FP8_BLOCK)
         input.scales = scratch.take<float>(n_rows * CEIL_DIV(weight.n_in, FP8_BLOCK));

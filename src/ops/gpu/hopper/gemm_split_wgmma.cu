@@ -42,12 +42,13 @@ __global__ void __launch_bounds__(THREADS) add_splits(const __grid_constant__ su
             make_uint2(pack_bf16(sum.x, sum.y), pack_bf16(sum.z, sum.w));
 }
 
-int most_splits(const gemm &product, bool has_partials)
+int most_splits(const gemm &product, int half, bool has_partials)
 {
-    int most = product.n_experts ? 1 : has_partials ? MAX_SPLITS : 2;
+    int most_joined = gemm_shape{half, 2}.joins_splits() ? 2 : 1;
+    int most = product.n_experts ? 1 : has_partials ? MAX_SPLITS : most_joined;
     for (const gemm_part *part = product.parts; part < product.parts + product.n_parts; part++) {
         if ((part->weight.arena.n_out | part->out_stride) % THREAD_COLUMNS != 0)
-            most = MIN(most, 2);
+            most = MIN(most, most_joined);
         most = MIN(most, count_steps(*part) / LEAST_SPLIT_STEPS);
     }
     return MAX(most, 1);
@@ -60,14 +61,14 @@ double step_nanoseconds(const gemm &product, int half)
     const double SM_BYTES_PER_NS = 43;
     bool is_fp8 = product.parts[0].weight.arena.format == FORMAT_FP8_BLOCK;
     double busy_rows = product.n_rows <= GEMM_TILE_ROWS / 2 ? 0.5 : 1;
-    double products_ns = is_fp8 ? 290 + 3.3 * busy_rows * half : 80 + 4.1 * busy_rows * half;
+    double products_ns = is_fp8 ? MAX(300, 105 + 4.5 * busy_rows * half) : 80 + 4.1 * busy_rows * half;
     return MAX(products_ns, product.n_rows <= GEMM_TILE_ROWS ? 2 * half * STEP_BYTES / SM_BYTES_PER_NS : 0);
 }
 
 double estimate_nanoseconds(const gemm &product, gemm_shape shape, int n_sms)
 {
     const double WEIGHT_BYTES_PER_NS = 4400, INPUT_BYTES_PER_NS = 60000, PARTIAL_BYTES_PER_NS = 1200;
-    const double STORE_NS = 6.0 * shape.half, JOIN_NS = 700 + 0.4 * shape.half * shape.half, LAUNCH_NS = 1500;
+    const double STORE_NS = 6.0 * shape.half, JOIN_NS = 500 + 0.3 * shape.half * shape.half, LAUNCH_NS = 1500;
     int n_steps = 0, n_tiles = shape.n_splits * count_tiles(product, shape.half);
     double partial_bytes = 0, weight_bytes = 0;
     for (const gemm_part *part = product.parts; part < product.parts + product.n_parts; part++) {
@@ -106,11 +107,13 @@ int count_tiles(const gemm &product, int half)
 
 gemm_shape choose_gemm_shape(const gemm &product, bool has_partials, const op_context *context)
 {
-    int n_sms = context->device->n_cores, most = most_splits(product, has_partials);
+    int n_sms = context->device->n_cores;
     gemm_shape best = {WIDE_HALF, 1};
     bool is_plain_bf16 = !product.is_gated && product.parts[0].weight.arena.format == FORMAT_BF16;
     for (int half : {WIDE_HALF, is_plain_bf16 ? UNEVEN_HALF : WIDE_HALF, MIDDLE_HALF, NARROW_HALF})
-        for (int n = 1; n <= most && (n == 1 || n * count_tiles(product, half) <= n_sms); n++)
+        for (int n = 1; n <= most_splits(product, half, has_partials) &&
+                        (n == 1 || n * count_tiles(product, half) <= n_sms);
+             n++)
             if (estimate_nanoseconds(product, {half, n}, n_sms) < estimate_nanoseconds(product, best, n_sms))
                 best = {half, n};
     return best;

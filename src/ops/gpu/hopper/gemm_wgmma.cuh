@@ -20,7 +20,18 @@ struct gemm_input {
     void *data;
     int64_t stride; /* in values */
     float *scales;  /* FP8 only: [ceil(width / FP8_BLOCK), n_rows] */
+    /* For weights that are decoded: each DEALT_VALUES have the first pair of each of their four runs, then
+     * the second, and so on. */
+    bool is_dealt;
 };
+
+constexpr int DEALT_VALUES = 4 * RUN_VALUES, DECODING_TILE_ROWS = 256;
+
+/* Those that the tensor cores cannot read as they are. */
+inline bool needs_decoding(const matrix &weight)
+{
+    return weight.format != FORMAT_BF16 && weight.format != FORMAT_FP8_BLOCK;
+}
 
 struct gemm_part {
     gemm_input x;
@@ -29,17 +40,18 @@ struct gemm_part {
     void *out;
     int64_t out_stride;
     bool out_is_f32;
-    float *out_scales; /* set to have a gated FP8 product write a gemm_input for FP8 weights */
+    bool has_whole_vectors; /* set by run_gemm() */
+    float *out_scales;      /* set to have a gated FP8 product write a gemm_input for FP8 weights */
 };
 
 /* All parts have one format. */
 struct gemm {
     int n_rows, n_parts;
-    gemm_part parts[MAX_PROJECTIONS];
     bool is_gated;
     float limit;
     int n_experts; /* 0 for a dense product */
     expert_groups groups;
+    gemm_part parts[MAX_PROJECTIONS];
 };
 
 HOST_DEVICE int tile_columns(const gemm &product, int half)
@@ -66,22 +78,23 @@ inline int team_rows(const gemm &product)
 int count_column_tiles(const gemm &product, int n_parts, int half);
 int count_tiles(const gemm &product, int half);
 
+constexpr int WIDE_HALF = 128, MIDDLE_HALF = 64, NARROW_HALF = 32;
+constexpr int UNEVEN_HALF = 96; /* only for plain BF16, since it does not divide a block of scales */
+
 /* How a product is dealt to blocks. */
 struct gemm_shape {
     int half;     /* of a tile's weight rows */
     int n_splits; /* of the inputs, each with blocks of its own */
 
-    /* Two splits make a cluster, which adds them up itself. More take a second launch. */
+    /* Two splits make a cluster, which adds them up itself if it has the room. Others take a second launch.
+     */
     bool joins_splits() const
     {
-        return n_splits == 2;
+        return n_splits == 2 && half <= MIDDLE_HALF;
     }
 };
 
-constexpr int WIDE_HALF = 128, MIDDLE_HALF = 64, NARROW_HALF = 32;
-constexpr int UNEVEN_HALF = 96; /* only for plain BF16, since it does not divide a block of scales */
-
-/* The shape that should finish first. More than two splits need memory for partial sums. */
+/* The shape that should finish first. Splits that are not joined need memory for partial sums. */
 gemm_shape choose_gemm_shape(const gemm &product, bool has_partials, const op_context *context);
 
 /* With splits that are not joined, each part's `out` must be F32 and hold one run of n_out columns for each.
@@ -91,6 +104,9 @@ void run_gemm(const gemm &product, gemm_shape shape, const op_context *context);
 /* A plain dense product, split if that pays. `partials` holds gemm_partials_count() values. */
 void run_dense_gemm(const gemm &product, float *partials, const op_context *context);
 size_t gemm_partials_count(const op_context *context);
+
+/* Of one part, without groups, whose weights need decoding. */
+void run_decoding_gemm(const gemm &product, const op_context *context);
 
 gemm_input carve_gemm_input(scratch_carver &scratch, const matrix &weight, size_t n_rows);
 

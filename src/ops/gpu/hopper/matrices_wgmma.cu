@@ -10,6 +10,32 @@ bool is_fp8(const matrix &weight)
     return weight.format == FORMAT_FP8_BLOCK;
 }
 
+bool stages_input(const matrix &weight)
+{
+    return weight.format != FORMAT_BF16;
+}
+
+/* Below these, the portable kernels' smaller tiles keep more of the GPU decoding. */
+constexpr int FEWEST_DECODING_ROWS = 65, FEWEST_DECODING_EXPERT_ROWS = 17;
+
+const char *unfit_tiled(const matrix &weight, bool has_enough_rows, const op_context *context)
+{
+    if (!needs_decoding(weight))
+        return unfit_matrix(weight, context);
+    if (weight.n_in % DEALT_VALUES || weight.n_out % 2)
+        return "weights that it decodes need a multiple of 128 inputs, and of 2 outputs";
+    return has_enough_rows ? unless_hopper(context) : "too few rows for weights that it decodes";
+}
+
+const char *unfit_tiled(const matrix &gate, const matrix &up, const matrix &down, bool has_enough_rows,
+                        const op_context *context)
+{
+    if (gate.format != up.format || needs_decoding(gate) != needs_decoding(down))
+        return "gate and up must have one format, and be decoded only if down is";
+    const char *reason = unfit_tiled(gate, has_enough_rows, context);
+    return reason ? reason : unfit_tiled(down, has_enough_rows, context);
+}
+
 gemm_input as_it_is(const void *x, int64_t stride)
 {
     return {const_cast<void *>(x), stride, nullptr};
@@ -21,26 +47,31 @@ void run_linear(const void *untyped, const op_context *context)
     scratch_carver scratch = {context->scratch};
     float *partials = scratch.take<float>(gemm_partials_count(context));
     gemm products[2] = {{args.n_rows}, {args.n_rows}};
-    const projection *staged = nullptr;
-    gemm_input rounded = {};
+    const projection *latest = nullptr;
+    gemm_input staged = {};
     for (int i = 0; i < args.n_parts; i++) {
         const projection &part = args.parts[i];
-        bool rounds = is_fp8(part.weight);
-        if (rounds && !(staged && staged->x == part.x && staged->x_stride == part.x_stride &&
-                        staged->weight.n_in == part.weight.n_in)) {
-            rounded = carve_gemm_input(scratch, part.weight, args.n_rows);
-            stage_gemm_input(rounded, part.x, part.x_stride, args.n_rows, part.weight.n_in, nullptr, 1,
+        bool is_staged = latest && latest->x == part.x && latest->x_stride == part.x_stride &&
+                         latest->weight.n_in == part.weight.n_in &&
+                         is_fp8(latest->weight) == is_fp8(part.weight);
+        if (stages_input(part.weight) && !is_staged) {
+            staged = carve_gemm_input(scratch, part.weight, args.n_rows);
+            stage_gemm_input(staged, part.x, part.x_stride, args.n_rows, part.weight.n_in, nullptr, 1,
                              context);
-            staged = &part;
+            latest = &part;
         }
-        gemm &product = products[rounds];
-        product.parts[product.n_parts++] = {.x = rounds ? rounded : as_it_is(part.x, part.x_stride),
-                                            .weight = {part.weight},
-                                            .n_groups = MAX(part.n_groups, 1),
-                                            .x_group_stride = part.x_group_stride,
-                                            .out = part.out,
-                                            .out_stride = part.out_stride,
-                                            .out_is_f32 = part.out_is_f32};
+        gemm_part tiled = {.x = stages_input(part.weight) ? staged : as_it_is(part.x, part.x_stride),
+                           .weight = {part.weight},
+                           .n_groups = MAX(part.n_groups, 1),
+                           .x_group_stride = part.x_group_stride,
+                           .out = part.out,
+                           .out_stride = part.out_stride,
+                           .out_is_f32 = part.out_is_f32};
+        gemm &product = products[is_fp8(part.weight)];
+        if (needs_decoding(part.weight))
+            run_decoding_gemm({.n_rows = args.n_rows, .n_parts = 1, .parts = {tiled}}, context);
+        else
+            product.parts[product.n_parts++] = tiled;
     }
     for (const gemm &product : products)
         if (product.n_parts > 0)
@@ -53,25 +84,32 @@ size_t linear_scratch(const void *untyped, const op_context *context)
     scratch_carver scratch;
     scratch.take<float>(gemm_partials_count(context));
     for (int i = 0; i < args.n_parts; i++)
-        if (is_fp8(args.parts[i].weight))
+        if (stages_input(args.parts[i].weight))
             carve_gemm_input(scratch, args.parts[i].weight, args.n_rows);
     return scratch.n_bytes;
 }
 
-const char *linear_unfit(const void *args, const op_context *context)
+const char *linear_unfit(const void *untyped, const op_context *context)
 {
-    return unfit_linear(*static_cast<const linear_args *>(args), context);
+    const auto &args = *static_cast<const linear_args *>(untyped);
+    for (const projection *part = args.parts; part < args.parts + args.n_parts; part++) {
+        if (const char *reason = unfit_tiled(part->weight, args.n_rows >= FEWEST_DECODING_ROWS, context))
+            return reason;
+        if (needs_decoding(part->weight) && (part->n_groups > 1 || part->out_stride % 2))
+            return "weights that it decodes need an even stride, and no heads";
+    }
+    return unfit_inputs(args);
 }
 
 struct mlp_buffers {
     gemm_input x, inner;
-    bf16 *unrounded; /* the inner rows, when the gated product cannot round them itself */
+    bf16 *unstaged; /* the inner rows, when the gated product cannot give them their form itself */
 };
 
 mlp_buffers carve_mlp(scratch_carver &scratch, const matrix &gate, const matrix &down, size_t n_rows)
 {
     return {carve_gemm_input(scratch, gate, n_rows), carve_gemm_input(scratch, down, n_rows),
-            scratch.take<bf16>(is_fp8(down) ? n_rows * down.n_in : 0)};
+            scratch.take<bf16>(stages_input(down) ? n_rows * down.n_in : 0)};
 }
 
 /* `product` says which rows there are; they wait in buffers.x. */
@@ -84,17 +122,19 @@ void run_gated_and_down(gemm product, const mlp_buffers &buffers, const expert_m
     product.n_parts = 1;
     product.is_gated = true;
     part = {.x = buffers.x, .weight = gate, .up = up, .n_groups = 1, .out_stride = width};
-    gemm_shape shape = choose_gemm_shape(product, false, context);
-    bool rounds_later = is_fp8(down.arena) && shape.half != WIDE_HALF;
-    part.out = rounds_later ? buffers.unrounded : buffers.inner.data;
-    part.out_scales = rounds_later ? nullptr : buffers.inner.scales;
-    run_gemm(product, shape, context);
-    if (rounds_later)
-        stage_gemm_input(buffers.inner, buffers.unrounded, width, product.n_rows, width, nullptr, 1, context);
+    bool decodes = needs_decoding(gate.arena);
+    gemm_shape shape = decodes ? gemm_shape{} : choose_gemm_shape(product, false, context);
+    bool stages_later = stages_input(down.arena) && shape.half != WIDE_HALF;
+    part.out = stages_later ? buffers.unstaged : buffers.inner.data;
+    part.out_scales = stages_later ? nullptr : buffers.inner.scales;
+    decodes ? run_decoding_gemm(product, context) : run_gemm(product, shape, context);
+    if (stages_later)
+        stage_gemm_input(buffers.inner, buffers.unstaged, width, product.n_rows, width, nullptr, 1, context);
 
     product.is_gated = false;
     part = {.x = buffers.inner, .weight = down, .n_groups = 1, .out = out, .out_stride = down.arena.n_out};
-    run_gemm(product, choose_gemm_shape(product, false, context), context);
+    decodes ? run_decoding_gemm(product, context)
+            : run_gemm(product, choose_gemm_shape(product, false, context), context);
 }
 
 void run_mlp(const void *untyped, const op_context *context)
@@ -102,7 +142,7 @@ void run_mlp(const void *untyped, const op_context *context)
     const auto &args = *static_cast<const mlp_args *>(untyped);
     scratch_carver scratch = {context->scratch};
     mlp_buffers buffers = carve_mlp(scratch, args.gate, args.down, args.n_rows);
-    if (is_fp8(args.gate))
+    if (stages_input(args.gate))
         stage_gemm_input(buffers.x, args.x, args.gate.n_in, args.n_rows, args.gate.n_in, nullptr, 1, context);
     else
         buffers.x = as_it_is(args.x, args.gate.n_in);
@@ -121,7 +161,7 @@ size_t mlp_scratch(const void *untyped, const op_context *)
 const char *mlp_unfit(const void *untyped, const op_context *context)
 {
     const auto &args = *static_cast<const mlp_args *>(untyped);
-    return unfit_mlp(args.gate, args.up, args.down, context);
+    return unfit_tiled(args.gate, args.up, args.down, args.n_rows >= FEWEST_DECODING_ROWS, context);
 }
 
 struct experts_buffers {
@@ -134,6 +174,8 @@ int choose_tile_places(const experts_args &args)
 {
     int average = args.n_rows * args.top_k / args.n_experts;
     int ample = ROUND_UP(4 * average + 16, 16);
+    if (needs_decoding(args.gate.arena))
+        return MIN(ample, DECODING_TILE_ROWS);
     return ample < GEMM_TILE_ROWS ? ample : gemm_team_rows(average);
 }
 
@@ -167,9 +209,13 @@ size_t experts_scratch(const void *args, const op_context *)
     return scratch.n_bytes;
 }
 
-const char *experts_unfit(const void *args, const op_context *context)
+const char *experts_unfit(const void *untyped, const op_context *context)
 {
-    return unfit_experts(*static_cast<const experts_args *>(args), context);
+    const auto &args = *static_cast<const experts_args *>(untyped);
+    bool has_enough_rows = (int64_t)args.n_rows * args.top_k >= FEWEST_DECODING_EXPERT_ROWS * args.n_experts;
+    const char *reason = unfit_grouping(args);
+    return reason ? reason
+                  : unfit_tiled(args.gate.arena, args.up.arena, args.down.arena, has_enough_rows, context);
 }
 
 } // namespace

@@ -1,7 +1,7 @@
 /* Which matrices the Hopper kernels take. */
 #pragma once
 
-#include "ops/gpu/hopper/warp.cuh"
+#include "ops/gpu/hopper/bulk.cuh"
 #include "ops/gpu/portable/expert_groups.cuh"
 
 inline const char *unfit_matrix(const matrix &weight, const op_context *context)
@@ -13,16 +13,20 @@ inline const char *unfit_matrix(const matrix &weight, const op_context *context)
     return weight.n_in % 16 ? "a matrix's input width must be a multiple of 16" : nullptr;
 }
 
+inline const char *unfit_inputs(const linear_args &args)
+{
+    for (const projection *part = args.parts; part < args.parts + args.n_parts; part++)
+        if (part->x_stride % 8 || part->x_group_stride % 8)
+            return "input rows and heads must start on 16 bytes";
+    return nullptr;
+}
+
 inline const char *unfit_linear(const linear_args &args, const op_context *context)
 {
-    for (int i = 0; i < args.n_parts; i++) {
-        const projection &part = args.parts[i];
-        if (const char *reason = unfit_matrix(part.weight, context))
+    for (const projection *part = args.parts; part < args.parts + args.n_parts; part++)
+        if (const char *reason = unfit_matrix(part->weight, context))
             return reason;
-        if (part.x_stride % 8 || part.x_group_stride % 8)
-            return "input rows and heads must start on 16 bytes";
-    }
-    return nullptr;
+    return unfit_inputs(args);
 }
 
 inline const char *unfit_mlp(const matrix &gate, const matrix &up, const matrix &down,

@@ -11,7 +11,6 @@ constexpr int CHUNK_BYTES = 128; /* of one row; in FP8, one scale's worth */
 constexpr int STAGE_BYTES = STREAM_WARPS * TILE_ROWS * CHUNK_BYTES;
 constexpr int FEWEST_STAGES = 2, MOST_STAGES = 4;
 constexpr int MOST_FP8_TURNS = LANES / 2; /* in a tile, since a lane holds one half's scale for one turn */
-constexpr int STREAM_SHARED_BYTES = 227 << 10;
 
 /* A team of warps makes one tile in each pass of the block. Shared memory holds the stages, then the inputs,
  * then two passes' sums. */
@@ -62,7 +61,7 @@ inline stream_plan fit_stages(stream_plan plan, const matrix &weight, int n_tile
     int n_turns = count_turns(weight, plan.row_shift),
         scale_bytes = is_fp8 ? count_chunks(weight) * sizeof(float) : 0;
     plan.input_stride = ROUND_UP(2 * weight.n_in + scale_bytes, 128) + (is_fp8 ? 16 : 64);
-    int n_fitting = (STREAM_SHARED_BYTES - (int)plan.shared_bytes()) / STAGE_BYTES;
+    int n_fitting = (MOST_SHARED_BYTES - (int)plan.shared_bytes()) / STAGE_BYTES;
     if (n_fitting >= FEWEST_STAGES && (!is_fp8 || n_turns <= MOST_FP8_TURNS))
         plan.n_stages = MIN(MIN(n_fitting, MOST_STAGES), CEIL_DIV(n_tiles, plan.n_teams()) * n_turns);
     return plan;

@@ -34,6 +34,27 @@ DEVICE uint32_t fp8x2_to_f16x2(uint16_t codes)
     return pair;
 }
 
+/* Keeps the compiler from rearranging the arithmetic on either side. */
+DEVICE uint32_t opaque(uint32_t value)
+{
+    asm("" : "+r"(value));
+    return value;
+}
+
+/* As __byte_perm(), without its mask: a digit's top bit fills the byte with its sign. */
+DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t digits)
+{
+    uint32_t bytes;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(digits));
+    return bytes;
+}
+
+/* sum + four signed bytes . two pairs of signed 16-bit integers */
+DEVICE int add_quad_dot(int sum, uint32_t quad, uint32_t first_pair, uint32_t second_pair)
+{
+    return __dp2a_hi((int)second_pair, (int)quad, __dp2a_lo((int)first_pair, (int)quad, sum));
+}
+
 /* As mma_bf16(). */
 DEVICE void mma_f16(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1)
 {

@@ -1,8 +1,8 @@
-/* Hopper's asynchronous instructions: barriers in shared memory, tensor copies and warpgroup MMA.
+/* Hopper's tensor copies and warpgroup MMA.
  * The emulator has none of them, so it leaves out the files named *wgmma*. */
 #pragma once
 
-#include "ops/gpu/hopper/warp.cuh"
+#include "ops/gpu/hopper/bulk.cuh"
 
 #include <cuda.h>
 
@@ -28,57 +28,34 @@ DEVICE T &aligned_shared()
     return *start;
 }
 
-struct async_barrier {
-    uint64_t state;
-
-    DEVICE void init(int n_arrivals)
-    {
-        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(n_arrivals));
-    }
-
-    DEVICE void arrive()
-    {
-        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
-    }
-
-    /* At the same barrier in a block of the cluster. */
-    DEVICE void arrive_in_block(int rank)
-    {
-        asm volatile("{\n.reg .b32 theirs;\nmapa.shared::cluster.u32 theirs, %0, %1;\n"
-                     "mbarrier.arrive.shared::cluster.b64 _, [theirs];\n}" ::"r"(shared_address(this)),
-                     "r"(rank)
-                     : "memory");
-    }
-
-    DEVICE void arrive_expecting(int n_bytes)
-    {
-        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
-                     "r"(n_bytes)
-                     : "memory");
-    }
-
-    /* Arrives once this thread's copy_async() calls have landed. */
-    DEVICE void arrive_after_copies()
-    {
-        asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this))
-                     : "memory");
-    }
-
-    /* Rounds count from 0. Round -1 has always ended. */
-    DEVICE void await_round(int round)
-    {
-        asm volatile("{\n.reg .pred done;\nagain:\n"
-                     "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-                     "@!done bra again;\n}" ::"r"(shared_address(this)),
-                     "r"(round & 1)
-                     : "memory");
-    }
-};
-
-/* Orders ordinary writes to shared memory before the tensor cores' or the copy engine's use of it. */
-DEVICE void fence_async_reads()
+/* For arrive_in_cluster(). */
+DEVICE uint32_t address_in_block(const async_barrier *own, int rank)
 {
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    uint32_t theirs;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(theirs) : "r"(shared_address(own)), "r"(rank));
+    return theirs;
+}
+
+DEVICE void arrive_in_cluster(uint32_t barrier)
+{
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+/* A cluster's barrier in two halves, which orders only the barriers that were made and published before it.
+ * It spares cluster_barrier()'s fence, which takes half a microsecond. */
+DEVICE void publish_barriers()
+{
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+DEVICE void arrive_at_cluster()
+{
+    asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+}
+
+DEVICE void await_cluster()
+{
+    asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
 }
 
 /* Among some of a block's threads. __syncthreads() is barrier 0. */
@@ -98,13 +75,31 @@ DEVICE void hold_registers()
         asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(N_REGISTERS));
 }
 
-/* For lines that are read once. Streaming through L2 at the usual priority costs a seventh of the bandwidth.
- */
-DEVICE uint64_t evict_first_policy()
+/* Bytes along the first axis, in boxes of one swizzled row. Having L2 fetch the next one as well gains 3% on
+ * experts, and loses as much on a dense matrix. */
+inline CUtensorMap map_tensor(const void *data, const cuuint64_t (&sizes)[3], const cuuint64_t (&strides)[2],
+                              cuuint32_t box_y, cuuint32_t box_z, bool fetches_ahead = false)
 {
-    uint64_t policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-    return policy;
+    static const auto encode = [] {
+        void *function = nullptr;
+        cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
+        INVARIANT(function);
+        return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+    }();
+    const cuuint32_t box[3] = {SWIZZLE_BYTES, box_y, box_z}, steps[3] = {1, 1, 1};
+    CUtensorMap map;
+    CUresult result =
+        encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<void *>(data), sizes, strides, box, steps,
+               CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+               fetches_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_NONE,
+               CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    INVARIANT(result == CUDA_SUCCESS);
+    return map;
+}
+
+DEVICE void prefetch_map(const CUtensorMap &map)
+{
+    asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
 #define COPY_BOX "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
@@ -131,6 +126,37 @@ DEVICE void copy_box_to_pair(void *to_shared, const CUtensorMap &map, int3 at, a
     asm volatile(COPY_BOX ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::BOX_OPERANDS,
                  "h"((uint16_t)3)
                  : "memory");
+}
+
+/* As copy_async(), for one value. */
+DEVICE void copy_float_async(float *to_shared, const float *from)
+{
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to_shared)), "l"(from)
+                 : "memory");
+}
+
+/* Starts writing the part of a box that lies inside its tensor. The thread must await_stores() before the
+ * shared memory is written again, and before it returns. */
+DEVICE void store_box(const CUtensorMap &map, int3 at, const void *from_shared)
+{
+    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];\n"
+                 "cp.async.bulk.commit_group;" ::"l"(&map),
+                 "r"(at.x), "r"(at.y), "r"(at.z), "r"(shared_address(from_shared))
+                 : "memory");
+}
+
+DEVICE void await_stores()
+{
+    asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+/* The reverse of load_matrices(). */
+DEVICE void store_matrices(void *row, const uint32_t (&m)[4])
+{
+    asm volatile(
+        "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
+        "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3])
+        : "memory");
 }
 
 /* Describes a swizzled operand. `panel_bytes`, the distance between blocks of 64 columns, matters only
@@ -164,6 +190,15 @@ DEVICE void pin_sums(float (&sums)[N])
 #pragma unroll
     for (int i = 0; i < N; i++)
         asm volatile("" : "+f"(sums[i])::"memory");
+}
+
+/* Likewise, operands in registers must be ready before the products begin. */
+template <int N>
+DEVICE void pin_operands(uint32_t (&operands)[N][4])
+{
+#pragma unroll
+    for (int i = 0; i < 4 * N; i++)
+        asm volatile("" : "+r"(operands[i / 4][i % 4])::"memory");
 }
 
 template <int N>
@@ -232,18 +267,21 @@ DEFINE_PRODUCT(product_fp8, 32, "m64n64k32.f32.e4m3.e4m3", "%32, %33", "%34", ""
 DEFINE_PRODUCT(product_fp8, 64, "m64n128k32.f32.e4m3.e4m3", "%64, %65", "%66", "")
 
 /* With each warp's 16 rows of the first operand in registers, as load_matrices() leaves them. */
-#define DEFINE_HELD_PRODUCT(N, shape, operands, flag)                                                   \
-    DEVICE void product_bf16(float (&sums)[N], const uint32_t (&a)[4], uint64_t b, bool keeps_sums)     \
+#define DEFINE_HELD_PRODUCT(name, N, shape, operands, flag, is_transposed)                              \
+    DEVICE void name(float (&sums)[N], const uint32_t (&a)[4], uint64_t b, bool keeps_sums)             \
     {                                                                                                   \
         asm volatile("{\n.reg .pred keeps;\nsetp.ne.b32 keeps, " flag ", 0;\n"                          \
                      "wgmma.mma_async.sync.aligned." shape ".f32.bf16.bf16 {" NAMES_##N "}, "           \
-                     operands ", keeps, 1, 1, 0;\n}"                                                    \
+                     operands ", keeps, 1, 1, " #is_transposed ";\n}"                                   \
                      : SUMS_##N(0)                                                                      \
                      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"((int)keeps_sums));       \
     }
 
-DEFINE_HELD_PRODUCT(32, "m64n64k16", "{%32, %33, %34, %35}, %36", "%37")
-DEFINE_HELD_PRODUCT(64, "m64n128k16", "{%64, %65, %66, %67}, %68", "%69")
+DEFINE_HELD_PRODUCT(product_bf16, 32, "m64n64k16", "{%32, %33, %34, %35}, %36", "%37", 0)
+DEFINE_HELD_PRODUCT(product_bf16, 64, "m64n128k16", "{%64, %65, %66, %67}, %68", "%69", 0)
+DEFINE_HELD_PRODUCT(product_bf16, 96, "m64n192k16", "{%96, %97, %98, %99}, %100", "%101", 0)
+DEFINE_HELD_PRODUCT(product_bf16, 128, "m64n256k16", "{%128, %129, %130, %131}, %132", "%133", 0)
+DEFINE_HELD_PRODUCT(product_bf16_transposed, 32, "m64n64k16", "{%32, %33, %34, %35}, %36", "%37", 1)
 // clang-format on
 
 /* A warp's 16 rows on their way out. Passing through here turns 4-byte stores into whole lines. */

@@ -26,7 +26,8 @@ __global__ void __launch_bounds__(THREADS) decode_rows(embed_args args)
     for (int i = 0; i < RUN_OCTETS; i++) {
         int column = run * RUN_VALUES + i * OCTET;
         for (int stream = 0; column < width && stream < args.n_streams; stream++)
-            *reinterpret_cast<uint4 *>(streams + stream * width + column) = values.octet(layout, i);
+            *reinterpret_cast<uint4 *>(streams + stream * width + column) =
+                values.octet(layout, i, code_book(FAMILY));
     }
 }
 

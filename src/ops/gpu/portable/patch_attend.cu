@@ -3,18 +3,18 @@
  * A block takes one head of 128 queries, which its warps keep in registers, and brings keys and values
  * through shared memory 64 at a time. Scores never leave registers. A first launch prepares the heads in
  * place. */
+#include "ops/gpu/portable/patch_attend.cuh"
+
 #include "ops/gpu/tile.cuh"
 
 namespace
 {
 
-constexpr int HEAD_DIM = 64, PAIRS = HEAD_DIM / 2, AXIS_PAIRS = PAIRS / 2;
+constexpr int HEAD_DIM = PATCH_HEAD_DIM, PAIRS = HEAD_DIM / 2, AXIS_PAIRS = PAIRS / 2;
 constexpr int THREADS = 256, BLOCK_QUERIES = 128, KEYS = 64;
 constexpr int QUERY_TILES = BLOCK_QUERIES / TILE / (THREADS / LANES); /* of a warp */
 constexpr int CHANNEL_TILES = HEAD_DIM / TILE, KEY_TILES = KEYS / TILE;
 constexpr int STRIDE = HEAD_DIM + TILE_PADDING;
-
-enum { QUERY, KEY, VALUE, N_PARTS };
 
 struct attend_params {
     patch_attend_args args;
@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(THREADS) prepare_heads(const __grid_constant__
     await_inputs();
     const patch_attend_args &args = p.args;
     patch_place place = place_of_patch(args.order, (int32_t)blockIdx.x);
-    int pair = threadIdx.x % PAIRS, n_heads = N_PARTS * args.n_heads;
+    int pair = threadIdx.x % PAIRS, n_heads = N_PATCH_PARTS * args.n_heads;
     bf16 *row = static_cast<bf16 *>(args.qkv) + (int64_t)blockIdx.x * n_heads * HEAD_DIM;
     float sine, cosine;
     sincosf((float)(pair < AXIS_PAIRS ? place.y : place.x) * p.frequencies[pair % AXIS_PAIRS], &sine,
@@ -40,7 +40,7 @@ __global__ void __launch_bounds__(THREADS) prepare_heads(const __grid_constant__
         };
         float2 x = make_float2(load(at), load(at + PAIRS));
         float scale = rsqrtf(lanes_sum<PAIRS>(x.x * x.x + x.y * x.y) / HEAD_DIM + args.norm_eps);
-        if (head < VALUE * args.n_heads) {
+        if (head < PATCH_VALUE * args.n_heads) {
             const float *norm = head < args.n_heads ? args.q_norm : args.k_norm;
             float first = x.x * scale * norm[pair], second = x.y * scale * norm[PAIRS + pair];
             x = make_float2(first * cosine - second * sine, second * cosine + first * sine);
@@ -63,7 +63,7 @@ DEVICE void copy_head(bf16 (*to)[STRIDE], const patch_attend_args &args, int fir
     for (int i = threadIdx.x; i < N_ROWS * VECTORS; i += THREADS) {
         int64_t row = min(first_row + i / VECTORS, args.n_rows - 1);
         const bf16 *head = static_cast<const bf16 *>(args.qkv) +
-                           ((row * N_PARTS + part) * args.n_heads + blockIdx.y) * HEAD_DIM;
+                           ((row * N_PATCH_PARTS + part) * args.n_heads + blockIdx.y) * HEAD_DIM;
         copy_async(&to[i / VECTORS][i % VECTORS * 8], head + i % VECTORS * 8,
                    first_row + i / VECTORS < args.n_rows);
     }
@@ -147,13 +147,13 @@ __global__ void __launch_bounds__(THREADS) attend_patches(patch_attend_args args
     await_inputs();
     key_memory *stages = shared_memory<key_memory>();
     auto request = [&](int index) {
-        copy_head<KEYS>(stages[index % 2].keys, args, index * KEYS, KEY);
-        copy_head<KEYS>(stages[index % 2].values, args, index * KEYS, VALUE);
+        copy_head<KEYS>(stages[index % 2].keys, args, index * KEYS, PATCH_KEY);
+        copy_head<KEYS>(stages[index % 2].values, args, index * KEYS, PATCH_VALUE);
         commit_copies();
     };
     /* The queries pass through the second stage. */
     auto staged = reinterpret_cast<bf16(*)[STRIDE]>(&stages[1]);
-    copy_head<BLOCK_QUERIES>(staged, args, blockIdx.x * BLOCK_QUERIES, QUERY);
+    copy_head<BLOCK_QUERIES>(staged, args, blockIdx.x * BLOCK_QUERIES, PATCH_QUERY);
     request(0);
     await_copies<0>();
     __syncthreads();
@@ -184,26 +184,33 @@ __global__ void __launch_bounds__(THREADS) attend_patches(patch_attend_args args
         queries[q].store(args, blockIdx.x * BLOCK_QUERIES + own_row + q * TILE);
 }
 
-const char *unfit(const void *untyped, const op_context *context)
-{
-    if (context->activations != DTYPE_BF16)
-        return "it needs BF16 activations";
-    return static_cast<const patch_attend_args *>(untyped)->head_dim == HEAD_DIM
-               ? nullptr
-               : "it needs heads of 64 channels";
-}
-
 void run(const void *untyped, const op_context *context)
 {
-    attend_params p = {*static_cast<const patch_attend_args *>(untyped)};
-    for (int i = 0; i < AXIS_PAIRS; i++)
-        p.frequencies[i] = 1.0F / __builtin_powf(p.args.theta, (float)i / AXIS_PAIRS);
-    launch(prepare_heads, {dim3(p.args.n_rows), THREADS}, p, context);
+    const auto &args = *static_cast<const patch_attend_args *>(untyped);
+    prepare_patch_heads(args, context);
     launch(attend_patches,
-           {dim3(CEIL_DIV(p.args.n_rows, BLOCK_QUERIES), p.args.n_heads), THREADS, 2 * sizeof(key_memory)},
-           p.args, context);
+           {dim3(CEIL_DIV(args.n_rows, BLOCK_QUERIES), args.n_heads), THREADS, 2 * sizeof(key_memory)}, args,
+           context);
 }
 
 } // namespace
 
-extern const kernel portable_patch_attend = {OP_PATCH_ATTEND, "portable/tiles", 0, unfit, nullptr, run};
+const char *unfit_patch_heads(const void *args, const op_context *context)
+{
+    if (context->activations != DTYPE_BF16)
+        return "it needs BF16 activations";
+    return static_cast<const patch_attend_args *>(args)->head_dim == HEAD_DIM
+               ? nullptr
+               : "it needs heads of 64 channels";
+}
+
+void prepare_patch_heads(const patch_attend_args &args, const op_context *context)
+{
+    attend_params p = {args};
+    for (int i = 0; i < AXIS_PAIRS; i++)
+        p.frequencies[i] = 1.0F / __builtin_powf(args.theta, (float)i / AXIS_PAIRS);
+    launch(prepare_heads, {dim3(args.n_rows), THREADS}, p, context);
+}
+
+extern const kernel portable_patch_attend = {OP_PATCH_ATTEND,   "portable/tiles", 0,
+                                             unfit_patch_heads, nullptr,          run};

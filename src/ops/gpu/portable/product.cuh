@@ -143,7 +143,7 @@ struct weight_tile {
         octet_tiles decoded;
 #pragma unroll
         for (int r = 0; r < LANE_ROWS; r++)
-            decoded.set(r, runs[r].octet(part.layout, index));
+            decoded.set(r, runs[r].octet(part.layout, index, code_book(FAMILY)));
         return decoded;
     }
 };

@@ -35,17 +35,18 @@ struct weight_run {
         scale = FAMILY == FORMAT_NVFP4 ? *row.scales : 1.0F;
     }
 
-    DEVICE uint4 octet(const row_layout &layout, int index) const
+    DEVICE uint4 octet(const row_layout &layout, int index, const uint32_t *book) const
     {
         uint32_t quads[2];
-        decode_octet(quads, FAMILY, &packed, index, code_book(FAMILY));
+        decode_octet(quads, FAMILY, &packed, index, book);
         float factor = scale * decode_scale(FAMILY, &layout, &packed, index / 2);
-        float offset = decode_offset(FAMILY, &packed, index / 2), values[OCTET];
+        float offset = (0x1p15F + 128) * factor + decode_offset(FAMILY, &packed, index / 2), values[OCTET];
 #pragma unroll
         for (int i = 0; i < OCTET; i++) {
-            /* A byte in the last place of 2^23, which is several times faster than a conversion. */
-            uint32_t biased = (quads[i / 4] ^ EACH_BYTE(128)) >> i % 4 * 8 & 255;
-            values[i] = (__uint_as_float(0x4B000000U | biased) - (0x1p23F + 128)) * factor - offset;
+            /* A byte in the units' place of 2^15, which is several times faster than a conversion. Taking
+             * that away again errs by 2^-9 of a step, at most. */
+            uint64_t bytes = (uint64_t)float_to_bits(0x1p15F) << 32 | (quads[i / 4] ^ EACH_BYTE(128));
+            values[i] = __fmaf_rn(__uint_as_float(pick_bytes(bytes, 0x7404 | i % 4 << 4)), factor, -offset);
         }
         return pack_bf16x8(values);
     }
@@ -65,7 +66,7 @@ struct weight_run<FORMAT_FP8_BLOCK> {
         scale = first < n_in ? row.scales[first / FP8_BLOCK] : 0.0F;
     }
 
-    DEVICE uint4 octet(const row_layout &, int index) const
+    DEVICE uint4 octet(const row_layout &, int index, const uint32_t *) const
     {
         const uint4 &four_words = codes[index / 2];
         return index % 2 ? widen_fp8(four_words.z, four_words.w, scale)
@@ -93,7 +94,7 @@ requires(FORMAT == FORMAT_BF16 || FORMAT == FORMAT_F16 || FORMAT == FORMAT_F32) 
         }
     }
 
-    DEVICE uint4 octet(const row_layout &, int index) const
+    DEVICE uint4 octet(const row_layout &, int index, const uint32_t *) const
     {
         const uint4 &v = octets[index];
         auto narrow = [](uint32_t pair) {
