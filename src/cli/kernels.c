@@ -22,6 +22,8 @@ static bool plan_model(dispatcher *ops, const char *config_json, error *err)
 static bool plan_the_rest(dispatcher *ops, error *err)
 {
     matrix quantised = {FORMAT_Q8_0, 4096, 4096, NULL, NULL};
+    expert_matrices bank = {{FORMAT_IQ2_XS, 2048, 4096, NULL, NULL}, NULL};
+    expert_matrices down = {{FORMAT_IQ3_XXS, 4096, 2048, NULL, NULL}, NULL};
     dispatcher_begin_planning(ops);
     op_fill(ops, &(fill_args){.count = 4096, .format = FORMAT_BF16});
     op_fill(ops, &(fill_args){.count = 4096, .format = FORMAT_Q8_0, .n_in = 4096});
@@ -29,8 +31,7 @@ static bool plan_the_rest(dispatcher *ops, error *err)
         op_embed(ops, &(embed_args){.batch.n_rows = n_rows, .table = quantised, .n_streams = 1});
         op_linear(ops, &(linear_args){n_rows, 1, {{quantised, .x_stride = 4096, .out_stride = 4096}}});
         op_mlp(ops, &(mlp_args){n_rows, .gate = quantised, .up = quantised, .down = quantised});
-        op_experts(ops, &(experts_args){n_rows, 256, 8, .gate.arena = quantised, .up.arena = quantised,
-                                        .down.arena = quantised});
+        op_experts(ops, &(experts_args){n_rows, 256, 8, .gate = bank, .up = bank, .down = down});
     }
     return dispatcher_end_planning(ops, err);
 }

@@ -434,9 +434,10 @@ __global__ void __launch_bounds__(THREADS, 1) tiled_product(const __grid_constan
         hold_registers<56>();
         if (p.team > 1)
             await_cluster();
-        if (warp > SECOND_HALF || p.product.n_experts)
+        if (warp > SECOND_HALF || p.product.n_experts) {
             await_inputs();
-        release_next(); /* which takes effect once the others have waited */
+            release_next();
+        }
         if (warp == SCALES && p.product.parts[0].has_whole_vectors && is_elected())
             prefetch_map(p.maps[0].out);
         if (warp <= SECOND_HALF)

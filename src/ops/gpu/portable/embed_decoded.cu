@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(THREADS) decode_rows(embed_args args)
         int column = run * RUN_VALUES + i * OCTET;
         for (int stream = 0; column < width && stream < args.n_streams; stream++)
             *reinterpret_cast<uint4 *>(streams + stream * width + column) =
-                values.octet(layout, i, code_book(FAMILY));
+                values.template octet<true>(layout, i, code_book(FAMILY));
     }
 }
 

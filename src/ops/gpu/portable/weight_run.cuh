@@ -35,18 +35,22 @@ struct weight_run {
         scale = FAMILY == FORMAT_NVFP4 ? *row.scales : 1.0F;
     }
 
+    template <bool IS_EXACT = false>
     DEVICE uint4 octet(const row_layout &layout, int index, const uint32_t *book) const
     {
         uint32_t quads[2];
         decode_octet(quads, FAMILY, &packed, index, book);
         float factor = scale * decode_scale(FAMILY, &layout, &packed, index / 2);
-        float offset = (0x1p15F + 128) * factor + decode_offset(FAMILY, &packed, index / 2), values[OCTET];
+        constexpr float BIAS = 0x1p15F + 128;
+        float offset = decode_offset(FAMILY, &packed, index / 2), values[OCTET];
 #pragma unroll
         for (int i = 0; i < OCTET; i++) {
             /* A byte in the units' place of 2^15, which is several times faster than a conversion. Taking
-             * that away again errs by 2^-9 of a step, at most. */
+             * that away with the offset saves an instruction, and errs by 2^-9 of a step at most. */
             uint64_t bytes = (uint64_t)float_to_bits(0x1p15F) << 32 | (quads[i / 4] ^ EACH_BYTE(128));
-            values[i] = __fmaf_rn(__uint_as_float(pick_bytes(bytes, 0x7404 | i % 4 << 4)), factor, -offset);
+            float biased = __uint_as_float(pick_bytes(bytes, 0x7404 | i % 4 << 4));
+            values[i] = IS_EXACT ? (biased - BIAS) * factor - offset
+                                 : __fmaf_rn(biased, factor, -(BIAS * factor + offset));
         }
         return pack_bf16x8(values);
     }
@@ -94,6 +98,7 @@ requires(FORMAT == FORMAT_BF16 || FORMAT == FORMAT_F16 || FORMAT == FORMAT_F32) 
         }
     }
 
+    template <bool IS_EXACT = true>
     DEVICE uint4 octet(const row_layout &, int index, const uint32_t *) const
     {
         const uint4 &v = octets[index];
