@@ -5,7 +5,8 @@
  * await_inputs() before it writes anything, reads what this step computed, or returns. Weights and the
  * batch's description can be read before that. So can anything that was written before the latest
  * matrix operation (linear, mlp, experts) began, since each has a kernel that releases the next launch
- * only after its own wait. Kernels that are short and bound by latency call release_next() first of all,
+ * only after its own wait. One thread's release counts for its whole block, so none of that kernel's may
+ * release before it has waited. Kernels that are short and bound by latency call release_next() first of all,
  * so that the next matrix starts streaming its weights. */
 #pragma once
 

@@ -9,13 +9,15 @@ const char *const NOT_QUANTISED = "it is for quantised weights";
 const char *linear_unfit(const void *untyped, const op_context *context)
 {
     const auto &args = *static_cast<const linear_args *>(untyped);
+    if (const char *reason = unless_hopper(context))
+        return reason;
     bool has_quantised = false;
     for (const projection *part = args.parts; part < args.parts + args.n_parts; part++)
         has_quantised |= format_is_quantised(part->weight.format);
     if (!has_quantised || args.n_rows > MOST_PACKED_ROWS)
         return has_quantised ? "too many rows" : NOT_QUANTISED;
     for (const projection *part = args.parts; part < args.parts + args.n_parts; part++) {
-        if (const char *reason = unfit_packed(part->weight, PACKED_PLAIN, 0, context))
+        if (const char *reason = unfit_packed(part->weight, PACKED_PLAIN, 0))
             return reason;
         if (part->n_groups > 1 || part->x_stride % 8)
             return "input rows must start on 16 bytes, and have no heads";
@@ -44,12 +46,14 @@ void run_linear(const void *untyped, const op_context *context)
 const char *unfit_block(const matrix &gate, const matrix &up, const matrix &down, int top_k,
                         const op_context *context)
 {
+    if (const char *reason = unless_hopper(context))
+        return reason;
     if (!format_is_quantised(gate.format) || !format_is_quantised(down.format))
         return NOT_QUANTISED;
     if (gate.format != up.format)
         return "gate and up must have one format";
-    const char *reason = unfit_packed(gate, PACKED_GATED, 0, context);
-    return reason ? reason : unfit_packed(down, top_k ? PACKED_EXPERT_DOWN : PACKED_PLAIN, top_k, context);
+    const char *reason = unfit_packed(gate, PACKED_GATED, 0);
+    return reason ? reason : unfit_packed(down, top_k ? PACKED_EXPERT_DOWN : PACKED_PLAIN, top_k);
 }
 
 void multiply_by(packed_product p, packed_kind kind, const matrix &weight, const void *x, void *out,

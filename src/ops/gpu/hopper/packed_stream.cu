@@ -67,6 +67,7 @@ struct packed_block {
         return expert == NO_EXPERT ? expert_pointers{} : p.experts[is_up][expert];
     }
 
+    /* NOLINTBEGIN(performance-no-int-to-ptr): `piece` is a number, since only those can be shuffled */
     DEVICE void request(int turn, ring_cursor at) const
     {
         if (warp >= plan.n_pieces || turn >= n_turns)
@@ -108,6 +109,7 @@ struct packed_block {
                                (int64_t)(first_output + done) * part.layout.row_bytes,
                            n_rows * part.layout.row_bytes);
     }
+    /* NOLINTEND(performance-no-int-to-ptr) */
 
     /* Nor do experts of few bits keep it busy, so this asks L2 for the block's share of what follows. */
     DEVICE void prefetch_down() const
@@ -341,10 +343,8 @@ int lay_out_blocks(packed_product &p, int wave_blocks)
 
 } // namespace
 
-const char *unfit_packed(const matrix &weight, packed_kind kind, int top_k, const op_context *context)
+const char *unfit_packed(const matrix &weight, packed_kind kind, int top_k)
 {
-    if (const char *reason = unless_hopper(context))
-        return reason;
     if (weight.format == FORMAT_FP8_BLOCK || weight.n_in % RUN_VALUES != 0)
         return "it takes no FP8 weights, and input widths that are a multiple of 32";
     bool is_plain = !format_is_quantised(weight.format);

@@ -47,6 +47,6 @@ struct packed_product {
 };
 
 /* Why a matrix cannot be a part of that kind, beside any others. */
-const char *unfit_packed(const matrix &weight, packed_kind kind, int top_k, const op_context *context);
+const char *unfit_packed(const matrix &weight, packed_kind kind, int top_k);
 /* It sets down_share_bytes, and each part's members after `of`. */
 void run_packed(packed_product p, const op_context *context);

@@ -50,7 +50,7 @@ struct weight_run {
             uint64_t bytes = (uint64_t)float_to_bits(0x1p15F) << 32 | (quads[i / 4] ^ EACH_BYTE(128));
             float biased = __uint_as_float(pick_bytes(bytes, 0x7404 | i % 4 << 4));
             values[i] = IS_EXACT ? (biased - BIAS) * factor - offset
-                                 : __fmaf_rn(biased, factor, -(BIAS * factor + offset));
+                                 : fmaf(biased, factor, -(BIAS * factor + offset));
         }
         return pack_bf16x8(values);
     }
