@@ -5,6 +5,7 @@
 #include "ops/backend.h"
 #include "ops/dispatch.h"
 #include "ops/random.h"
+#include "weights/packing.h"
 
 #include <setjmp.h>
 #include <stdarg.h>
@@ -164,7 +165,7 @@ static inline matrix random_matrix(weight_format format, int32_t n_out, int32_t 
 {
     int64_t count = (int64_t)n_out * n_in;
     float bound = 2.0F / sqrtf((float)n_in), range = format == FORMAT_FP8_BLOCK ? 448 : bound;
-    void *data = poisoned(count * format_value_bytes(format));
+    void *data = poisoned(n_out * (size_t)format_row_bytes(format, n_in));
     run_op(OP_FILL, &(fill_args){data, count, format, rig.n_draws++, -range, range, n_in});
     matrix m = {format, n_out, n_in, data, NULL};
     if (format == FORMAT_FP8_BLOCK)
@@ -260,9 +261,13 @@ static inline double exact_weight(const matrix *m, int64_t out, int64_t in)
 
 static inline double exact_product(const matrix *m, int64_t out, const double *x)
 {
+    float *decoded = format_is_quantised(m->format) ? xcalloc((size_t)m->n_in, sizeof *decoded) : NULL;
+    if (decoded)
+        decode_matrix_row(decoded, m, (int32_t)out);
     double sum = 0;
     for (int64_t in = 0; in < m->n_in; in++)
-        sum += exact_weight(m, out, in) * x[in];
+        sum += (decoded ? decoded[in] : exact_weight(m, out, in)) * x[in];
+    free(decoded);
     return sum;
 }
 

@@ -142,6 +142,9 @@ static void check_experts(void)
 {
     check_experts_of(FORMAT_FP8_BLOCK, 7, 133, 131);
     check_experts_of(FORMAT_BF16, 601, 11, 6);
+    /* Four-bit experts run all together, in several waves, and one by one in pieces. */
+    for (int32_t n_rows = 1; n_rows <= 216; n_rows *= 6)
+        check_experts_of(FORMAT_Q4_0, n_rows, 128, 256);
 }
 
 TEST(experts_add_their_shares_to_the_shared_result)

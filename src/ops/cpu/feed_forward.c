@@ -24,12 +24,26 @@ static inner_rows carve_inner_rows(carver *c, int32_t n_rows, const matrix *gate
     return inner;
 }
 
-static void swiglu_row(const void *args, task *t)
+enum { SWIGLU_RUN = 256 };
+
+typedef struct {
+    const inner_rows *inner;
+    int64_t n_values;
+} swiglu_job;
+
+static void swiglu_run(const void *args, task *t)
 {
-    const inner_rows *inner = args;
-    float *gate = inner->gate + t->index * inner->width;
-    const float *up = inner->up + t->index * inner->width;
-    swiglu_floats(gate, up, inner->limit, inner->width);
+    const swiglu_job *job = args;
+    int64_t first = t->index * SWIGLU_RUN;
+    swiglu_floats(job->inner->gate + first, job->inner->up + first, job->inner->limit, MIN(SWIGLU_RUN, job->n_values - first));
+}
+
+/* The threads are awake, between two products, so even one row of a large model is worth sharing. */
+static void apply_swiglu(const inner_rows *inner, int32_t n_rows, const op_context *context)
+{
+    const int64_t AWAKE = 16;
+    swiglu_job job = {inner, n_rows * inner->width};
+    run_tasks((task_list){swiglu_run, CEIL_DIV(job.n_values, SWIGLU_RUN), .work = AWAKE * job.n_values * SCALAR_WORK}, &job, context);
 }
 
 static projection dense_projection(matrix weight, const void *x, void *out, dtype out_type)
@@ -46,8 +60,7 @@ static void run_chunk(const mlp_args *a, dtype type, inner_rows inner, const op_
     inner.limit = a->limit;
     project(&gate, a->n_rows, type, context);
     project(&up, a->n_rows, type, context);
-    run_tasks((task_list){swiglu_row, a->n_rows, .work = a->n_rows * inner.width * SCALAR_WORK}, &inner,
-              context);
+    apply_swiglu(&inner, a->n_rows, context);
     project(&down, a->n_rows, DTYPE_F32, context);
 }
 
@@ -117,22 +130,27 @@ KERNEL_OF_TASKS(ROUTE, route);
 
 /* ---- Experts ---- */
 
+/* The rows of several experts that run together. */
+enum { WAVE_EXPERTS = NIBBLE_ROWS / 2 };
+
 typedef struct {
     inner_rows inner;
-    float *x, *out; /* [CHUNK_ROWS, n_in] and [CHUNK_ROWS, n_out]: some of one expert's rows */
-    int64_t *picks; /* [n_rows]: the places in `ids` that name that expert */
+    float *x, *out; /* [CHUNK_ROWS, n_in] and [CHUNK_ROWS, n_out]: the wave's rows */
     float *sums;    /* [n_rows, n_out] */
-} experts_scratch;
+    int64_t picks[CHUNK_ROWS]; /* of each row: its place in `ids` */
+    int32_t n_picks, n_experts;
+    rows_product gated[2 * WAVE_EXPERTS], down[WAVE_EXPERTS];
+} expert_wave;
 
-static experts_scratch carve_experts(carver *c, const experts_args *a, const op_context *context)
+static void carve_wave(expert_wave *w, carver *c, const experts_args *a, const op_context *context)
 {
-    int64_t n_rows = a->n_rows, chunk_rows = MIN(n_rows, CHUNK_ROWS);
-    experts_scratch s = {.inner = carve_inner_rows(c, a->n_rows, &a->gate.arena, context)};
-    s.x = carve(c, chunk_rows * a->gate.arena.n_in, sizeof(float));
-    s.out = carve(c, chunk_rows * a->down.arena.n_out, sizeof(float));
-    s.picks = carve(c, n_rows, sizeof *s.picks);
-    s.sums = carve(c, n_rows * a->down.arena.n_out, sizeof(float));
-    return s;
+    int32_t chunk_rows = (int32_t)MIN((int64_t)a->n_rows * a->top_k, CHUNK_ROWS);
+    w->inner = carve_inner_rows(c, chunk_rows, &a->gate.arena, context);
+    w->inner.limit = a->limit;
+    w->x = carve(c, (int64_t)chunk_rows * a->gate.arena.n_in, sizeof(float));
+    w->out = carve(c, (int64_t)chunk_rows * a->down.arena.n_out, sizeof(float));
+    w->sums = carve(c, (int64_t)a->n_rows * a->down.arena.n_out, sizeof(float));
+    w->n_picks = w->n_experts = 0;
 }
 
 static matrix matrix_of(const expert_matrices *all, int32_t expert)
@@ -143,39 +161,43 @@ static matrix matrix_of(const expert_matrices *all, int32_t expert)
     return m;
 }
 
-static void add_expert(const experts_args *a, int32_t expert, const experts_scratch *s,
-                       const op_context *context)
+static void run_wave(const experts_args *a, expert_wave *w, const op_context *context)
 {
-    int32_t n_picks = 0;
-    for (int64_t i = 0; i < (int64_t)a->n_rows * a->top_k; i++)
-        if (a->ids[i] == expert)
-            s->picks[n_picks++] = i;
+    if (w->n_picks == 0)
+        return;
+    int64_t n_out = a->down.arena.n_out;
+    project_together(w->gated, 2 * w->n_experts, DTYPE_F32, context);
+    apply_swiglu(&w->inner, w->n_picks, context);
+    project_together(w->down, w->n_experts, DTYPE_F32, context);
+    for (int32_t i = 0; i < w->n_picks; i++)
+        simd()->blend(w->sums + w->picks[i] / a->top_k * n_out, 1.0F, w->out + i * n_out, a->shares[w->picks[i]], n_out);
+    w->n_picks = w->n_experts = 0;
+}
 
-    int64_t n_in = a->gate.arena.n_in, n_out = a->down.arena.n_out;
-    for (int32_t first = 0; first < n_picks; first += CHUNK_ROWS) {
-        const int64_t *picks = s->picks + first;
-        mlp_args chunk = {
-            .n_rows = MIN(CHUNK_ROWS, n_picks - first),
-            .x = s->x,
-            .out = s->out,
-            .gate = matrix_of(&a->gate, expert),
-            .up = matrix_of(&a->up, expert),
-            .down = matrix_of(&a->down, expert),
-            .limit = a->limit,
-        };
-        for (int32_t i = 0; i < chunk.n_rows; i++)
-            load_floats(s->x + i * n_in, a->x, picks[i] / a->top_k * n_in, n_in, context->activations);
-        run_chunk(&chunk, DTYPE_F32, s->inner, context);
-        for (int32_t i = 0; i < chunk.n_rows; i++)
-            simd()->blend(s->sums + picks[i] / a->top_k * n_out, 1.0F, s->out + i * n_out,
-                          a->shares[picks[i]], n_out);
+static void add_pick(const experts_args *a, expert_wave *w, int64_t pick, const op_context *context)
+{
+    int32_t expert = a->ids[pick];
+    bool is_new = w->n_picks == 0 || a->ids[w->picks[w->n_picks - 1]] != expert;
+    if (w->n_picks == CHUNK_ROWS || (is_new && w->n_picks >= WAVE_EXPERTS))
+        run_wave(a, w, context), is_new = true;
+    int64_t row = w->n_picks++, n_in = a->gate.arena.n_in, index = (w->n_experts += is_new) - 1;
+    float *x = w->x + row * n_in, *gate = w->inner.gate + row * w->inner.width;
+    w->picks[row] = pick;
+    load_floats(x, a->x, pick / a->top_k * n_in, n_in, context->activations);
+    if (is_new) {
+        float *up = w->inner.up + row * w->inner.width, *out = w->out + row * a->down.arena.n_out;
+        w->gated[2 * index] = (rows_product){dense_projection(matrix_of(&a->gate, expert), x, gate, DTYPE_F32), 0};
+        w->gated[2 * index + 1] = (rows_product){dense_projection(matrix_of(&a->up, expert), x, up, DTYPE_F32), 0};
+        w->down[index] = (rows_product){dense_projection(matrix_of(&a->down, expert), gate, out, DTYPE_F32), 0};
     }
+    w->gated[2 * index].n_rows = w->gated[2 * index + 1].n_rows = ++w->down[index].n_rows;
 }
 
 static size_t experts_scratch_bytes(const void *args, const op_context *context)
 {
     carver c = {0};
-    carve_experts(&c, args, context);
+    expert_wave w;
+    carve_wave(&w, &c, args, context);
     return c.n_bytes;
 }
 
@@ -185,12 +207,16 @@ static void experts_run(const void *args, const op_context *context)
     const experts_args *a = args;
     INVARIANT(context->scratch);
     carver c = {.base = context->scratch};
-    experts_scratch s = carve_experts(&c, a, context);
+    expert_wave w;
+    carve_wave(&w, &c, a, context);
     int64_t n_values = (int64_t)a->n_rows * a->down.arena.n_out;
-    load_floats(s.sums, a->out, 0, n_values, context->activations);
+    load_floats(w.sums, a->out, 0, n_values, context->activations);
     for (int32_t expert = 0; expert < a->n_experts; expert++)
-        add_expert(a, expert, &s, context);
-    store_floats(a->out, 0, s.sums, n_values, context->activations);
+        for (int64_t pick = 0; pick < (int64_t)a->n_rows * a->top_k; pick++)
+            if (a->ids[pick] == expert)
+                add_pick(a, &w, pick, context);
+    run_wave(a, &w, context);
+    store_floats(a->out, 0, w.sums, n_values, context->activations);
 }
 
 const kernel cpu_experts = {OP_EXPERTS, "cpu/reference", 0, NULL, experts_scratch_bytes, experts_run};

@@ -35,7 +35,7 @@ static int64_t project_room_floats(int32_t n_in)
 size_t project_scratch_bytes(int32_t n_in, const op_context *context)
 {
     return tasks_scratch_bytes(project_room_floats(n_in), context) +
-           (size_t)(BLOCK_ROWS * nibble_input_bytes(n_in));
+           (size_t)(NIBBLE_ROWS * nibble_input_bytes(n_in));
 }
 
 static void project_block(const void *args, task *t)
@@ -59,56 +59,92 @@ static void project_block(const void *args, task *t)
                      p->out_is_f32 ? DTYPE_F32 : t->type);
 }
 
-/* One block of rows. */
+/* ---- Four-bit weights ---- */
+
+/* Some products of one shape, whose rows are prepared back to back. */
 typedef struct {
-    const projection *projection;
+    const rows_product *products;
     dtype x_type;
-    int64_t first_row;
-    int32_t n_rows;
+    int32_t first_rows[NIBBLE_ROWS + 1], n_blocks;
     uint8_t *prepared;
-} nibble_product;
+} nibble_products;
 
 static void prepare_row(const void *args, task *t)
 {
-    const nibble_product *job = args;
-    const projection *p = job->projection;
+    const nibble_products *job = args;
+    int32_t index = 0;
+    while (job->first_rows[index + 1] <= t->index)
+        index++;
+    const projection *p = &job->products[index].projection;
     float *x = task_floats(t, p->weight.n_in);
-    load_floats(x, p->x, (job->first_row + t->index) * p->x_stride, p->weight.n_in, job->x_type);
+    load_floats(x, p->x, (t->index - job->first_rows[index]) * p->x_stride, p->weight.n_in, job->x_type);
     simd()->prepare_for_nibbles(job->prepared + t->index * nibble_input_bytes(p->weight.n_in), x, &p->weight);
 }
 
 static void project_nibble_block(const void *args, task *t)
 {
-    const nibble_product *job = args;
-    const projection *p = job->projection;
-    int32_t first_out = (int32_t)t->index * BLOCK_OUTS, n_outs = MIN(BLOCK_OUTS, p->weight.n_out - first_out);
-    float *out = task_floats(t, (int64_t)job->n_rows * n_outs);
-    simd()->nibble_products(out, n_outs, job->prepared, job->n_rows, &p->weight, first_out, n_outs,
-                            task_floats(t, nibble_room_floats(p->weight.n_in)));
-    for (int64_t row = 0; row < job->n_rows; row++)
-        store_floats(p->out, (job->first_row + row) * p->out_stride + first_out, out + row * n_outs, n_outs,
+    const nibble_products *job = args;
+    int64_t index = t->index / job->n_blocks;
+    const projection *p = &job->products[index].projection;
+    int32_t n_rows = job->products[index].n_rows,
+            first_out = (int32_t)(t->index % job->n_blocks) * BLOCK_OUTS;
+    int32_t n_outs = MIN(BLOCK_OUTS, p->weight.n_out - first_out);
+    float *out = task_floats(t, (int64_t)n_rows * n_outs);
+    simd()->nibble_products(
+        out, n_outs, job->prepared + job->first_rows[index] * nibble_input_bytes(p->weight.n_in), n_rows,
+        &p->weight, first_out, n_outs, task_floats(t, nibble_room_floats(p->weight.n_in)));
+    for (int64_t row = 0; row < n_rows; row++)
+        store_floats(p->out, row * p->out_stride + first_out, out + row * n_outs, n_outs,
                      p->out_is_f32 ? DTYPE_F32 : t->type);
 }
 
-static void project_nibbles(const projection *p, int32_t n_rows, dtype x_type, const op_context *context)
+/* Its rounding is a hundredth of BF16's, but float32 is the reference. */
+static bool takes_nibbles(const projection *p, const op_context *context)
 {
-    int64_t n_in = p->weight.n_in, room_floats = project_room_floats(p->weight.n_in);
-    nibble_product job = {
-        p, x_type, .prepared = (uint8_t *)context->scratch + tasks_scratch_bytes(room_floats, context)};
-    for (; job.first_row < n_rows; job.first_row += BLOCK_ROWS) {
-        job.n_rows = (int32_t)MIN(BLOCK_ROWS, n_rows - job.first_row);
-        int64_t n_blocks = CEIL_DIV(p->weight.n_out, BLOCK_OUTS), n_values = job.n_rows * n_in;
-        run_tasks((task_list){prepare_row, job.n_rows, n_values * DECODING_WORK, room_floats}, &job, context);
-        run_tasks((task_list){project_nibble_block, n_blocks, n_values * p->weight.n_out, room_floats}, &job,
-                  context);
-    }
+    return context->activations == DTYPE_BF16 && p->n_groups <= 1 && multiplies_nibbles(&p->weight);
+}
+
+/* Of up to NIBBLE_ROWS in all. */
+static void project_nibbles(const rows_product *products, int32_t count, dtype x_type,
+                            const op_context *context)
+{
+    const matrix *shape = &products->projection.weight;
+    int64_t room_floats = project_room_floats(shape->n_in);
+    nibble_products job = {products, x_type, .n_blocks = CEIL_DIV(shape->n_out, BLOCK_OUTS),
+                           .prepared =
+                               (uint8_t *)context->scratch + tasks_scratch_bytes(room_floats, context)};
+    for (int32_t i = 0; i < count; i++)
+        job.first_rows[i + 1] = job.first_rows[i] + products[i].n_rows;
+    /* If the products will wake the threads, they may as well prepare the rows. */
+    int64_t work = (int64_t)job.first_rows[count] * shape->n_in * shape->n_out;
+    run_tasks((task_list){prepare_row, job.first_rows[count], work, room_floats}, &job, context);
+    run_tasks((task_list){project_nibble_block, (int64_t)count * job.n_blocks, work, room_floats}, &job,
+              context);
+}
+
+void project_together(const rows_product *products, int32_t count, dtype x_type, const op_context *context)
+{
+    int64_t n_rows = 0;
+    bool are_nibbles = true;
+    for (int32_t i = 0; i < count; i++)
+        n_rows += products[i].n_rows, are_nibbles &= takes_nibbles(&products[i].projection, context);
+    if (are_nibbles && n_rows <= NIBBLE_ROWS)
+        project_nibbles(products, count, x_type, context);
+    else
+        for (int32_t i = 0; i < count; i++)
+            project(&products[i].projection, products[i].n_rows, x_type, context);
 }
 
 void project(const projection *p, int32_t n_rows, dtype x_type, const op_context *context)
 {
-    /* Its rounding is a hundredth of BF16's, but float32 is the reference. */
-    if (context->activations == DTYPE_BF16 && p->n_groups <= 1 && multiplies_nibbles(&p->weight)) {
-        project_nibbles(p, n_rows, x_type, context);
+    if (takes_nibbles(p, context)) {
+        int64_t out_bytes = dtype_bytes(p->out_is_f32 ? DTYPE_F32 : context->activations);
+        for (int64_t first = 0; first < n_rows; first += NIBBLE_ROWS) {
+            rows_product some = {*p, (int32_t)MIN(NIBBLE_ROWS, n_rows - first)};
+            some.projection.x = (const uint8_t *)p->x + first * p->x_stride * dtype_bytes(x_type);
+            some.projection.out = (uint8_t *)p->out + first * p->out_stride * out_bytes;
+            project_nibbles(&some, 1, x_type, context);
+        }
         return;
     }
     product job = {.projection = p, .x_type = x_type, .n_rows = n_rows, .n_groups = MAX(p->n_groups, 1)};

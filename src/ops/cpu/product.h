@@ -3,7 +3,7 @@
 
 #include "ops/cpu/tasks.h"
 
-enum { PANEL_ROWS = 16 };
+enum { PANEL_ROWS = 16, NIBBLE_ROWS = 96 };
 
 /* On this thread: out[n_rows, n_outs] = x[n_rows, n_in] . (weight's rows from first_out)^T.
  * `panel` is room for PANEL_ROWS * n_in floats. */
@@ -15,3 +15,12 @@ size_t project_scratch_bytes(int32_t n_in, const op_context *context);
 
 /* On all threads: one projection, whose x holds `x_type`. */
 void project(const projection *p, int32_t n_rows, dtype x_type, const op_context *context);
+
+typedef struct {
+    projection projection;
+    int32_t n_rows; /* at least one */
+} rows_product;
+
+/* The same for several of one shape. With 4-bit weights and up to NIBBLE_ROWS in all, the threads meet once for
+ * all of them. */
+void project_together(const rows_product *products, int32_t count, dtype x_type, const op_context *context);
