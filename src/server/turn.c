@@ -63,8 +63,13 @@ bool read_content_part(turn *t, const json_object *part, error *err)
     return fail(err, "content of type '%.64s' is not supported", type.data);
 }
 
+/* Agents that defer loading list several hundred. */
+enum { MAX_TOOLS = 4096 };
+
 bool read_tool(turn *t, const json_object *tool, span prefix, const char *schema_key, error *err)
 {
+    if (json_object_array_length(t->conversation.tools) == MAX_TOOLS)
+        return fail(err, "a request may have at most %d tools", MAX_TOOLS);
     span name, description = {0};
     json_object *schema = NULL;
     bool is_deferred = false;

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from contextlib import contextmanager
 
 import pytest
@@ -233,6 +234,17 @@ def test_nesting_is_limited_even_in_a_field_that_is_ignored(server):
     for depth in [MAX_DEPTH + 1, 1_000_000]:
         assert str(MAX_DEPTH) in error_of(post(depth))["message"]
         assert post(MAX_DEPTH).status_code == 200
+
+
+@pytest.mark.parametrize("route", [CHAT, MESSAGES, RESPONSES])
+def test_tools_are_limited(server, route):
+    def refusal(count):
+        return error_of(
+            server.http.post(route, json=VALID[route] | {"tools": VALID[route]["tools"][:1] * count})
+        )
+
+    assert "at most 4096 tools" in refusal(4097)["message"]
+    assert re.search("context length|too long", refusal(4096)["message"])
 
 
 def test_size_is_limited(server):
