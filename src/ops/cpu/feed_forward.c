@@ -35,7 +35,8 @@ static void swiglu_run(const void *args, task *t)
 {
     const swiglu_job *job = args;
     int64_t first = t->index * SWIGLU_RUN;
-    swiglu_floats(job->inner->gate + first, job->inner->up + first, job->inner->limit, MIN(SWIGLU_RUN, job->n_values - first));
+    swiglu_floats(job->inner->gate + first, job->inner->up + first, job->inner->limit,
+                  MIN(SWIGLU_RUN, job->n_values - first));
 }
 
 /* The threads are awake, between two products, so even one row of a large model is worth sharing. */
@@ -43,7 +44,9 @@ static void apply_swiglu(const inner_rows *inner, int32_t n_rows, const op_conte
 {
     const int64_t AWAKE = 16;
     swiglu_job job = {inner, n_rows * inner->width};
-    run_tasks((task_list){swiglu_run, CEIL_DIV(job.n_values, SWIGLU_RUN), .work = AWAKE * job.n_values * SCALAR_WORK}, &job, context);
+    run_tasks((task_list){swiglu_run, CEIL_DIV(job.n_values, SWIGLU_RUN),
+                          .work = AWAKE * job.n_values * SCALAR_WORK},
+              &job, context);
 }
 
 static projection dense_projection(matrix weight, const void *x, void *out, dtype out_type)
@@ -135,8 +138,8 @@ enum { WAVE_EXPERTS = NIBBLE_ROWS / 2 };
 
 typedef struct {
     inner_rows inner;
-    float *x, *out; /* [CHUNK_ROWS, n_in] and [CHUNK_ROWS, n_out]: the wave's rows */
-    float *sums;    /* [n_rows, n_out] */
+    float *x, *out;            /* [CHUNK_ROWS, n_in] and [CHUNK_ROWS, n_out]: the wave's rows */
+    float *sums;               /* [n_rows, n_out] */
     int64_t picks[CHUNK_ROWS]; /* of each row: its place in `ids` */
     int32_t n_picks, n_experts;
     rows_product gated[2 * WAVE_EXPERTS], down[WAVE_EXPERTS];
@@ -170,7 +173,8 @@ static void run_wave(const experts_args *a, expert_wave *w, const op_context *co
     apply_swiglu(&w->inner, w->n_picks, context);
     project_together(w->down, w->n_experts, DTYPE_F32, context);
     for (int32_t i = 0; i < w->n_picks; i++)
-        simd()->blend(w->sums + w->picks[i] / a->top_k * n_out, 1.0F, w->out + i * n_out, a->shares[w->picks[i]], n_out);
+        simd()->blend(w->sums + w->picks[i] / a->top_k * n_out, 1.0F, w->out + i * n_out,
+                      a->shares[w->picks[i]], n_out);
     w->n_picks = w->n_experts = 0;
 }
 
@@ -186,9 +190,12 @@ static void add_pick(const experts_args *a, expert_wave *w, int64_t pick, const 
     load_floats(x, a->x, pick / a->top_k * n_in, n_in, context->activations);
     if (is_new) {
         float *up = w->inner.up + row * w->inner.width, *out = w->out + row * a->down.arena.n_out;
-        w->gated[2 * index] = (rows_product){dense_projection(matrix_of(&a->gate, expert), x, gate, DTYPE_F32), 0};
-        w->gated[2 * index + 1] = (rows_product){dense_projection(matrix_of(&a->up, expert), x, up, DTYPE_F32), 0};
-        w->down[index] = (rows_product){dense_projection(matrix_of(&a->down, expert), gate, out, DTYPE_F32), 0};
+        w->gated[2 * index] =
+            (rows_product){dense_projection(matrix_of(&a->gate, expert), x, gate, DTYPE_F32), 0};
+        w->gated[2 * index + 1] =
+            (rows_product){dense_projection(matrix_of(&a->up, expert), x, up, DTYPE_F32), 0};
+        w->down[index] =
+            (rows_product){dense_projection(matrix_of(&a->down, expert), gate, out, DTYPE_F32), 0};
     }
     w->gated[2 * index].n_rows = w->gated[2 * index + 1].n_rows = ++w->down[index].n_rows;
 }

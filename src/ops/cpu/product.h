@@ -21,6 +21,6 @@ typedef struct {
     int32_t n_rows; /* at least one */
 } rows_product;
 
-/* The same for several of one shape. With 4-bit weights and up to NIBBLE_ROWS in all, the threads meet once for
- * all of them. */
+/* The same for several of one shape. With 4-bit weights and up to NIBBLE_ROWS in all, the threads meet once
+ * for all of them. */
 void project_together(const rows_product *products, int32_t count, dtype x_type, const op_context *context);
