@@ -243,14 +243,6 @@ DEVICE void load_query(latent_query &query, const attend_args &args, attend_shar
     shared.query_taken.arrive();
 }
 
-/* exp2f() without its care for subnormal results. */
-DEVICE float fast_exp2(float x)
-{
-    float result;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
-    return result;
-}
-
 /* The running softmax of a thread's two heads, in base 2. */
 struct softmax_state {
     float peak[2] = {-INFINITY, -INFINITY};
@@ -416,7 +408,7 @@ __global__ void __launch_bounds__(THREADS, 1) attend_listed(const __grid_constan
     __syncthreads();
     release_next();
     await_inputs();
-    int warpgroup = shuffle((int)threadIdx.x / WARPGROUP, 0);
+    int warpgroup = uniform((int)threadIdx.x / WARPGROUP);
     if (warpgroup == 2) {
         hold_registers<184>();
         score<HAS_ROPE, IS_FP8>(p, shared);

@@ -152,7 +152,7 @@ __global__ void __launch_bounds__(THREADS, 1) decoding_product(const __grid_cons
     __syncthreads();
     await_inputs();
     release_next();
-    if (shuffle((int)threadIdx.x / WARPGROUP, 0) == 2) {
+    if (uniform((int)threadIdx.x / WARPGROUP) == 2) {
         hold_registers<40>();
         if (threadIdx.x == 2 * WARPGROUP)
             load_inputs(p, shared);
@@ -160,7 +160,7 @@ __global__ void __launch_bounds__(THREADS, 1) decoding_product(const __grid_cons
         hold_registers<232>();
         ring_cursor at;
         for_own_tiles(p, [&](expert_tile rows, int first_output) {
-            if (shuffle(rows.n_places, 0) > DECODING_TILE_ROWS / 2)
+            if (uniform(rows.n_places) > DECODING_TILE_ROWS / 2)
                 multiply_tile<FAMILY, DECODING_TILE_ROWS / 2>(p, shared, at, rows, first_output);
             else
                 multiply_tile<FAMILY, DECODING_TILE_ROWS / 4>(p, shared, at, rows, first_output);

@@ -40,13 +40,6 @@ DEVICE void load_head(const attend_params &p, attend_shared &shared)
     }
 }
 
-DEVICE float power_of_two(float exponent)
-{
-    float power;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
-    return power;
-}
-
 /* A lane's share of two queries. Its masses are of its own columns. */
 struct running_softmax {
     float sums[PATCH_HEAD_DIM / 2] = {}, greatest[2] = {-INFINITY, -INFINITY}, mass[2] = {};
@@ -62,7 +55,7 @@ struct running_softmax {
             for (int j = 0; j < KEYS / 8; j++)
                 top = fmaxf(top, fmaxf(scores[4 * j + 2 * h], scores[4 * j + 2 * h + 1]));
             top = lanes_max<4>(top);
-            float kept = power_of_two(SCALE * (greatest[h] - top));
+            float kept = fast_exp2(SCALE * (greatest[h] - top));
             greatest[h] = top;
             mass[h] *= kept;
 #pragma unroll
@@ -70,8 +63,8 @@ struct running_softmax {
                 sums[i / 2 * 4 + 2 * h + i % 2] *= kept;
 #pragma unroll
             for (int j = 0; j < KEYS / 8; j++) {
-                float first = power_of_two(SCALE * scores[4 * j + 2 * h] - SCALE * top);
-                float second = power_of_two(SCALE * scores[4 * j + 2 * h + 1] - SCALE * top);
+                float first = fast_exp2(SCALE * scores[4 * j + 2 * h] - SCALE * top);
+                float second = fast_exp2(SCALE * scores[4 * j + 2 * h + 1] - SCALE * top);
                 mass[h] += first + second;
                 weights[j / 2][j % 2 * 2 + h] = pack_bf16(first, second);
             }
@@ -143,7 +136,7 @@ __global__ void __launch_bounds__(THREADS, 1) attend_patches(const __grid_consta
     __syncthreads();
     release_next();
     await_inputs();
-    if (int warpgroup = shuffle((int)threadIdx.x / WARPGROUP, 0); warpgroup < WARPGROUPS)
+    if (int warpgroup = uniform((int)threadIdx.x / WARPGROUP); warpgroup < WARPGROUPS)
         attend_queries(p.args, shared, warpgroup);
     else if (threadIdx.x % LANES == 0)
         load_head(p, shared);

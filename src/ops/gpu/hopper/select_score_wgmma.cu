@@ -138,7 +138,7 @@ __global__ void __launch_bounds__(THREADS, 1) score_prompts(const __grid_constan
     /* Later rows see more keys, so they start first. */
     int block = (int)(gridDim.x - 1 - blockIdx.x);
     int first = block / p.n_splits * TILE_ROWS, split = block % p.n_splits;
-    int warpgroup = shuffle((int)threadIdx.x / WARPGROUP, 0);
+    int warpgroup = uniform((int)threadIdx.x / WARPGROUP);
 
     /* In every warp, lane l describes the tile's row l. */
     int lane = lane_index();

@@ -28,6 +28,14 @@ DEVICE T &aligned_shared()
     return *start;
 }
 
+/* exp2f() without its care for subnormal results. */
+DEVICE float fast_exp2(float x)
+{
+    float result;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+    return result;
+}
+
 /* For arrive_in_cluster(). */
 DEVICE uint32_t address_in_block(const async_barrier *own, int rank)
 {
