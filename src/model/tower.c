@@ -25,7 +25,8 @@ struct tower {
     int32_t max_tokens;
 
     uint8_t *memory, *pixels;
-    void *residual, *x, *output, *wide, *up, *embeddings;
+    float *residual, *output;
+    void *x, *wide, *up, *embeddings;
     int32_t *counting; /* [the ring's tokens]: 0, 1, 2 and so on */
     size_t n_bytes;
 
@@ -54,9 +55,9 @@ static void lay_out(tower *t)
     int64_t widest = MAX(MAX(3 * c->width, c->mlp_width), t->weights->patch.weight.n_in);
     carver room = {t->memory, 0};
     t->pixels = carve(&room, 1, tower_pixel_bytes(c, t->max_tokens));
-    t->residual = carve(&room, n_patches * c->width, value_bytes(t));
+    t->residual = carve(&room, n_patches * c->width, sizeof *t->residual);
     t->x = carve(&room, n_narrow, value_bytes(t));
-    t->output = carve(&room, n_narrow, value_bytes(t));
+    t->output = carve(&room, n_narrow, sizeof *t->output);
     t->wide = carve(&room, n_patches * widest, value_bytes(t));
     t->up = carve(&room, n_patches * c->mlp_width, value_bytes(t));
     t->embeddings = carve(&room, (int64_t)ring_tokens(t) * c->out_width, value_bytes(t));
@@ -102,9 +103,9 @@ bool tower_allocate(tower *t, error *err)
 
 /* ---- The forward pass ---- */
 
-static void project(const tower *t, int32_t n_rows, matrix weight, const void *x, void *out)
+static void project(const tower *t, int32_t n_rows, matrix weight, const void *x)
 {
-    op_linear(t->ops, &(linear_args){n_rows, 1, {dense(weight, x, out)}});
+    op_linear(t->ops, &(linear_args){n_rows, 1, {dense_to_f32(weight, x, t->output)}});
 }
 
 /* Of the output and its bias. */
@@ -130,7 +131,7 @@ static void embed_patches(const tower *t, int32_t n_rows, patch_order order)
     memcpy(patches.mean, c->mean, sizeof c->mean);
     memcpy(patches.deviation, c->deviation, sizeof c->deviation);
     op_patches(t->ops, &patches);
-    project(t, n_rows, weight, t->wide, t->output);
+    project(t, n_rows, weight, t->wide);
 }
 
 /* It starts with the output of what came before still to be added, and ends likewise. */
@@ -142,20 +143,20 @@ static void run_block(const tower *t, int32_t n_rows, patch_order order, int32_t
         addition(t, n_rows, index > 0 ? w[-1].down.bias : t->weights->patch.bias, w->attention_norm);
     entry.is_first = index == 0;
     op_add_norm(t->ops, &entry);
-    project(t, n_rows, w->qkv.weight, t->x, t->wide);
+    op_linear(t->ops, &(linear_args){n_rows, 1, {dense(w->qkv.weight, t->x, t->wide)}});
     op_patch_attend(t->ops,
                     &(patch_attend_args){n_rows, t->wide, t->x, w->qkv.bias, w->q_norm, w->k_norm, order,
                                          c->n_heads, c->width / c->n_heads, c->rope_theta, c->norm_eps});
-    project(t, n_rows, w->out.weight, t->x, t->output);
+    project(t, n_rows, w->out.weight, t->x);
 
     add_norm_args middle = addition(t, n_rows, w->out.bias, w->mlp_norm);
     op_add_norm(t->ops, &middle);
     op_linear(
         t->ops,
         &(linear_args){n_rows, 2, {dense(w->gate.weight, t->x, t->wide), dense(w->up.weight, t->x, t->up)}});
-    op_bias(t->ops,
-            &(bias_args){n_rows, c->mlp_width, t->wide, t->up, w->gate.bias, w->up.bias, c->swiglu_limit});
-    project(t, n_rows, w->down.weight, t->wide, t->output);
+    op_bias(t->ops, &(bias_args){n_rows, c->mlp_width, t->wide, t->up, w->gate.bias, w->up.bias,
+                                 c->swiglu_limit, NULL});
+    project(t, n_rows, w->down.weight, t->wide);
 }
 
 static void merge_patches(const tower *t, int32_t n_tokens, void *out)
@@ -167,11 +168,12 @@ static void merge_patches(const tower *t, int32_t n_tokens, void *out)
     last.n_interleaved = tower_token_patches(c);
     last.norm_eps = c->norm_eps;
     op_add_norm(t->ops, &last);
-    project(t, n_tokens, w->downsample.weight, t->x, t->output);
-    op_bias(t->ops, &(bias_args){n_tokens, c->out_width, t->output, .bias = w->downsample.bias});
-    project(t, n_tokens, w->projection, t->output, t->x);
-    op_norm_gelu(t->ops, &(norm_gelu_args){n_tokens, c->out_width, t->x, w->merger_norm, w->merger_norm_bias,
-                                           LAYER_NORM_EPS});
+    project(t, n_tokens, w->downsample.weight, t->x);
+    op_bias(t->ops,
+            &(bias_args){n_tokens, c->out_width, t->x, .bias = w->downsample.bias, .sums = t->output});
+    project(t, n_tokens, w->projection, t->x);
+    op_norm_gelu(t->ops, &(norm_gelu_args){n_tokens, c->out_width, t->output, t->x, w->merger_norm,
+                                           w->merger_norm_bias, LAYER_NORM_EPS});
     op_mlp(t->ops,
            &(mlp_args){n_tokens, t->x, out, w->merger.gate, w->merger.up, w->merger.down, c->swiglu_limit});
 }

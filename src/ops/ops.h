@@ -486,26 +486,30 @@ typedef struct {
  * channel's values from all of them lie together. */
 typedef struct {
     int32_t n_rows, width;
-    const void *output;
-    void *residual, *x;
+    const float *output; /* neither is rounded, since each block would add its error to all that follow */
+    float *residual;
+    void *x;
     const float *bias, *norm;
     bool is_first; /* the residual counts as zeros */
     int32_t n_interleaved;
     float norm_eps;
 } add_norm_args;
 
-/* x += bias. With `up`, x then becomes the product of mlp_args, of itself and up + up_bias. */
+/* x = sums + bias. With `up` in place of sums, x becomes the product of mlp_args, of x + bias and
+ * up + up_bias. */
 typedef struct {
     int32_t n_rows, width;
     void *x;
     const void *up;
     const float *bias, *up_bias;
     float limit;
+    const float *sums;
 } bias_args;
 
-/* x = gelu(layer_norm(x)) */
+/* x = gelu(layer_norm(sums)) */
 typedef struct {
     int32_t n_rows, width;
+    const float *sums;
     void *x;
     const float *norm, *norm_bias;
     float norm_eps;

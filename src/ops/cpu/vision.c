@@ -31,10 +31,10 @@ KERNEL_OF_TASKS(PATCHES, patches);
 
 /* ---- Biases and norms ---- */
 
-static float *load_biased(task *t, const void *rows, const float *bias, int64_t width)
+static float *load_biased(task *t, const void *rows, dtype type, const float *bias, int64_t width)
 {
     float *x = task_floats(t, width);
-    load_floats(x, rows, t->index * width, width, t->type);
+    load_floats(x, rows, t->index * width, width, type);
     if (bias)
         simd()->blend(x, 1, bias, 1, width);
     return x;
@@ -44,11 +44,11 @@ static void add_norm_row(const void *args, task *t)
 {
     const add_norm_args *a = args;
     int64_t width = a->width, n = a->n_interleaved;
-    float *x = load_biased(t, a->output, a->bias, width);
+    float *x = load_biased(t, a->output, DTYPE_F32, a->bias, width),
+          *residual = a->residual + t->index * width;
     if (!a->is_first)
-        simd()->blend(x, 1, load_biased(t, a->residual, NULL, width), 1, width);
-    store_floats(a->residual, t->index * width, x, width, t->type);
-    load_floats(x, a->residual, t->index * width, width, t->type);
+        simd()->blend(x, 1, residual, 1, width);
+    memcpy(residual, x, (size_t)width * sizeof *x);
     rms_norm(x, a->norm, a->width, a->norm_eps);
     if (n == 1)
         store_floats(a->x, t->index * width, x, width, t->type);
@@ -59,7 +59,7 @@ static void add_norm_row(const void *args, task *t)
 static task_list add_norm_tasks(const add_norm_args *a)
 {
     return (task_list){add_norm_row, a->n_rows, .work = (int64_t)a->n_rows * a->width * SCALAR_WORK / 8,
-                       .room_floats = 2LL * a->width};
+                       .room_floats = a->width};
 }
 
 KERNEL_OF_TASKS(ADD_NORM, add_norm);
@@ -67,9 +67,10 @@ KERNEL_OF_TASKS(ADD_NORM, add_norm);
 static void bias_row(const void *args, task *t)
 {
     const bias_args *a = args;
-    float *x = load_biased(t, a->x, a->bias, a->width);
+    float *x = a->up ? load_biased(t, a->x, t->type, a->bias, a->width)
+                     : load_biased(t, a->sums, DTYPE_F32, a->bias, a->width);
     if (a->up)
-        swiglu_floats(x, load_biased(t, a->up, a->up_bias, a->width), a->limit, a->width);
+        swiglu_floats(x, load_biased(t, a->up, t->type, a->up_bias, a->width), a->limit, a->width);
     store_floats(a->x, t->index * a->width, x, a->width, t->type);
 }
 
@@ -84,7 +85,7 @@ KERNEL_OF_TASKS(BIAS, bias);
 static void norm_gelu_row(const void *args, task *t)
 {
     const norm_gelu_args *a = args;
-    float *x = load_biased(t, a->x, NULL, a->width), mean = 0;
+    float *x = load_biased(t, a->sums, DTYPE_F32, NULL, a->width), mean = 0;
     for (int32_t i = 0; i < a->width; i++)
         mean += x[i] / (float)a->width;
     for (int32_t i = 0; i < a->width; i++)
@@ -114,7 +115,7 @@ static void prepare_patch(const void *args, task *t)
     const patch_attend_args *a = args;
     int64_t half = a->head_dim / 2, quarter = half / 2, width = (int64_t)a->n_heads * a->head_dim;
     patch_place place = place_of_patch(a->order, (int32_t)t->index);
-    float *heads = load_biased(t, a->qkv, a->bias, 3 * width);
+    float *heads = load_biased(t, a->qkv, t->type, a->bias, 3 * width);
     for (int64_t head = 0; head < 2LL * a->n_heads; head++)
         rms_norm(heads + head * a->head_dim, head < a->n_heads ? a->q_norm : a->k_norm, a->head_dim,
                  a->norm_eps);

@@ -24,9 +24,9 @@ TWIN_CASE(patches_of_three_tokens_by_two, TWIN_SMALL)
 
 static void check_add_norm(twin *t, add_norm_args args)
 {
-    args.output = random_rows(t, args.n_rows, args.width);
-    args.residual = args.is_first ? twin_blank(t, FORMAT_BF16, (int64_t)args.n_rows * args.width)
-                                  : random_rows(t, args.n_rows, args.width);
+    args.output = twin_random(t, FORMAT_F32, (int64_t)args.n_rows * args.width, -3, 3);
+    args.residual = args.is_first ? twin_blank(t, FORMAT_F32, (int64_t)args.n_rows * args.width)
+                                  : twin_random(t, FORMAT_F32, (int64_t)args.n_rows * args.width, -3, 3);
     args.x = twin_blank(t, FORMAT_BF16, (int64_t)args.n_rows * args.width);
     args.norm = random_floats(t, args.width, 1);
     args.norm_eps = 1e-6F;
@@ -54,7 +54,8 @@ static void check_bias(twin *t, int32_t width, bool is_gated)
                       is_gated ? random_rows(t, 5, width) : NULL,
                       random_floats(t, width, 0),
                       random_floats(t, width, 0),
-                      2};
+                      2,
+                      is_gated ? NULL : twin_random(t, FORMAT_F32, 5LL * width, -3, 3)};
     twin_run(t, OP_BIAS, "portable/rows", &args, sizeof args);
     twin_expect_close(t, "x", args.x, 1e-3);
 }
@@ -74,7 +75,8 @@ TWIN_CASE(norm_gelu_of_rows_that_are_off_centre, TWIN_SMALL)
     enum { WIDTH = 1032 };
     norm_gelu_args args = {3,
                            WIDTH,
-                           twin_random(t, FORMAT_BF16, 3LL * WIDTH, 2, 7),
+                           twin_random(t, FORMAT_F32, 3LL * WIDTH, 2, 7),
+                           twin_blank(t, FORMAT_BF16, 3LL * WIDTH),
                            random_floats(t, WIDTH, 1),
                            random_floats(t, WIDTH, 0),
                            1e-5F};

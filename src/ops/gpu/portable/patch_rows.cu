@@ -47,15 +47,29 @@ DEVICE void for_each_value(int width, Visit visit)
                 visit(v, i);
 }
 
+DEVICE row_share load_biased(const float *rows, const float *bias, int width)
+{
+    row_share sum = load_norm(rows + (int64_t)blockIdx.x * width, width),
+              term = load_norm(bias, bias ? width : 0);
+    for_each_value(width, [&](int v, int i) { sum.values[v][i] += term.values[v][i]; });
+    return sum;
+}
+
 __global__ void __launch_bounds__(MAX_THREADS) add_and_norm_patches(add_norm_args args)
 {
     release_next();
     await_inputs();
     int width = args.width, n = args.n_interleaved;
     row_share sum = load_biased(args.output, args.bias, width);
-    if (!args.is_first)
-        add_row(sum, 1.0F, args.residual, blockIdx.x, width);
-    store_row(args.residual, blockIdx.x, width, sum);
+    float *residual = args.residual + (int64_t)blockIdx.x * width;
+    row_share earlier = load_norm(residual, args.is_first ? 0 : width);
+    for_each_value(width, [&](int v, int i) {
+        float *values = sum.values[v];
+        values[i] += earlier.values[v][i];
+        if (i % 4 == 3)
+            *reinterpret_cast<float4 *>(residual + column_of(v) + i - 3) =
+                make_float4(values[i - 3], values[i - 2], values[i - 1], values[i]);
+    });
     normalise(sum, load_norm(args.norm, width), width, args.norm_eps);
     if (n == 1)
         return store_row(args.x, blockIdx.x, width, sum);
@@ -67,7 +81,8 @@ __global__ void __launch_bounds__(MAX_THREADS) add_biases(bias_args args)
 {
     release_next();
     await_inputs();
-    row_share x = load_biased(args.x, args.bias, args.width);
+    row_share x =
+        args.up ? load_biased(args.x, args.bias, args.width) : load_biased(args.sums, args.bias, args.width);
     if (args.up) {
         row_share up = load_biased(args.up, args.up_bias, args.width);
         for_each_value(args.width, [&](int v, int i) {
@@ -92,7 +107,7 @@ __global__ void __launch_bounds__(MAX_THREADS) norm_and_gelu(norm_gelu_args args
     release_next();
     await_inputs();
     int width = args.width;
-    row_share x = load_biased(args.x, nullptr, width);
+    row_share x = load_biased(args.sums, nullptr, width);
     float sum = 0.0F;
     for_each_value(width, [&](int v, int i) { sum += x.values[v][i]; });
     float mean = block_sum(sum, shared_memory<float>()) / (float)width;
