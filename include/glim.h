@@ -39,6 +39,8 @@ typedef enum { GLIM_CACHE_AUTO, GLIM_CACHE_FP8 } glim_cache_dtype;
 typedef enum { GLIM_QUANTIZE_AUTO, GLIM_QUANTIZE_FP8 } glim_quantization;
 /* DUMMY makes random weights on the device, and reads none. */
 typedef enum { GLIM_LOAD_AUTO, GLIM_LOAD_SAFETENSORS, GLIM_LOAD_DUMMY } glim_load_format;
+/* Where a small batch runs the experts that are in host memory. AUTO shares them by measured speed. */
+typedef enum { GLIM_MISSES_AUTO, GLIM_MISSES_CPU, GLIM_MISSES_GPU } glim_misses;
 
 enum { GLIM_MAX_DRAFTS = 7 };
 
@@ -65,6 +67,9 @@ typedef struct {
     int32_t num_speculative_tokens; /* the most that the MTP layer drafts in a step; to GLIM_MAX_DRAFTS */
     bool fixed_draft_length;        /* always that many, even where fewer measure faster */
     bool language_model_only;       /* leaves out the vision tower, and so refuses pictures */
+    int32_t host_experts;           /* of each layer's, in host memory; by default, those that do not fit */
+    int64_t offload_bytes;          /* the most host memory for experts; negative for none */
+    glim_misses missed_experts;
 } glim_options;
 
 /* Loads the model, logs the kernels and the memory plan, and starts the thread. Null on failure. */
@@ -90,6 +95,7 @@ typedef struct {
     int32_t selection_limit; /* tokens that sparse attention selects; 0 for a model that attends to all */
     int32_t max_model_len, max_num_seqs, max_num_batched_tokens; /* as start-up settled them */
     int32_t num_speculative_tokens;
+    int32_t host_experts; /* of each layer's routed experts */
     bool has_prefix_caching, is_on_gpu;
     glim_sampling sampling;            /* the checkpoint's defaults */
     const struct tokenizer *tokenizer; /* null with skip_tokenizer */
@@ -249,6 +255,8 @@ typedef struct {
     /* Times that a request's drafts were verified, those drafts, and the accepted ones by their place. */
     uint64_t n_rounds, n_drafts, n_accepted_drafts[GLIM_MAX_DRAFTS];
     uint64_t n_encoded_pictures; /* runs of the vision tower */
+    /* With experts in host memory: a row's uses of one, those that found it there, and exchanges. */
+    uint64_t n_expert_uses, n_expert_misses, n_expert_swaps;
 } glim_stats;
 
 /* As of the latest step. A request's resources are counted as free before its final event is sent. */

@@ -59,6 +59,17 @@ static bool run_workload(bench *b, glim_engine *engine, size_t index, error *err
     return true;
 }
 
+/* A model leaves no room to do this while it is loaded, so it follows the first that needs it. */
+static bool measure_host(bench *b, error *err)
+{
+    bool is_needed = false;
+    for (size_t i = 0; i < b->report.n_measurements; i++)
+        is_needed |= b->report.measurements[i].work.missed_bytes > 0;
+    return !is_needed || b->report.host.read_bytes_per_second > 0 ||
+           measure_host_limits(b->dev, &b->report.host, err) ||
+           error_prefix(err, "measuring the host's limits");
+}
+
 static bool run_model(bench *b, const bench_model *model, error *err)
 {
     glim_options options = b->settings->engine;
@@ -78,7 +89,7 @@ static bool run_model(bench *b, const bench_model *model, error *err)
     for (size_t i = 0; ok && i < b->n_chosen; i++)
         ok = b->chosen[i].model != model || run_workload(b, engine, i, err);
     glim_close(engine);
-    return ok;
+    return ok && measure_host(b, err);
 }
 
 static bool is_first_of_its_model(const bench *b, size_t index)

@@ -64,9 +64,9 @@ static floor_work count_layers(const model_config *config, const model_weights *
         /* clang-format on */
         for (size_t j = 0; j < COUNT_OF(matrices); j++)
             add_matrix(&work, matrices[j], 1);
-        add_matrix(&work, layer->moe.gate.arena, n_experts);
-        add_matrix(&work, layer->moe.up.arena, n_experts);
-        add_matrix(&work, layer->moe.down.arena, n_experts);
+        add_matrix(&work, layer->moe.resident.gate.arena, n_experts);
+        add_matrix(&work, layer->moe.resident.up.arena, n_experts);
+        add_matrix(&work, layer->moe.resident.down.arena, n_experts);
         work.bytes += vector_bytes(config, &kind, layer);
     }
     return work;
@@ -128,4 +128,10 @@ floor_work floor_of_prefill(const model_config *config, const model_weights *wei
         .bf16_flops = n_tokens * token.bf16_flops + head.bf16_flops + attention_flops(config, n_tokens),
         .fp8_flops = n_tokens * token.fp8_flops + head.fp8_flops,
     };
+}
+
+double floor_of_routed(const model_config *config, const model_weights *weights, double n_experts)
+{
+    return count_layers(config, weights, 0, config->n_layers, n_experts).bytes -
+           count_layers(config, weights, 0, config->n_layers, 0).bytes;
 }

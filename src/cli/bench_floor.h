@@ -6,7 +6,7 @@
 
 /* Decode has only bytes, and prefill only FLOPs. */
 typedef struct {
-    double bytes;
+    double bytes, missed_bytes; /* the second are in host memory */
     double bf16_flops, fp8_flops;
 } floor_work;
 
@@ -18,3 +18,6 @@ floor_work floor_of_decode(const model_config *config, const model_weights *weig
 
 /* One prompt: its matrices, each in its own format, and attention over the selected rows. */
 floor_work floor_of_prefill(const model_config *config, const model_weights *weights, int32_t n_tokens);
+
+/* The bytes of so many routed experts in each of the model's own layers. */
+double floor_of_routed(const model_config *config, const model_weights *weights, double n_experts);

@@ -11,10 +11,20 @@
 
 enum {
     WARM_UP_STEPS = 8,
+    ADAPTING_STEPS = 320,
     ROUTING_STEPS = 3, /* before the timed steps, and as many after */
     PROFILED_STEPS = 3,
     SPARE_TOKENS = 256, /* of context, so that no stream ends before the script does */
 };
+
+/* Skewed routing adds this to the router's bias of 36% of the experts, which then take about 75% of the uses.
+ */
+static const float FAVOUR = 0.08F;
+
+static bool is_favoured(int32_t expert)
+{
+    return expert % 25 < 9;
+}
 
 typedef struct script script;
 
@@ -39,10 +49,17 @@ struct script {
     int32_t n_cues; /* steps since every stream began to generate, or prompts read */
     uint64_t cued_step;
     double run_start;
-    int64_t n_routings, n_distinct_experts;
+    glim_stats at_first_run;
+    int64_t n_routings, n_distinct_experts, n_uses, n_favoured_uses;
     bool is_profiling, is_ending, has_failed;
     error failure;
 };
+
+/* Experts in host memory need time to find their places. */
+static int32_t warm_up_steps(const workload *w)
+{
+    return w->model->is_skewed ? ADAPTING_STEPS : WARM_UP_STEPS;
+}
 
 static int32_t context_limit(const workload *w)
 {
@@ -84,6 +101,7 @@ static void count_experts(void *user, op_id op, const void *args)
         for (size_t i = 0; i < n_ids; i++) {
             s->n_distinct_experts += !is_used[ids[i]];
             is_used[ids[i]] = true;
+            s->n_uses++, s->n_favoured_uses += is_favoured(ids[i]);
         }
         s->n_routings++;
     }
@@ -154,6 +172,15 @@ static void submit(script *s, stream *which, int32_t n_prompt, int32_t max_token
     free(prompt);
 }
 
+/* Call it as each timed run begins, and after the last. */
+static void note_hits(script *s, int32_t run)
+{
+    glim_stats now = glim_read_stats(s->engine);
+    s->at_first_run = run == 0 ? now : s->at_first_run;
+    s->out->hit_rate = 1 - (double)(now.n_expert_misses - s->at_first_run.n_expert_misses) /
+                               (double)MAX(now.n_expert_uses - s->at_first_run.n_expert_uses, 1);
+}
+
 /* ---- Decode ---- */
 
 static int32_t timed_steps(const workload *w)
@@ -166,7 +193,7 @@ static int32_t timed_steps(const workload *w)
 static void start_decode(script *s)
 {
     const workload *w = s->workload;
-    int32_t n_prompt = w->n_tokens - (ROUTING_STEPS + WARM_UP_STEPS + timed_steps(w) / 2);
+    int32_t n_prompt = w->n_tokens - (ROUTING_STEPS + warm_up_steps(w) + timed_steps(w) / 2);
     for (int32_t i = 0; i < w->n_streams; i++) {
         int32_t lead = (int32_t)((int64_t)(w->n_streams - 1 - i) * n_prompt / w->model->step_tokens);
         submit(s, &s->streams[i], n_prompt - lead, context_limit(w) - (n_prompt - lead));
@@ -186,13 +213,14 @@ static int32_t mean_context(const script *s)
 static void cue_decode(script *s, int32_t cue)
 {
     const workload *w = s->workload;
-    int32_t first_timed = ROUTING_STEPS + WARM_UP_STEPS, last_timed = first_timed + timed_steps(w);
+    int32_t first_timed = ROUTING_STEPS + warm_up_steps(w), last_timed = first_timed + timed_steps(w);
     if (cue >= first_timed && cue <= last_timed && (cue - first_timed) % w->steps_per_run == 0) {
         double now = monotonic_seconds();
         if (cue > first_timed)
             s->out->seconds[(cue - first_timed) / w->steps_per_run - 1] =
                 (now - s->run_start) / w->steps_per_run;
         s->run_start = now;
+        note_hits(s, (cue - first_timed) / w->steps_per_run);
     }
 
     if (cue == 0) {
@@ -228,6 +256,7 @@ static void cue_prefill(script *s, int32_t cue)
     }
     if (cue > 0)
         s->out->seconds[cue - 1] = monotonic_seconds() - s->run_start;
+    note_hits(s, cue);
     if (cue == N_TIMED_RUNS) {
         watch_routing(s, true);
         begin_profile(s);
@@ -304,6 +333,36 @@ static floor_work floor_of_wave(const loaded_model *model, const workload *w, do
     return work;
 }
 
+/* As if routing were uniform, and experts filled all of the device that the rest leaves. */
+static void move_misses(floor_work *work, const loaded_model *model, double n_distinct_experts)
+{
+    const memory_needs *needs = &model->needs;
+    double others = (double)(needs->weight_bytes + needs->working_bytes + needs->slot_bytes +
+                             model->plan.n_pages * needs->page_bytes -
+                             (needs->n_experts - needs->n_absent) * needs->expert_bytes -
+                             needs->n_absent * needs->staged_bytes);
+    double held = ((double)model->supply.device.total_bytes - others) /
+                  (double)(needs->n_experts * needs->expert_bytes);
+    work->missed_bytes =
+        fmax(1 - held, 0) * floor_of_routed(&model->config, model->weights, n_distinct_experts);
+    work->bytes -= work->missed_bytes;
+}
+
+/* The engine is idle. */
+static void skew_routing(const loaded_model *model)
+{
+    int32_t n_experts = model->config.moe.n_experts;
+    float *biases = xcalloc((size_t)n_experts, sizeof *biases);
+    for (int32_t i = 0; i < n_experts; i++)
+        biases[i] = is_favoured(i) ? FAVOUR : 0;
+    for (int32_t layer = 0; layer < model->config.n_layers; layer++)
+        if (model->config.layers[layer].feed_forward == FEED_FORWARD_EXPERTS)
+            device_upload(dispatcher_device(model->ops),
+                          (void *)model->weights->layers[layer].moe.router_bias, biases,
+                          (size_t)n_experts * sizeof *biases);
+    free(biases);
+}
+
 bool workload_measure(const workload *w, glim_engine *engine, uint64_t seed, measurement *out, error *err)
 {
     const loaded_model *model = engine_model(engine);
@@ -314,14 +373,18 @@ bool workload_measure(const workload *w, glim_engine *engine, uint64_t seed, mea
         .workload = w,
         .n_tokens = w->n_tokens,
         .n_experts = model->config.moe.n_experts,
+        .n_absent = model->weights->n_absent,
         .max_model_len = model->facts.max_model_len,
     };
+    if (w->model->is_skewed)
+        skew_routing(model);
     script s = {.workload = w, .engine = engine, .model = model, .seed = seed, .out = out};
     run_script(&s);
     if (s.has_failed)
         return fail(err, "%s", s.failure.message);
 
     out->n_distinct_experts = (double)s.n_distinct_experts / (double)s.n_routings;
+    out->favoured_share = (double)s.n_favoured_uses / (double)s.n_uses;
     /* Decoding at the mean context has given the routing and the breakdown, which a wave would hide. */
     if (w->kind == WORKLOAD_HTTP) {
         out->n_tokens = served_tokens(w);
@@ -332,5 +395,7 @@ bool workload_measure(const workload *w, glim_engine *engine, uint64_t seed, mea
                     ? floor_of_prefill(&model->config, model->weights, w->n_tokens)
                     : floor_of_decode(&model->config, model->weights, dispatcher_activations(model->ops),
                                       w->n_streams, out->n_tokens, out->n_distinct_experts);
+    if (w->kind == WORKLOAD_DECODE && out->n_absent > 0)
+        move_misses(&out->work, model, out->n_distinct_experts);
     return true;
 }

@@ -20,6 +20,9 @@ typedef struct {
     int32_t n_tokens;          /* the mean context in the timed steps, or the prompt */
     int32_t n_experts;         /* in a layer */
     double n_distinct_experts; /* of those, how many a step used, on average */
+    int32_t n_absent;          /* and how many are in host memory */
+    double favoured_share;     /* of uses, taken by those that skewed routing favours */
+    double hit_rate;           /* in the timed steps */
     int32_t max_model_len;
     kernel_share kernels[MAX_PROFILED_KERNELS]; /* from further, untimed steps without graphs */
     int32_t n_kernels;

@@ -20,10 +20,13 @@ static int compare_doubles(const void *left, const void *right)
     return (a > b) - (a < b);
 }
 
-static double floor_seconds(floor_work work, const gpu_limits *limits)
+static double floor_seconds(floor_work work, const gpu_limits *limits, const host_limits *host)
 {
-    return work.bytes / limits->read_bytes_per_second + work.bf16_flops / limits->bf16_flops_per_second +
-           work.fp8_flops / limits->fp8_flops_per_second;
+    double missing = work.missed_bytes > 0 ? work.missed_bytes / fmax(host->read_bytes_per_second,
+                                                                      host->upload_bytes_per_second)
+                                           : 0;
+    return missing + work.bytes / limits->read_bytes_per_second +
+           work.bf16_flops / limits->bf16_flops_per_second + work.fp8_flops / limits->fp8_flops_per_second;
 }
 
 static const char *const phase_names[] = {
@@ -44,7 +47,7 @@ static summary summarise(const bench_report *report, const measurement *m)
     summary s = {
         .median = sorted[N_TIMED_RUNS / 2], .fastest = sorted[0], .slowest = sorted[N_TIMED_RUNS - 1]};
     s.spread = (s.slowest - s.fastest) / s.median;
-    s.floor = report->has_limits ? floor_seconds(m->work, &report->limits) : NAN;
+    s.floor = report->has_limits ? floor_seconds(m->work, &report->limits, &report->host) : NAN;
     s.share = s.floor / s.median;
     s.tokens_per_second = tokens_per_run(m) / s.median;
     return s;
@@ -66,6 +69,13 @@ static void print_details(const measurement *m, FILE *out)
                 w->model->name, m->n_tokens, m->work.bf16_flops / m->n_tokens / 1e9,
                 m->work.fp8_flops / m->n_tokens / 1e9);
     fprintf(out, "; %.1f of %d experts used\n", m->n_distinct_experts, m->n_experts);
+    if (w->model->is_skewed)
+        fprintf(out, "  36%% of them are favoured, and take %.1f%% of the uses\n", 100 * m->favoured_share);
+    if (m->n_absent > 0)
+        fprintf(
+            out,
+            "  %d of them are in host memory; %.1f%% of uses hit; the floor has %.2f GB more from there\n",
+            m->n_absent, 100 * m->hit_rate, m->work.missed_bytes / 1e9);
 
     double total = 0;
     for (int32_t i = 0; i < m->n_kernels; i++)
@@ -92,7 +102,7 @@ void bench_log_result(const bench_report *report, const measurement *m)
 {
     summary s = summarise(report, m);
     log_info("%s took %.3f ms, with a spread of %.1f%%", m->workload->name, 1e3 * s.median, 100 * s.spread);
-    if (report->has_limits)
+    if (isfinite(s.floor))
         log_info("%s has a floor of %.3f ms", m->workload->name, 1e3 * s.floor);
 }
 
@@ -107,6 +117,9 @@ void bench_print_text(const bench_report *report, FILE *out)
         fprintf(out, "Limits: reading %.0f GB/s; GEMM %.0f TFLOPS in BF16 and %.0f in block FP8.\n",
                 report->limits.read_bytes_per_second / 1e9, report->limits.bf16_flops_per_second / 1e12,
                 report->limits.fp8_flops_per_second / 1e12);
+    if (report->host.read_bytes_per_second > 0)
+        fprintf(out, "Host memory: reading %.1f GB/s; uploading %.1f GB/s.\n",
+                report->host.read_bytes_per_second / 1e9, report->host.upload_bytes_per_second / 1e9);
     fprintf(out, "Median and spread of %d runs, for one step of decode, one prompt or one wave.\n\n",
             N_TIMED_RUNS);
     fprintf(out, "%-18s %10s %7s %10s %10s %7s\n", "workload", "ms", "spread", "tokens/s", "floor ms",
@@ -139,12 +152,14 @@ static json_object *put_array(json_object *object, const char *key)
     return array;
 }
 
-static json_object *json_of_limits(const gpu_limits *limits)
+static json_object *json_of_limits(const gpu_limits *limits, const host_limits *host)
 {
     json_object *object = json_object_new_object();
     put_number(object, "read_bytes_per_second", limits->read_bytes_per_second);
     put_number(object, "bf16_flops_per_second", limits->bf16_flops_per_second);
     put_number(object, "fp8_flops_per_second", limits->fp8_flops_per_second);
+    put_number(object, "host_read_bytes_per_second", host->read_bytes_per_second);
+    put_number(object, "upload_bytes_per_second", host->upload_bytes_per_second);
     return object;
 }
 
@@ -170,7 +185,10 @@ static json_object *json_of_measurement(const bench_report *report, const measur
     put_count(object, "max_model_len", m->max_model_len);
     put_count(object, "experts", m->n_experts);
     put_number(object, "distinct_experts", m->n_distinct_experts);
+    put_count(object, "host_experts", m->n_absent);
+    put_number(object, "hit_rate", m->hit_rate);
     put_number(object, "bytes", m->work.bytes);
+    put_number(object, "missed_bytes", m->work.missed_bytes);
     put_number(object, "bf16_flops", m->work.bf16_flops);
     put_number(object, "fp8_flops", m->work.fp8_flops);
     put_number(object, "seconds", s.median);
@@ -193,7 +211,8 @@ void bench_print_json(const bench_report *report, FILE *out)
     put_text(root, "device", report->device_name);
     put_text(root, "commit", GLIM_COMMIT);
     json_object_object_add(root, "graphs", json_object_new_boolean(report->uses_graphs));
-    json_object_object_add(root, "limits", report->has_limits ? json_of_limits(&report->limits) : NULL);
+    json_object_object_add(root, "limits",
+                           report->has_limits ? json_of_limits(&report->limits, &report->host) : NULL);
     json_object *list = put_array(root, "workloads");
     for (size_t i = 0; i < report->n_measurements; i++)
         json_object_array_add(list, json_of_measurement(report, &report->measurements[i]));

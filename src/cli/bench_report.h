@@ -3,6 +3,7 @@
 
 #include "cli/bench_measure.h"
 #include "ops/gpu/limits.h"
+#include "ops/host_speed.h"
 
 #include <stdio.h>
 
@@ -10,6 +11,7 @@ typedef struct {
     const char *device_name;
     bool has_limits; /* without them, as on a CPU, there is no floor and no share */
     gpu_limits limits;
+    host_limits host; /* zeros until a model has experts there */
     bool uses_graphs;
     measurement *measurements;
     size_t n_measurements;

@@ -33,14 +33,15 @@ enum { MAX_STREAMS = 4096 };
 static const bench_model flash_deep = {"flash-deep", DEEP_CONFIG, .step_tokens = 8192};
 static const bench_model flash_deep_drafting = {"flash-deep", DEEP_CONFIG, .step_tokens = 8192, .n_drafts = 3};
 
-static const bench_model flash_q3 = {
-    .name = "flash-q3",
-    .config_json = "{" REAL_FLASH_FIELDS
-        "\"quantization_config\": {\"quant_method\": \"dummy\", \"experts\": \"iq2_xs\","
-        "                          \"experts_down\": \"iq3_xxs\", \"matrices\": \"q8_0\"},"
-        "\"num_hidden_layers\": 45, \"first_k_dense_replace\": 3, \"n_routed_experts\": 288}",
-    .step_tokens = 8192,
-};
+#define WHOLE_FLASH_CONFIG(experts, down, matrices) \
+    "{" REAL_FLASH_FIELDS "\"quantization_config\": {\"quant_method\": \"dummy\", \"experts\": \"" experts "\"," \
+    "\"experts_down\": \"" down "\", \"matrices\": \"" matrices "\"}," \
+    "\"num_hidden_layers\": 45, \"first_k_dense_replace\": 3, \"n_routed_experts\": 288}"
+#define Q3_CONFIG WHOLE_FLASH_CONFIG("iq2_xs", "iq3_xxs", "q8_0")
+
+static const bench_model flash_q3 = {"flash-q3", Q3_CONFIG, .step_tokens = 8192};
+static const bench_model flash_q3_skewed = {"flash-q3", Q3_CONFIG, .step_tokens = 8192, .is_skewed = true};
+static const bench_model flash_nvfp4 = {"flash-nvfp4", WHOLE_FLASH_CONFIG("nvfp4", "nvfp4", "bf16"), .step_tokens = 8192};
 
 static const bench_model flash_wide = {
     .name = "flash-wide",
@@ -76,6 +77,9 @@ const workload workloads[] = {
     {"deep-mtp", &flash_deep_drafting, WORKLOAD_DECODE,    1,   4096, 16, false},
     {"q3-decode",         &flash_q3,   WORKLOAD_DECODE,    1,   4096, 32, false},
     {"q3-prefill",        &flash_q3,   WORKLOAD_PREFILL,   1,   8192,  0, false},
+    {"q3-skewed",  &flash_q3_skewed,   WORKLOAD_DECODE,    1,   4096, 32, false},
+    {"nvfp4-decode",     &flash_nvfp4, WORKLOAD_DECODE,    1,   4096, 32, false},
+    {"nvfp4-prefill",    &flash_nvfp4, WORKLOAD_PREFILL,   1,   8192,  0, false},
     {"wide-decode",       &flash_wide, WORKLOAD_DECODE,  128,   1536, 12, true},
     {"wide-decode-8k",    &flash_wide, WORKLOAD_DECODE,  128,   8192, 12, false},
     {"wide-decode-1m",    &flash_wide, WORKLOAD_DECODE,    1, 1048704, 32, false},

@@ -32,6 +32,8 @@ static bool plan_the_rest(dispatcher *ops, error *err)
         op_linear(ops, &(linear_args){n_rows, 1, {{quantised, .x_stride = 4096, .out_stride = 4096}}});
         op_mlp(ops, &(mlp_args){n_rows, .gate = quantised, .up = quantised, .down = quantised});
         op_experts(ops, &(experts_args){n_rows, 256, 8, .gate = bank, .up = bank, .down = down});
+        op_place(ops, &(place_args){n_rows, 8, .n_resident = 192, .n_absent = 64});
+        op_collect(ops, &(collect_args){.n_rows = n_rows});
     }
     return dispatcher_end_planning(ops, err);
 }

@@ -214,5 +214,7 @@ bool options_parse(const command *c, word_list arguments, settings *s, error *er
     for (size_t i = 0; i < 2 * option_count; i++)
         json_object_put(mentions[i].dotted);
     free(mentions);
+    if (s->offload_gib >= 0)
+        s->engine.offload_bytes = s->offload_gib > 1e-9 ? (int64_t)(s->offload_gib * (1 << 30)) : -1;
     return ok;
 }

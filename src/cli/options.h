@@ -36,6 +36,7 @@ typedef struct {
 /* What the options say. Its text is borrowed from the arguments, the environment and `owned`. */
 typedef struct {
     glim_options engine;
+    double offload_gib; /* NaN if absent; options_parse() passes it on to `engine` */
     chat_options chat;
     const char *revision, *download_folder;
     const char *config_file;

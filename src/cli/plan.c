@@ -39,10 +39,16 @@ static bool apply_host_memory(loaded_model *m, const settings *s, error *err)
         m->supply.device.total_bytes = (size_t)host_bytes;
         m->supply.free_bytes = host_bytes;
     }
-    if (is_cpu || has_one_pool(s))
+    if (is_cpu || m->supply.device.is_integrated)
         m->supply.free_bytes = MAX(m->supply.free_bytes - tier_bytes, 0);
     return host_bytes == 0 || tier_bytes <= host_bytes ||
            fail(err, "the cache in host memory takes %.1f GiB of %g", (double)tier_bytes / GIB, s->host_gib);
+}
+
+/* Another machine's is not assumed. */
+static int64_t host_memory(const settings *s)
+{
+    return s->host_gib > 0 ? (int64_t)(s->host_gib * GIB) : s->gpu_gib > 0 ? 0 : host_free_bytes();
 }
 
 /* What is left of the routed experts' bits a weight, once they have given up so many bytes. */
@@ -51,7 +57,8 @@ static double expert_bits_without(const loaded_model *m, int64_t n_bytes)
     double n_weights = 0, held_bytes = 0;
     for (int32_t i = 0; i < config_count_layers(&m->config); i++) {
         const moe_weights *moe = &m->weights->layers[i].moe;
-        const matrix matrices[] = {moe->gate.arena, moe->up.arena, moe->down.arena};
+        const matrix matrices[] = {moe->resident.gate.arena, moe->resident.up.arena,
+                                   moe->resident.down.arena};
         for (const matrix *x = matrices; x < matrices + COUNT_OF(matrices); x++) {
             double n_rows = (double)m->config.moe.n_experts * x->n_out;
             n_weights += n_rows * x->n_in;
@@ -68,6 +75,10 @@ static void print_remedies(const loaded_model *m)
         return;
     printf("It would fit:\n  on a %s with %.1f GiB\n", m->supply.device.kind == DEVICE_CPU ? "host" : "GPU",
            ceil(10 * (double)plan_least_device(&m->needs, &m->supply) / GIB) / 10);
+    int64_t offload = plan_least_offload(&m->needs, &m->supply);
+    if (offload > 0) /* and a hundredth, since the kernels' scratch may grow */
+        printf("  with experts in host memory, given %.1f GiB that are free\n",
+               ceil(10.1 * (double)(offload + m->needs.host_tier_bytes) / HOST_UTILIZATION / GIB) / 10);
     double bits = expert_bits_without(m, shortfall);
     if (bits >= FEWEST_BITS)
         printf("  with experts of at most %.2f bits a weight\n", floor(100 * bits) / 100);
@@ -89,10 +100,16 @@ static void print_plan(const loaded_model *m)
 
     dtype activations = runner_state(m->runner)->layout->type;
     floor_work token = floor_of_decode(&m->config, m->weights, activations, 1, context, m->config.moe.top_k);
+    double missed = floor_of_routed(&m->config, m->weights, m->config.moe.top_k) * m->needs.n_absent /
+                    MAX(m->needs.n_experts, 1);
     floor_work prompt = floor_of_prefill(&m->config, m->weights, context);
     printf("decoding: a step reads %.4g GB, so one stream takes at most %.0f steps/s for each TB/s of "
            "memory\n",
            token.bytes / 1e9, 1e12 / token.bytes);
+    if (m->needs.n_absent > 0)
+        printf("  with uniform routing, %.4g GB of that comes from host memory, which allows %.1f steps/s "
+               "for each 50 GB/s\n",
+               missed / 1e9, 50e9 / missed);
     printf("prefill: a token takes %.4g GFLOP\n", (prompt.bf16_flops + prompt.fp8_flops) / context / 1e9);
 }
 
@@ -101,7 +118,8 @@ static bool plan_on(device *dev, const settings *s, const char *path, error *err
     glim_options options = s->engine;
     options.model = path;
     loaded_model *m = xcalloc(1, sizeof *m);
-    bool ok = model_describe(m, dev, &options, err) && apply_host_memory(m, s, err);
+    bool ok = model_describe(m, dev, &options, err) && apply_host_memory(m, s, err) &&
+              model_place_experts(m, &options, host_memory(s), err);
     if (ok) {
         printf("%s on %s\n", architecture_name(m->config.architecture), m->supply.device.name);
         ok = plan_memory(&m->plan, &m->needs, &m->supply, err);

@@ -51,6 +51,7 @@ struct glim_engine {
 static void publish_stats(glim_engine *e)
 {
     const scheduler *s = &e->scheduler;
+    expert_tallies experts = runner_tally_experts(e->model.runner);
     pthread_mutex_lock(&e->lock);
     e->stats = (glim_stats){
         .n_running = s->running.length,
@@ -68,6 +69,9 @@ static void publish_stats(glim_engine *e)
         .n_rounds = e->tallies.n_rounds,
         .n_drafts = e->tallies.n_drafts,
         .n_encoded_pictures = runner_count_encoded_pictures(e->model.runner),
+        .n_expert_uses = experts.n_uses,
+        .n_expert_misses = experts.n_misses,
+        .n_expert_swaps = experts.n_swaps,
     };
     memcpy(e->stats.n_accepted_drafts, e->tallies.n_accepted_drafts, sizeof e->stats.n_accepted_drafts);
     pthread_mutex_unlock(&e->lock);

@@ -22,8 +22,8 @@ static bool check_options(const glim_options *options, error *err)
     if (options->config_json && !(options->load_format == GLIM_LOAD_DUMMY && options->skip_tokenizer))
         return fail(err, "a config alone needs dummy weights and no tokenizer");
     if (options->max_model_len < 0 || options->max_num_seqs < 0 || options->max_num_batched_tokens < 0 ||
-        options->num_pages < 0 || options->host_cache_bytes < 0)
-        return fail(err, "no limit on tokens, sequences, pages or bytes may be negative");
+        options->num_pages < 0 || options->host_cache_bytes < 0 || options->host_experts < 0)
+        return fail(err, "no limit on tokens, sequences, pages, experts or bytes may be negative");
     if (options->host_cache_bytes > 0 && options->disable_prefix_caching)
         return fail(err, "a cache in host memory needs prefix caching");
     if (options->max_num_seqs > MAX_STEP_ROWS || options->max_num_batched_tokens > MAX_STEP_ROWS)
@@ -48,6 +48,9 @@ static bool read_config(model_config *config, const glim_options *options, error
     if (config->has_fp8_cache && config_is_dense(config))
         return fail(err, "kv_cache_dtype is fp8, but %s has no FP8 cache",
                     architecture_name(config->architecture));
+    config->misses = options->missed_experts == GLIM_MISSES_CPU   ? MISSES_ON_CPU
+                     : options->missed_experts == GLIM_MISSES_GPU ? MISSES_ON_DEVICE
+                                                                  : MISSES_AS_MEASURED;
     config->max_drafts = options->num_speculative_tokens;
     if (config->max_drafts < 0 || config->max_drafts > GLIM_MAX_DRAFTS)
         return fail(err, "num_speculative_tokens must be from 0 to %d, not %d", GLIM_MAX_DRAFTS,
@@ -96,9 +99,8 @@ static const char *dtype_name(dtype type)
     return type == DTYPE_F32 ? "float32" : "bfloat16";
 }
 
-static void count_memory(loaded_model *model, const glim_options *options)
+static void count_needs(loaded_model *model, const glim_options *options)
 {
-    device *dev = dispatcher_device(model->ops);
     const state_layout *layout = runner_state(model->runner)->layout;
     model->needs = (memory_needs){
         .weight_bytes = (int64_t)model->weights->device_bytes,
@@ -112,13 +114,73 @@ static void count_memory(loaded_model *model, const glim_options *options)
         .n_pages = options->num_pages,
         .wants_prefix_caching = !options->disable_prefix_caching,
         .host_tier_bytes = options->host_cache_bytes,
+        .n_experts = model->weights->n_resident + model->weights->n_absent,
+        .n_absent = model->weights->n_absent,
     };
-    model->supply = (memory_supply){
-        .device = *device_describe(dev),
-        .free_bytes = (int64_t)device_free_bytes(dev),
-        .utilization =
-            options->gpu_memory_utilization > 0 ? options->gpu_memory_utilization : DEFAULT_UTILIZATION,
-    };
+    for (int32_t layer = 0; layer < config_count_layers(&model->config); layer++) {
+        int64_t n_bytes = (int64_t)expert_bytes(&model->weights->layers[layer].moe);
+        model->needs.expert_bytes += n_bytes;
+        model->needs.staged_bytes = MAX(model->needs.staged_bytes, n_bytes);
+    }
+}
+
+/* Chooses kernels for the weights as they are placed now, in place of any earlier choice. */
+static bool plan_steps(loaded_model *model, device *dev, dtype activations, const glim_options *options,
+                       error *err)
+{
+    runner_free(model->runner);
+    dispatcher_free(model->ops);
+    model->runner = NULL;
+    model->ops = dispatcher_create(dev, activations);
+    if (options->kernels && !dispatcher_force(model->ops, options->kernels, err))
+        return false;
+    model->runner = runner_create(&model->config, model->weights, model->ops, model->limits, err);
+    if (model->runner)
+        count_needs(model, options);
+    return model->runner != NULL;
+}
+
+int64_t host_free_bytes(void)
+{
+    device *cpu = device_open_spare_cpu();
+    int64_t n_bytes = (int64_t)device_free_bytes(cpu);
+    device_close(cpu);
+    return n_bytes;
+}
+
+static bool check_forced_experts(const loaded_model *model, int32_t n_absent, error *err)
+{
+    if (n_absent > model->needs.n_experts)
+        return fail(err, "host_experts is %d, but a layer has %d routed experts", n_absent,
+                    model->needs.n_experts);
+    if (model->supply.device.is_integrated)
+        return fail(err, "%s has no memory but the host's, so host_experts would gain nothing",
+                    model->supply.device.name);
+    return n_absent * model->needs.expert_bytes <= model->supply.offload_bytes ||
+           fail(err, "%d experts of each layer take %.3f GB of host memory, and may take %.3f GB", n_absent,
+                (double)(n_absent * model->needs.expert_bytes) / 1e9,
+                (double)model->supply.offload_bytes / 1e9);
+}
+
+bool model_place_experts(loaded_model *model, const glim_options *options, int64_t host_bytes, error *err)
+{
+    int64_t spare = (int64_t)(HOST_UTILIZATION * (double)host_bytes) - options->host_cache_bytes;
+    model->supply.offload_bytes = MAX(options->offload_bytes ? MIN(spare, options->offload_bytes) : spare, 0);
+    if (options->host_experts > 0 && !check_forced_experts(model, options->host_experts, err))
+        return false;
+    /* Other experts may mean other kernels and more scratch, so it goes on until nothing changes. */
+    for (;;) {
+        int32_t n_absent = options->host_experts > 0 ? options->host_experts
+                                                     : plan_absent_experts(&model->needs, &model->supply,
+                                                                           options->max_num_seqs > 0);
+        if (n_absent <= model->weights->n_absent)
+            return true;
+        weights_leave_absent(model->weights, n_absent);
+        model->limits.max_seqs = model->needs.n_slots;
+        if (!plan_steps(model, dispatcher_device(model->ops), dispatcher_activations(model->ops), options,
+                        err))
+            return false;
+    }
 }
 
 const char *model_cache_type(const loaded_model *model)
@@ -142,13 +204,13 @@ bool model_describe(loaded_model *model, device *dev, const glim_options *option
     if (!model->weights)
         return false;
     model->limits = settle_limits(options, config, info->kind);
-    model->ops = dispatcher_create(dev, activations);
-    if (options->kernels && !dispatcher_force(model->ops, options->kernels, err))
-        return false;
-    model->runner = runner_create(config, model->weights, model->ops, model->limits, err);
-    if (model->runner)
-        count_memory(model, options);
-    return model->runner != NULL;
+    model->supply = (memory_supply){
+        .device = *info,
+        .free_bytes = (int64_t)device_free_bytes(dev),
+        .utilization =
+            options->gpu_memory_utilization > 0 ? options->gpu_memory_utilization : DEFAULT_UTILIZATION,
+    };
+    return plan_steps(model, dev, activations, options, err);
 }
 
 bool model_load(loaded_model *model, device *dev, const glim_options *options, error *err)
@@ -156,6 +218,7 @@ bool model_load(loaded_model *model, device *dev, const glim_options *options, e
     const model_config *config = &model->config;
     const device_info *info = device_describe(dev);
     if (!model_describe(model, dev, options, err) ||
+        !model_place_experts(model, options, host_free_bytes(), err) ||
         !plan_memory(&model->plan, &model->needs, &model->supply, err))
         return false;
     dispatcher_log_plan(model->ops);
@@ -176,6 +239,7 @@ bool model_load(loaded_model *model, device *dev, const glim_options *options, e
         .max_num_seqs = model->plan.n_slots,
         .max_num_batched_tokens = model->limits.max_rows,
         .num_speculative_tokens = config->max_drafts,
+        .host_experts = model->weights->n_absent,
         .has_prefix_caching = model->plan.has_prefix_caching,
         .is_on_gpu = info->kind != DEVICE_CPU,
         .sampling = {config->generation.temperature, config->generation.top_p, config->generation.top_k},

@@ -22,6 +22,10 @@ typedef struct {
 /* Loading's first steps, which read only configs and headers and leave the device alone. They fill all up to
  * `supply`, and `weights`. The same rules apply. */
 bool model_describe(loaded_model *model, device *dev, const glim_options *options, error *err);
+/* The next step: leaves experts in host memory if they do not fit, or the options say so, and counts again.
+ */
+bool model_place_experts(loaded_model *model, const glim_options *options, int64_t host_bytes, error *err);
+int64_t host_free_bytes(void);
 /* "bfloat16", "float32" or "fp8_e4m3" */
 const char *model_cache_type(const loaded_model *model);
 

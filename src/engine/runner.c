@@ -313,15 +313,17 @@ static bool capture_step(runner *r, int32_t n_seqs, int32_t round_rows, error *e
 bool runner_capture_graphs(runner *r, error *err)
 {
     double start = monotonic_seconds();
-    for (int32_t n_seqs = 0; n_seqs < r->limits.max_seqs;) {
-        n_seqs = MIN(next_graph_size(n_seqs), r->limits.max_seqs);
-        int32_t widest = MIN(1 + r->max_drafts, MIN(max_round_rows(r), MAX_CAPTURED_ROUND_ROWS) / n_seqs);
+    int32_t most_rows = network_most_captured_rows(r->stage.net),
+            most_seqs = MIN(r->limits.max_seqs, most_rows);
+    for (int32_t n_seqs = 0; n_seqs < most_seqs;) {
+        n_seqs = MIN(next_graph_size(n_seqs), most_seqs);
+        int32_t widest =
+            MIN(1 + r->max_drafts, MIN(MIN(max_round_rows(r), most_rows), MAX_CAPTURED_ROUND_ROWS) / n_seqs);
         for (int32_t width = 1; width <= MAX(widest, 1); width++)
             if (!capture_step(r, n_seqs, width > 1 ? width : 0, err))
                 return error_prefix(err, "capturing a step of %d sequences", n_seqs);
     }
-    log_info("captured graphs for batches of up to %d in %.1f s", r->limits.max_seqs,
-             monotonic_seconds() - start);
+    log_info("captured graphs for batches of up to %d in %.1f s", most_seqs, monotonic_seconds() - start);
     return true;
 }
 
@@ -388,6 +390,8 @@ void runner_launch_forward(runner *r, const step *planned)
     INVARIANT(r->n_launched - r->n_collected < N_FLIGHTS);
     r->n_launched++;
     flight *f = latest_flight(r);
+    if (network_residency(r->stage.net))
+        residency_review(network_residency(r->stage.net));
     for (int32_t i = 0; i < planned->n_copies; i++)
         state_copy_run(r->dev, &r->stage.state, &r->host_tier, planned->copies[i]);
     for (int32_t i = planned->n_generating; i < planned->n_items; i++)
@@ -463,4 +467,10 @@ int32_t runner_count_kept(const runner *r, int32_t item)
 uint64_t runner_count_encoded_pictures(const runner *r)
 {
     return r->stage.pictures.tower ? tower_count_encoded(r->stage.pictures.tower) : 0;
+}
+
+expert_tallies runner_tally_experts(const runner *r)
+{
+    const residency *places = network_residency(r->stage.net);
+    return places ? residency_tallies(places) : (expert_tallies){0};
 }

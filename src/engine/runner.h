@@ -48,3 +48,5 @@ const sample_result *runner_collect(runner *r, error *err);
 /* How many of an item's results stand, in the round that was collected last. */
 int32_t runner_count_kept(const runner *r, int32_t item);
 uint64_t runner_count_encoded_pictures(const runner *r);
+/* Zeros if all are resident. */
+expert_tallies runner_tally_experts(const runner *r);

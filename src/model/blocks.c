@@ -374,7 +374,7 @@ void run_mlp(const forward_pass *pass, const mlp_weights *w)
     op_mlp(pass->ops, &mlp);
 }
 
-void run_experts(const forward_pass *pass, const moe_weights *w, const mlp_weights *shared)
+void run_experts(const forward_pass *pass, int32_t layer, const moe_weights *w, const mlp_weights *shared)
 {
     const moe_config *c = &pass->config->moe;
     const router_buffers *b = &pass->buffers->router;
@@ -397,13 +397,18 @@ void run_experts(const forward_pass *pass, const moe_weights *w, const mlp_weigh
         .out = pass->buffers->output,
         .ids = b->ids,
         .shares = b->shares,
-        .gate = w->gate,
-        .up = w->up,
-        .down = w->down,
+        .gate = w->resident.gate,
+        .up = w->resident.up,
+        .down = w->resident.down,
         .limit = pass->config->swiglu_limit,
     };
     project(pass, dense_to_f32(w->router, pass->buffers->x, b->logits));
     op_route(pass->ops, &routing);
+    if (pass->host_experts)
+        host_experts_place(pass->host_experts, layer, &experts, b);
     run_mlp(pass, shared);
-    op_experts(pass->ops, &experts);
+    if (pass->host_experts)
+        host_experts_run(pass->host_experts, layer, &experts, b);
+    else
+        op_experts(pass->ops, &experts);
 }

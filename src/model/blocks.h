@@ -10,6 +10,7 @@ typedef struct {
     const float *rope_frequencies;
     const workspace *buffers;
     dispatcher *ops;
+    host_experts *host_experts; /* null if all are resident */
     batch_view batch;
     state_memory state;
     recurrence_pause pause;
@@ -32,7 +33,7 @@ void replay_mixer(const forward_pass *pass, int32_t layer, const layer_weights *
 void run_gqa(const forward_pass *pass, int32_t layer, const gqa_weights *w);
 
 void run_mlp(const forward_pass *pass, const mlp_weights *w);
-void run_experts(const forward_pass *pass, const moe_weights *w, const mlp_weights *shared);
+void run_experts(const forward_pass *pass, int32_t layer, const moe_weights *w, const mlp_weights *shared);
 
 /* out = x . weight^T, between dense rows. */
 projection dense(matrix weight, const void *x, void *out);

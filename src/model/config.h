@@ -81,6 +81,9 @@ typedef struct {
     weight_format experts, experts_down, matrices;
 } declared_formats;
 
+/* Where a small batch's experts run, if they are in host memory. */
+typedef enum { MISSES_AS_MEASURED, MISSES_ON_CPU, MISSES_ON_DEVICE } miss_policy;
+
 /* For requests that do not say. */
 typedef struct {
     int32_t eos_ids[MAX_EOS_IDS], n_eos_ids;
@@ -102,6 +105,7 @@ typedef struct {
     /* The operator's choices, which no file makes. */
     bool has_fp8_cache;
     bool quantises_to_fp8; /* the large matrices that are stored in 16 bits or more */
+    miss_policy misses;
 
     residual_config residual;
     kda_config kda;

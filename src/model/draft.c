@@ -65,7 +65,7 @@ const float *network_draft(network *net, const forward_input *input, draft_origi
         run_sparse_mla(&pass, layer, &w->mla,
                        net->config->indexer.drafts_share_selection ? NULL : &w->indexer);
     run_residual(&pass, residual_of(net, 1), &w->before_feed_forward);
-    run_experts(&pass, &w->moe, &w->mlp);
+    run_experts(&pass, layer, &w->moe, &w->mlp);
     read_out(net, residual_of(net, 1), w->mtp.final_norm, from.all_rows, input->batch.n_rows,
              net->buffers.hidden);
     return apply_head(net, net->buffers.hidden, input->batch.n_rows);

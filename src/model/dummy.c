@@ -13,7 +13,7 @@ static void fill(dispatcher *ops, void *out, size_t count, int32_t n_in, weight_
     op_fill(ops, &(fill_args){out, (int64_t)count, format, seed, centre - spread, centre + spread, n_in});
 }
 
-void fill_dummy_tensors(const tensor_list *list, dispatcher *ops, uint8_t *memory)
+void fill_dummy_tensors(const tensor_list *list, dispatcher *ops, uint8_t *memory, size_t first_index)
 {
     for (size_t i = 0; i < list->count; i++) {
         const model_tensor *t = &list->items[i];
@@ -24,8 +24,9 @@ void fill_dummy_tensors(const tensor_list *list, dispatcher *ops, uint8_t *memor
         float spread = t->dummy.spread * (multiplies ? sqrtf(3.0F / (float)t->n_in) : 1);
         bool is_fp8 = t->format == FORMAT_FP8_BLOCK;
         float scale = is_fp8 ? spread / FP8_MAX : random_nvfp4_scale(spread);
-        fill(ops, memory + t->data_at, n_values, t->n_in, t->format, 2 * i, t->dummy.centre,
+        fill(ops, memory + t->data_at, n_values, t->n_in, t->format, 2 * (first_index + i), t->dummy.centre,
              is_fp8 ? FP8_MAX : spread);
-        fill(ops, memory + t->scales_at, n_scales, 1, FORMAT_F32, 2 * i + 1, scale, scale / 8);
+        fill(ops, memory + t->scales_at, n_scales, 1, FORMAT_F32, 2 * (first_index + i) + 1, scale,
+             scale / 8);
     }
 }

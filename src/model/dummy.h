@@ -4,5 +4,6 @@
 #include "model/tensors.h"
 #include "ops/dispatch.h"
 
-/* Queues the filling of the values and scales of every tensor placed in `memory`. */
-void fill_dummy_tensors(const tensor_list *list, dispatcher *ops, uint8_t *memory);
+/* Queues the filling of the values and scales of every tensor placed in `memory`. A tensor's values depend on
+ * its index, counted from first_index. */
+void fill_dummy_tensors(const tensor_list *list, dispatcher *ops, uint8_t *memory, size_t first_index);

@@ -12,6 +12,7 @@ forward_pass pass_of(const network *net, const forward_input *input)
         .rope_frequencies = net->weights->rope_frequencies,
         .buffers = &net->buffers,
         .ops = net->ops,
+        .host_experts = net->host_experts,
         .batch = input->batch,
         .state = input->state,
         .pause = input->pause,
@@ -67,7 +68,7 @@ static void run_layer(const network *net, const forward_pass *pass, int32_t laye
     if (c->feed_forward == FEED_FORWARD_DENSE)
         run_mlp(pass, &w->mlp);
     else
-        run_experts(pass, &w->moe, &w->mlp);
+        run_experts(pass, layer, &w->moe, &w->mlp);
 }
 
 void embed_tokens(const network *net, const forward_input *input, void *streams, int32_t n_streams)
@@ -157,6 +158,7 @@ network *network_create(const model_config *config, const model_weights *weights
 {
     network *net = xmalloc(sizeof *net);
     *net = (network){config, weights, ops, .max_rows = max_rows, .max_logit_rows = max_logit_rows};
+    net->host_experts = host_experts_create(config, weights, ops);
     lay_out_buffers(net);
     return net;
 }
@@ -165,6 +167,7 @@ void network_free(network *net)
 {
     if (!net)
         return;
+    host_experts_free(net->host_experts);
     device_free(dispatcher_device(net->ops), net->memory);
     device_free(dispatcher_device(net->ops), net->log_memory);
     free(net);
@@ -172,7 +175,7 @@ void network_free(network *net)
 
 size_t network_workspace_bytes(const network *net)
 {
-    return net->buffers.n_bytes;
+    return net->buffers.n_bytes + (net->host_experts ? host_experts_device_bytes(net->host_experts) : 0);
 }
 
 bool network_allocate(network *net, error *err)
@@ -182,7 +185,17 @@ bool network_allocate(network *net, error *err)
     if (!net->memory)
         return error_prefix(err, "the activations of %d rows", net->max_rows);
     lay_out_buffers(net);
-    return true;
+    return !net->host_experts || host_experts_start(net->host_experts, &net->buffers, err);
+}
+
+residency *network_residency(const network *net)
+{
+    return net->host_experts ? host_experts_residency(net->host_experts) : NULL;
+}
+
+int32_t network_most_captured_rows(const network *net)
+{
+    return net->host_experts ? host_experts_staging_rows(net->config) - 1 : net->max_rows;
 }
 
 size_t network_round_bytes(const network *net, int32_t max_rows)

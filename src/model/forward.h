@@ -4,6 +4,7 @@
  * dispatcher is planning, all device pointers may be null, and so may be the weights' and the workspace. */
 #pragma once
 
+#include "model/host_experts.h"
 #include "model/tower.h"
 #include "state/copy.h"
 
@@ -23,6 +24,10 @@ bool network_allocate(network *net, error *err);
 /* The same for what a model that drafts needs to run rounds of so many rows. */
 size_t network_round_bytes(const network *net, int32_t max_rows);
 bool network_allocate_rounds(network *net, int32_t max_rows, error *err);
+/* Null if all experts are resident. */
+residency *network_residency(const network *net);
+/* Of a batch in a graph. */
+int32_t network_most_captured_rows(const network *net);
 
 /* Copies slots as they are partway through their prompts' rows, at the end of a page. Only the recurrence
  * stops there, so the weights are still read once. Other layers keep nothing in a slot at such a place. */

@@ -9,6 +9,7 @@ struct network {
     dispatcher *ops;
     int32_t max_rows, max_logit_rows;
     void *memory, *log_memory;
+    host_experts *host_experts;
     workspace buffers;
     round_log log;
 };

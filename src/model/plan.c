@@ -10,13 +10,14 @@
 static const int64_t DRIVER_BYTES = (int64_t)512 << 20;
 /* Host memory is shared with everything else, so the cache takes little of it unless asked. */
 static const int64_t HOST_CACHE_BYTES = (int64_t)1 << 30;
-static const double HOST_UTILIZATION = 0.9;
 /* Slots are of no use without pages, so pages keep one part in so many of the room for both. */
 enum { PAGES_KEEP_ONE_IN = 4 };
 /* Of what the slots and one context leave. */
 enum { SNAPSHOTS_TAKE_ONE_IN = 3 };
 /* The prefix cache has a use for the contexts of this many sequences, however few may run at once. */
 enum { FEWEST_CACHED_CONTEXTS = 16, SNAPSHOTS_PER_CONTEXT = 4 };
+/* With experts in host memory, all state displaces some, so there is less of it unless asked. */
+enum { OFFLOADED_SLOTS = 8, OFFLOADED_CONTEXT = 1 << 17, OFFLOADED_SNAPSHOTS = 2 };
 
 typedef struct {
     char text[32];
@@ -77,6 +78,38 @@ int64_t plan_least_device(const memory_needs *needs, const memory_supply *supply
     return (int64_t)((double)n_bytes / (is_cpu ? HOST_UTILIZATION : supply->utilization)) + 1;
 }
 
+/* So many would be absent, once the device had given up that many more bytes. */
+static int64_t absent_after(const memory_needs *needs, int64_t n_bytes)
+{
+    int64_t gain = needs->expert_bytes - needs->staged_bytes;
+    if (n_bytes <= 0)
+        return needs->n_absent;
+    return gain > 0 ? needs->n_absent + CEIL_DIV(n_bytes, gain) : INT32_MAX;
+}
+
+int64_t plan_least_offload(const memory_needs *needs, const memory_supply *supply)
+{
+    int64_t n_absent = absent_after(needs, plan_shortfall(needs, supply));
+    bool is_possible = supply->device.kind != DEVICE_CPU && !supply->device.is_integrated;
+    return is_possible && n_absent <= needs->n_experts ? n_absent * needs->expert_bytes : 0;
+}
+
+int32_t plan_absent_experts(memory_needs *needs, const memory_supply *supply, bool is_chosen)
+{
+    int64_t least = plan_least_offload(needs, supply);
+    if (least == 0 || least > supply->offload_bytes)
+        return needs->n_absent;
+    needs->n_slots = is_chosen ? needs->n_slots : MIN(needs->n_slots, OFFLOADED_SLOTS);
+    bool is_length_chosen = needs->max_length > 0 || needs->n_pages > 0;
+    int64_t n_more_pages = is_length_chosen ? 0 : pages_of(MIN(needs->max_positions, OFFLOADED_CONTEXT));
+    int64_t wanted = (needs->n_slots - 1) * sequence_bytes(needs) + n_more_pages * needs->page_bytes;
+    if (needs->wants_prefix_caching && needs->slot_bytes > 0)
+        wanted += MAX(n_more_pages * needs->page_bytes / (SNAPSHOTS_TAKE_ONE_IN - 1),
+                      needs->slot_bytes * SNAPSHOTS_TAKE_ONE_IN * OFFLOADED_SNAPSHOTS);
+    int64_t most = MIN(supply->offload_bytes / needs->expert_bytes, needs->n_experts);
+    return (int32_t)MIN(absent_after(needs, plan_shortfall(needs, supply) + wanted), most);
+}
+
 static bool refuse(const memory_needs *needs, const memory_supply *supply, int64_t n_pages, error *err)
 {
     int64_t fixed_bytes = needs->weight_bytes + needs->working_bytes + sequence_bytes(needs);
@@ -84,11 +117,14 @@ static bool refuse(const memory_needs *needs, const memory_supply *supply, int64
     int64_t usable = usable_bytes(supply);
     int64_t n_tokens = how_many_fit(usable - fixed_bytes, needs->page_bytes) * PAGE_TOKENS;
 
-    char limit[64] = "", advice[96] = "";
+    char limit[64] = "", advice[160] = "";
     if (supply->device.kind != DEVICE_CPU)
         snprintf(limit, sizeof limit, " at --gpu-memory-utilization %g", supply->utilization);
     if (usable > fixed_bytes && n_tokens > 0)
         snprintf(advice, sizeof advice, "; a context of %" PRId64 " tokens would fit", n_tokens);
+    else if (plan_least_offload(needs, supply) > supply->offload_bytes)
+        snprintf(advice, sizeof advice, "; experts would have to take %s of host memory, and may take %s",
+                 in_units(plan_least_offload(needs, supply)).text, in_units(supply->offload_bytes).text);
     return fail(err,
                 "not enough memory: the model needs %s (%s of weights, %s of working memory, and %s of state "
                 "for %" PRId64 " tokens), but %s has %s, of which %s is free and %s may be used%s%s",
@@ -181,6 +217,10 @@ void plan_describe(buffer *text, const memory_plan *plan, const memory_needs *ne
     if (plan->n_snapshots > 0)
         buffer_printf(text, "  snapshots       %9s  for %d prefixes\n",
                       in_units(plan->n_snapshots * needs->slot_bytes).text, plan->n_snapshots);
+    if (needs->n_absent > 0)
+        buffer_printf(text, "  on the host     %9s  for %d of each layer's %d experts\n",
+                      in_units(needs->n_absent * needs->expert_bytes).text, needs->n_absent,
+                      needs->n_experts);
     if (plan->has_prefix_caching && needs->host_tier_bytes > 0)
         buffer_printf(text, "  on the host     %9s  for %" PRId64 " tokens and %d snapshots\n",
                       in_units(needs->host_tier_bytes).text, (int64_t)plan->n_host_pages * PAGE_TOKENS,

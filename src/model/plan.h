@@ -5,6 +5,9 @@
 #include "base/buffer.h"
 #include "ops/device.h"
 
+/* Of the host's free memory. */
+static const double HOST_UTILIZATION = 0.9;
+
 typedef struct {
     int64_t weight_bytes;
     int64_t working_bytes; /* activations, kernels' scratch and the batch, for the largest step */
@@ -16,12 +19,17 @@ typedef struct {
     int32_t n_pages;       /* 0 for as many as fit and can be used */
     bool wants_prefix_caching;
     int64_t host_tier_bytes;
+
+    int32_t n_experts, n_absent; /* of a layer; the absent ones are in host memory */
+    int64_t expert_bytes;        /* of one in every layer */
+    int64_t staged_bytes;        /* what an absent one takes on the device all the same */
 } memory_needs;
 
 typedef struct {
     device_info device;
     int64_t free_bytes;
-    double utilization; /* of a GPU's total */
+    double utilization;    /* of a GPU's total */
+    int64_t offload_bytes; /* the most host memory that experts may take */
 } memory_supply;
 
 typedef struct {
@@ -39,6 +47,13 @@ bool plan_memory(memory_plan *plan, const memory_needs *needs, const memory_supp
 int64_t plan_least_device(const memory_needs *needs, const memory_supply *supply);
 /* How much the needs would have to shrink; negative if there is room to spare. */
 int64_t plan_shortfall(const memory_needs *needs, const memory_supply *supply);
+
+/* How many of a layer's experts belong in host memory: none if the model fits or cannot be made to, and
+ * otherwise enough to leave room for a useful cache, as far as the host allows. Lowers n_slots unless it
+ * `is_chosen`. */
+int32_t plan_absent_experts(memory_needs *needs, const memory_supply *supply, bool is_chosen);
+/* The least offload_bytes with which the model fits; 0 if it needs none, or none would do. */
+int64_t plan_least_offload(const memory_needs *needs, const memory_supply *supply);
 
 /* Appends a line for each share of the memory. */
 void plan_describe(buffer *text, const memory_plan *plan, const memory_needs *needs, const char *cache_type);

@@ -153,9 +153,9 @@ static const tensor_rule rules[] = {
 {IN_MOE,     "mlp.shared_experts.gate_proj.weight", {SHARED, HIDDEN},     KEEP_MATRIX,    AT(mlp.gate),             FP8_ALL,   UNIT},
 {IN_MOE,     "mlp.shared_experts.up_proj.weight",   {SHARED, HIDDEN},     KEEP_MATRIX,    AT(mlp.up),               FP8_ALL,   UNIT},
 {IN_MOE,     "mlp.shared_experts.down_proj.weight", {HIDDEN, SHARED},     KEEP_MATRIX,    AT(mlp.down),             FP8_ALL,   FAINT},
-{IN_MOE,     "mlp.experts.#.gate_proj.weight",      {ROUTED, HIDDEN},     KEEP_EXPERTS,   AT(moe.gate),             FP8_ALL,   UNIT},
-{IN_MOE,     "mlp.experts.#.up_proj.weight",        {ROUTED, HIDDEN},     KEEP_EXPERTS,   AT(moe.up),               FP8_ALL,   UNIT},
-{IN_MOE,     "mlp.experts.#.down_proj.weight",      {HIDDEN, ROUTED},     KEEP_EXPERTS,   AT(moe.down),             FP8_ALL,   FAINT},
+{IN_MOE,     "mlp.experts.#.gate_proj.weight",      {ROUTED, HIDDEN},     KEEP_EXPERTS,   AT(moe.resident.gate),    FP8_ALL,   UNIT},
+{IN_MOE,     "mlp.experts.#.up_proj.weight",        {ROUTED, HIDDEN},     KEEP_EXPERTS,   AT(moe.resident.up),      FP8_ALL,   UNIT},
+{IN_MOE,     "mlp.experts.#.down_proj.weight",      {HIDDEN, ROUTED},     KEEP_EXPERTS,   AT(moe.resident.down),    FP8_ALL,   FAINT},
 
 {IN_MTP,     "enorm.weight",                        {HIDDEN},             KEEP_FLOATS,    AT(mtp.token_norm),       FP8_NEVER, NORM},
 {IN_MTP,     "hnorm.weight",                        {HIDDEN},             KEEP_FLOATS,    AT(mtp.hidden_norm),      FP8_NEVER, NORM},

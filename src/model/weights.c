@@ -1,4 +1,4 @@
-/* Places every tensor in one allocation, has it filled, and points the model's structs into it. */
+/* Places every tensor in an allocation, has it filled, and points the model's structs into it. */
 #include "model/weights.h"
 
 #include "base/log.h"
@@ -12,21 +12,29 @@
 
 enum { WEIGHT_ALIGNMENT = 256, PADDED_VALUES = 64 };
 
+/* Tensors that share an allocation. */
+typedef struct {
+    tensor_list tensors;
+    size_t n_bytes;
+    uint8_t *memory; /* null until loading */
+} tensor_home;
+
 typedef struct weights_source {
     model_config config;
+    dtype activations;
     checkpoint *files; /* null for dummy weights, and once loaded */
-    tensor_list tensors;
+    tensor_home on_device;
+    tensor_home on_host; /* the last parts of the others' experts, whose `stored` it borrows */
     size_t frequencies_at;
     device *dev;
-    uint8_t *memory; /* null until loading */
 } weights_source;
 
 /* ---- Placing ---- */
 
-static size_t reserve(model_weights *w, size_t n_bytes)
+static size_t reserve(tensor_home *home, size_t n_bytes)
 {
-    size_t at = w->device_bytes;
-    w->device_bytes += ROUND_UP(n_bytes, WEIGHT_ALIGNMENT);
+    size_t at = home->n_bytes;
+    home->n_bytes += ROUND_UP(n_bytes, WEIGHT_ALIGNMENT);
     return at;
 }
 
@@ -50,10 +58,10 @@ static weight_format kept_format(const model_tensor *t, const model_config *conf
     }
 }
 
-static void place_tensor(model_weights *w, model_tensor *t, dtype activations)
+static void place_tensor(const weights_source *source, tensor_home *home, model_tensor *t)
 {
-    const mla_config *mla = &w->source->config.mla;
-    t->format = kept_format(t, &w->source->config, activations);
+    const mla_config *mla = &source->config.mla;
+    t->format = kept_format(t, &source->config, source->activations);
     t->n_out = (int32_t)t->shape.sizes[0];
     t->n_in = tensor_inputs(&t->shape);
     if (t->keeping == KEEP_K_UP || t->keeping == KEEP_V_UP) {
@@ -63,21 +71,21 @@ static void place_tensor(model_weights *w, model_tensor *t, dtype activations)
     if (t->keeping == KEEP_PADDED)
         t->n_in = ROUND_UP(t->n_in, PADDED_VALUES);
     size_t n_parts = (size_t)t->n_parts;
-    t->data_at = reserve(w, n_parts * tensor_part_bytes(t));
-    t->scales_at = reserve(w, n_parts * tensor_part_scales(t) * sizeof(float));
-    t->table_at = reserve(w, t->keeping == KEEP_EXPERTS ? n_parts * sizeof(expert_pointers) : 0);
+    t->data_at = reserve(home, n_parts * tensor_part_bytes(t));
+    t->scales_at = reserve(home, n_parts * tensor_part_scales(t) * sizeof(float));
+    t->table_at = reserve(home, t->keeping == KEEP_EXPERTS ? n_parts * sizeof(expert_pointers) : 0);
 }
 
-static void *address(const weights_source *source, size_t at)
+static void *address(const tensor_home *home, size_t at)
 {
-    return source->memory ? source->memory + at : NULL;
+    return home->memory ? home->memory + at : NULL;
 }
 
-static matrix part_matrix(const weights_source *source, const model_tensor *t, size_t part)
+static matrix part_matrix(const tensor_home *home, const model_tensor *t, size_t part)
 {
     size_t scale_bytes = tensor_part_scales(t) * sizeof(float);
-    return (matrix){t->format, t->n_out, t->n_in, address(source, t->data_at + part * tensor_part_bytes(t)),
-                    scale_bytes > 0 ? address(source, t->scales_at + part * scale_bytes) : NULL};
+    return (matrix){t->format, t->n_out, t->n_in, address(home, t->data_at + part * tensor_part_bytes(t)),
+                    scale_bytes > 0 ? address(home, t->scales_at + part * scale_bytes) : NULL};
 }
 
 static void *holder_of(model_weights *w, const model_tensor *t)
@@ -87,37 +95,98 @@ static void *holder_of(model_weights *w, const model_tensor *t)
     return t->is_in_tower ? (void *)&w->tower.blocks[t->layer] : &w->layers[t->layer];
 }
 
+static void bind_member(model_weights *w, const tensor_home *home, const model_tensor *t)
+{
+    void *member = (char *)holder_of(w, t) + t->field;
+    if (t->keeping == KEEP_FLOATS || t->keeping == KEEP_TAPS)
+        *(const float **)member = address(home, t->data_at);
+    else if (t->keeping == KEEP_EXPERTS)
+        *(expert_matrices *)member = (expert_matrices){part_matrix(home, t, 0), address(home, t->table_at)};
+    else
+        *(matrix *)member = part_matrix(home, t, 0);
+}
+
+static void bind_absent_experts(model_weights *w, const tensor_home *home)
+{
+    const model_tensor *end = home->tensors.items + home->tensors.count;
+    for (const model_tensor *t = home->tensors.items, *first = t; t < end; t++) {
+        bind_member(w, home, t);
+        first = t->layer == first->layer ? first : t;
+        w->layers[t->layer].moe.absent_start = address(home, first->data_at);
+        w->layers[t->layer].moe.absent_bytes = (t + 1 < end ? t[1].data_at : home->n_bytes) - first->data_at;
+    }
+}
+
 /* Sets every member that the forward pass reads. Before there is memory, that is formats and shapes. */
 static void bind_members(model_weights *w)
 {
     const weights_source *source = w->source;
+    const tensor_home *home = &source->on_device;
     bool has_head = false;
-    for (size_t i = 0; i < source->tensors.count; i++) {
-        const model_tensor *t = &source->tensors.items[i];
-        void *member = (char *)holder_of(w, t) + t->field;
-        if (t->keeping == KEEP_FLOATS || t->keeping == KEEP_TAPS)
-            *(const float **)member = address(source, t->data_at);
-        else if (t->keeping == KEEP_EXPERTS)
-            *(expert_matrices *)member =
-                (expert_matrices){part_matrix(source, t, 0), address(source, t->table_at)};
-        else
-            *(matrix *)member = part_matrix(source, t, 0);
-        has_head |= member == &w->head;
+    for (const model_tensor *t = home->tensors.items; t < home->tensors.items + home->tensors.count; t++) {
+        bind_member(w, home, t);
+        has_head |= t->layer == NO_LAYER && t->field == offsetof(model_weights, head);
         w->has_tower |= t->is_in_tower;
     }
     if (!has_head)
         w->head = w->embedding;
     if (source->config.rope.width > 0)
-        w->rope_frequencies = address(source, source->frequencies_at);
+        w->rope_frequencies = address(home, source->frequencies_at);
+    if (w->n_absent > 0)
+        bind_absent_experts(w, &source->on_host);
+}
+
+static void split_experts(model_weights *w, model_tensor *t)
+{
+    tensor_list *list = &w->source->on_host.tensors;
+    t->n_parts = w->n_resident;
+    if (w->n_absent == 0)
+        return;
+    list->items = xrealloc(list->items, list->count + 1, sizeof *t);
+    model_tensor *absent = &list->items[list->count++];
+    *absent = *t;
+    absent->field += offsetof(moe_weights, absent) - offsetof(moe_weights, resident);
+    absent->n_parts = w->n_absent;
+    absent->stored = t->stored ? t->stored + w->n_resident : NULL;
+    place_tensor(w->source, &w->source->on_host, absent);
+}
+
+void weights_leave_absent(model_weights *weights, int32_t n_absent)
+{
+    weights_source *source = weights->source;
+    tensor_home *home = &source->on_device;
+    weights->n_resident += weights->n_absent - n_absent;
+    weights->n_absent = n_absent;
+    INVARIANT(!source->dev && weights->n_resident >= 0);
+    home->n_bytes = source->on_host.n_bytes = source->on_host.tensors.count = 0;
+    for (model_tensor *t = home->tensors.items; t < home->tensors.items + home->tensors.count; t++) {
+        if (t->keeping == KEEP_EXPERTS)
+            split_experts(weights, t);
+        place_tensor(source, home, t);
+    }
+    source->frequencies_at = reserve(home, (size_t)source->config.rope.width / 2 * sizeof(float));
+    weights->device_bytes = home->n_bytes;
+    weights->host_bytes = source->on_host.n_bytes;
+    bind_members(weights);
+}
+
+size_t expert_bytes(const moe_weights *moe)
+{
+    const matrix all[] = {moe->resident.gate.arena, moe->resident.up.arena, moe->resident.down.arena};
+    size_t n_bytes = 0;
+    for (const matrix *m = all; m < all + COUNT_OF(all); m++)
+        n_bytes += (size_t)(m->n_out * format_row_bytes(m->format, m->n_in)) +
+                   (size_t)format_scale_count(m->format, m->n_out, m->n_in) * sizeof(float);
+    return n_bytes;
 }
 
 static bool list_dummy_tensors(weights_source *source, error *err)
 {
-    tensors_add_model(&source->tensors, &source->config, !source->config.ties_embeddings);
+    tensors_add_model(&source->on_device.tensors, &source->config, !source->config.ties_embeddings);
     if (source->config.runs_tower)
-        tensors_add_tower(&source->tensors, &source->config);
-    for (const model_tensor *t = source->tensors.items; t < source->tensors.items + source->tensors.count;
-         t++)
+        tensors_add_tower(&source->on_device.tensors, &source->config);
+    for (const model_tensor *t = source->on_device.tensors.items;
+         t < source->on_device.tensors.items + source->on_device.tensors.count; t++)
         if (tensor_inputs(&t->shape) % format_block_values(t->stored_format) != 0)
             return fail(err, "%s has rows of %d values, but %s needs a multiple of %d", t->name,
                         tensor_inputs(&t->shape), format_name(t->stored_format),
@@ -130,8 +199,9 @@ static bool list_tensors(weights_source *source, const char *folder, error *err)
     if (!folder)
         return list_dummy_tensors(source, err);
     source->files = checkpoint_open(folder, err);
-    return source->files && (inventory_take(&source->tensors, &source->config, source->files, err) ||
-                             error_prefix(err, "%s", folder));
+    return source->files &&
+           (inventory_take(&source->on_device.tensors, &source->config, source->files, err) ||
+            error_prefix(err, "%s", folder));
 }
 
 model_weights *weights_describe(const model_config *config, const char *folder, dtype activations, error *err)
@@ -145,25 +215,27 @@ model_weights *weights_describe(const model_config *config, const char *folder, 
         weights_free(w);
         return NULL;
     }
-    for (size_t i = 0; i < source->tensors.count; i++)
-        place_tensor(w, &source->tensors.items[i], activations);
-    source->frequencies_at = reserve(w, (size_t)config->rope.width / 2 * sizeof(float));
-    bind_members(w);
+    source->activations = activations;
+    w->n_resident = config->moe.n_experts;
+    weights_leave_absent(w, 0);
     return w;
 }
 
 /* ---- Filling ---- */
 
-static void upload_expert_table(const weights_source *source, const model_tensor *t)
+/* `dev` is the one that the memory belongs to. */
+static void write_expert_tables(const tensor_home *home, device *dev)
 {
-    size_t n_experts = (size_t)t->n_parts;
-    expert_pointers *table = xcalloc(n_experts, sizeof *table);
-    for (size_t i = 0; i < n_experts; i++) {
-        matrix expert = part_matrix(source, t, i);
-        table[i] = (expert_pointers){expert.data, expert.scales};
+    for (const model_tensor *t = home->tensors.items; t < home->tensors.items + home->tensors.count; t++) {
+        size_t n_experts = t->keeping == KEEP_EXPERTS ? (size_t)t->n_parts : 0;
+        expert_pointers *table = xcalloc(n_experts, sizeof *table);
+        for (size_t i = 0; i < n_experts; i++) {
+            matrix expert = part_matrix(home, t, i);
+            table[i] = (expert_pointers){expert.data, expert.scales};
+        }
+        device_upload(dev, address(home, t->table_at), table, n_experts * sizeof *table);
+        free(table);
     }
-    device_upload(source->dev, address(source, t->table_at), table, n_experts * sizeof *table);
-    free(table);
 }
 
 /* Each step rounds to F32 as it does in transformers: a million positions magnify the last bit. */
@@ -185,15 +257,42 @@ static void upload_rope_frequencies(const weights_source *source)
     float *frequencies = xcalloc(n_pairs, sizeof *frequencies);
     for (size_t i = 0; i < n_pairs; i++)
         frequencies[i] = rope_frequency(&source->config.rope, i);
-    device_upload(source->dev, address(source, source->frequencies_at), frequencies, n_pairs * sizeof(float));
+    device_upload(source->dev, address(&source->on_device, source->frequencies_at), frequencies,
+                  n_pairs * sizeof(float));
     free(frequencies);
 }
 
 static void close_checkpoint(weights_source *source)
 {
-    tensor_list_free(&source->tensors);
+    tensor_list_free(&source->on_device.tensors);
+    free(source->on_host.tensors.items);
+    source->on_host.tensors = (tensor_list){0};
     checkpoint_close(source->files);
     source->files = NULL;
+}
+
+static bool fill_home(const weights_source *source, const tensor_home *home, dispatcher *ops, device *owner,
+                      error *err)
+{
+    if (!source->files)
+        fill_dummy_tensors(&home->tensors, ops, home->memory,
+                           home == &source->on_host ? source->on_device.tensors.count : 0);
+    else if (!load_tensors(&home->tensors, &source->config.mla, owner, home->memory, err))
+        return false;
+    write_expert_tables(home, owner);
+    return true;
+}
+
+static bool load_absent_experts(weights_source *source, dispatcher *ops, error *err)
+{
+    tensor_home *home = &source->on_host;
+    home->memory = device_alloc_host_in_bulk(source->dev, home->n_bytes, err);
+    if (!home->memory)
+        return error_prefix(err, "experts in host memory");
+    device *cpu = device_open(DEVICE_CPU, err);
+    bool ok = fill_home(source, home, ops, cpu, err);
+    device_close(cpu);
+    return ok;
 }
 
 bool weights_load(model_weights *weights, dispatcher *ops, error *err)
@@ -202,17 +301,12 @@ bool weights_load(model_weights *weights, dispatcher *ops, error *err)
     INVARIANT(!source->dev);
     double start = monotonic_seconds();
     device *dev = source->dev = dispatcher_device(ops);
-    source->memory = device_alloc(dev, weights->device_bytes, err);
-    if (!source->memory)
+    source->on_device.memory = device_alloc(dev, weights->device_bytes, err);
+    if (!source->on_device.memory)
         return error_prefix(err, "weights");
-
-    if (!source->files)
-        fill_dummy_tensors(&source->tensors, ops, source->memory);
-    else if (!load_tensors(&source->tensors, &source->config.mla, dev, source->memory, err))
+    if ((weights->n_absent > 0 && !load_absent_experts(source, ops, err)) ||
+        !fill_home(source, &source->on_device, ops, dev, err))
         return false;
-    for (size_t i = 0; i < source->tensors.count; i++)
-        if (source->tensors.items[i].keeping == KEEP_EXPERTS)
-            upload_expert_table(source, &source->tensors.items[i]);
     upload_rope_frequencies(source);
     /* Another thread may run the model. Left idle, this one's team would count against the cores, and
      * OpenMP would then put that thread's team to sleep between operations. */
@@ -221,7 +315,7 @@ bool weights_load(model_weights *weights, dispatcher *ops, error *err)
         return false;
 
     log_info("%s: %.2f GB in %.1f s", source->files ? "loaded the weights" : "made random dummy weights",
-             (double)weights->device_bytes / 1e9, monotonic_seconds() - start);
+             (double)(weights->device_bytes + weights->host_bytes) / 1e9, monotonic_seconds() - start);
     bind_members(weights);
     close_checkpoint(source);
     return true;
@@ -231,10 +325,13 @@ void weights_free(model_weights *weights)
 {
     if (!weights)
         return;
-    close_checkpoint(weights->source);
-    if (weights->source->memory)
-        device_free(weights->source->dev, weights->source->memory);
-    free(weights->source);
+    weights_source *source = weights->source;
+    close_checkpoint(source);
+    if (source->dev) {
+        device_free(source->dev, source->on_device.memory);
+        device_free_host_in_bulk(source->dev, source->on_host.memory, source->on_host.n_bytes);
+    }
+    free(source);
     free(weights->layers);
     free(weights->tower.blocks);
     free(weights);

@@ -60,9 +60,17 @@ typedef struct {
 } mlp_weights;
 
 typedef struct {
+    expert_matrices gate, up, down;
+} expert_set;
+
+typedef struct {
     matrix router;            /* [n_experts, hidden] */
     const float *router_bias; /* [n_experts] */
-    expert_matrices gate, up, down;
+    /* As loaded, the resident experts are the first. The absent ones and their tables are one range of host
+     * memory. */
+    expert_set resident, absent;
+    const uint8_t *absent_start;
+    size_t absent_bytes;
 } moe_weights;
 
 /* What the MTP layer has around its blocks. */
@@ -113,8 +121,9 @@ typedef struct {
     layer_weights *layers;         /* [config_count_layers()], in host memory */
     tower_weights tower;           /* unset unless has_tower */
     bool has_tower;
-    size_t device_bytes;           /* what loading allocates */
-    struct weights_source *source; /* private */
+    int32_t n_resident, n_absent;    /* of each layer's routed experts */
+    size_t device_bytes, host_bytes; /* what loading allocates */
+    struct weights_source *source;   /* private */
 } model_weights;
 
 /* Checks the name, type and shape of every tensor in the folder's checkpoint, logs what becomes of them,
@@ -123,8 +132,13 @@ typedef struct {
 model_weights *weights_describe(const model_config *config, const char *folder, dtype activations,
                                 error *err);
 
-/* Allocates device_bytes on the dispatcher's device, fills them, sets the pointers, and waits. Call it
- * once; after a failure the weights can only be freed. The device must outlive them. */
+/* Before loading: leaves so many of each layer's routed experts in host memory. */
+void weights_leave_absent(model_weights *weights, int32_t n_absent);
+/* What one routed expert of a layer takes, with its scales. */
+size_t expert_bytes(const moe_weights *moe);
+
+/* Allocates device_bytes and host_bytes for the dispatcher's device, fills them, sets the pointers, and
+ * waits. Call it once; after a failure the weights can only be freed. The device must outlive them. */
 bool weights_load(model_weights *weights, dispatcher *ops, error *err);
 
 /* Accepts null, and weights that were never loaded. */

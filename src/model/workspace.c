@@ -70,6 +70,8 @@ static size_t lay_out_router(router_buffers *b, row_carver c, const moe_config *
     b->logits = floats(&c, moe->n_experts);
     b->ids = integers(&c, moe->top_k);
     b->shares = floats(&c, moe->top_k);
+    b->resident_ids = integers(&c, moe->top_k);
+    b->absent_ids = integers(&c, moe->top_k);
     return c.memory.n_bytes;
 }
 

@@ -35,9 +35,10 @@ typedef struct {
 } gqa_buffers;
 
 typedef struct {
-    float *logits; /* [n_experts] */
-    int32_t *ids;  /* [top_k] */
-    float *shares; /* [top_k] */
+    float *logits;                      /* [n_experts] */
+    int32_t *ids;                       /* [top_k] */
+    float *shares;                      /* [top_k] */
+    int32_t *resident_ids, *absent_ids; /* [top_k] */
 } router_buffers;
 
 /* Of max_logit_rows rows. */

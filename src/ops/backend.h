@@ -27,6 +27,12 @@ typedef struct {
     void (*event_record)(device *d, device_event *event);
     bool (*event_wait)(device *d, device_event *event, error *err);
     double (*event_seconds)(device *d, device_event *start, device_event *end);
+    /* Null where any host memory will do. */
+    bool (*pin)(device *d, void *memory, size_t n_bytes, error *err);
+    void (*unpin)(device *d, void *memory);
+    /* Null in a back end with one stream. */
+    void (*upload_aside)(device *d, void *to, const void *from_host, size_t n_bytes);
+    void (*join)(device *d);
     /* Null in a back end without graphs. */
     void (*graph_begin)(device *d);
     device_graph *(*graph_end)(device *d, error *err);

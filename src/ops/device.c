@@ -2,6 +2,9 @@
 #include "ops/backend.h"
 #include "ops/gpu_probe.h"
 
+#include <errno.h>
+#include <sys/mman.h>
+
 device *device_open(device_kind kind, error *err)
 {
     if (kind == DEVICE_CPU)
@@ -30,6 +33,13 @@ device *device_open(device_kind kind, error *err)
     error cause = *err;
     fail(err, "%s; pass --device cpu to run without the GPU", cause.message);
     return NULL;
+}
+
+device *device_open_spare_cpu(void)
+{
+    device *d = cpu_device_open();
+    d->info.n_cores = MAX(d->info.n_cores - 2, 1);
+    return d;
 }
 
 void device_close(device *d)
@@ -73,6 +83,44 @@ void device_free_host(device *d, void *memory)
 {
     if (memory)
         d->backend->free_host(d, memory);
+}
+
+void *device_alloc_host_in_bulk(device *d, size_t n_bytes, error *err)
+{
+    enum { PAGE_BYTES = 4096 };
+    uint8_t *memory = mmap(NULL, n_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED) {
+        fail(err, "cannot allocate %.1f GB of host memory: %s", (double)n_bytes / 1e9, strerror(errno));
+        return NULL;
+    }
+    madvise(memory, n_bytes, MADV_HUGEPAGE);
+    /* Pinning would have one thread clear every page. */
+#pragma omp parallel for
+    for (size_t at = 0; at < n_bytes; at += PAGE_BYTES)
+        memory[at] = 0;
+    if (!d->backend->pin || d->backend->pin(d, memory, n_bytes, err))
+        return memory;
+    munmap(memory, n_bytes);
+    return NULL;
+}
+
+void device_free_host_in_bulk(device *d, void *memory, size_t n_bytes)
+{
+    if (memory && d->backend->unpin)
+        d->backend->unpin(d, memory);
+    if (memory)
+        munmap(memory, n_bytes);
+}
+
+void device_upload_aside(device *d, void *to, const void *from_host, size_t n_bytes)
+{
+    (d->backend->upload_aside ? d->backend->upload_aside : d->backend->upload)(d, to, from_host, n_bytes);
+}
+
+void device_join(device *d)
+{
+    if (d->backend->join)
+        d->backend->join(d);
 }
 
 void device_upload(device *d, void *to, const void *from_host, size_t n_bytes)

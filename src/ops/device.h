@@ -17,7 +17,8 @@ typedef struct {
     int32_t arch;    /* 90 for sm_90, 942 for gfx942; 0 for a CPU */
     int32_t n_cores; /* multiprocessors, or threads */
     size_t total_bytes;
-    bool is_emulated; /* by the tests, on the CPU */
+    bool is_integrated; /* a GPU whose memory is the host's */
+    bool is_emulated;   /* by the tests, on the CPU */
 } device_info;
 
 typedef struct device device;
@@ -30,6 +31,8 @@ device *device_open(device_kind kind, error *err);
 /* A GPU that is not there, such as "sm_121" or "gfx942", with this build's kernels. It serves to choose
  * kernels and to plan memory, and must be given no work. */
 device *device_imagine(const char *arch, size_t total_bytes, error *err);
+/* The CPU, less the threads that drive another device and serve HTTP. */
+device *device_open_spare_cpu(void);
 void device_close(device *d);
 const device_info *device_describe(const device *d);
 void *device_stream(const device *d);
@@ -41,6 +44,9 @@ void device_free(device *d, void *memory);
 /* Host memory that copies can use without waiting. */
 void *device_alloc_host(device *d, size_t n_bytes, error *err);
 void device_free_host(device *d, void *memory);
+/* The same for gigabytes, in huge pages. Kernels can use either kind, at the host's own addresses. */
+void *device_alloc_host_in_bulk(device *d, size_t n_bytes, error *err);
+void device_free_host_in_bulk(device *d, void *memory, size_t n_bytes);
 
 /* Queued in the stream. Memory from device_alloc_host() must stay as it is until the copy has run;
  * other host memory is finished with when the call returns. */
@@ -48,6 +54,9 @@ void device_upload(device *d, void *to, const void *from_host, size_t n_bytes);
 void device_download(device *d, void *to_host, const void *from, size_t n_bytes);
 void device_copy(device *d, void *to, const void *from, size_t n_bytes);
 void device_set_bytes(device *d, void *to, uint8_t value, size_t n_bytes);
+/* An upload that follows all earlier work, and runs beside later work until device_join(). Not in a graph. */
+void device_upload_aside(device *d, void *to, const void *from_host, size_t n_bytes);
+void device_join(device *d);
 
 /* Waits for all queued work. The first failure of any call or kernel is kept, and reported by every
  * later wait. */

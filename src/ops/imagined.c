@@ -51,7 +51,8 @@ device *device_imagine(const char *arch, size_t total_bytes, error *err)
         d = xcalloc(1, sizeof *d);
         d->backend = &imagined_backend;
         d->info = (device_info){architectures[i].kind, .arch = architectures[i].arch,
-                                .n_cores = architectures[i].n_cores, .total_bytes = total_bytes};
+                                .n_cores = architectures[i].n_cores, .total_bytes = total_bytes,
+                                .is_integrated = architectures[i].arch == 121};
         snprintf(d->info.name, sizeof d->info.name, "%s", arch);
     }
     if (!d)

@@ -220,7 +220,70 @@ typedef struct {
     const float *shares; /* [n_rows, top_k] */
     expert_matrices gate, up, down;
     float limit;
+    bool is_in_host_memory; /* the matrices and their tables, which a GPU should then read only once */
 } experts_args;
+
+/* Experts that the host's CPU runs while the device goes on. All of it is in memory that both can reach. */
+typedef enum { ERRAND_NONE, ERRAND_ASKED, ERRAND_DONE } errand_state;
+
+typedef struct {
+    int32_t state, layer, n_rows;
+} errand_note;
+
+typedef struct {
+    errand_note *note; /* null if the CPU takes no part */
+    int32_t *ids;      /* [n_rows, top_k]: among the absent experts */
+    float *shares;     /* likewise */
+    void *x, *out;     /* [n_rows, width] */
+    int32_t width;
+} errand_view;
+
+/* Finds where each chosen expert is. A rank has n_resident + n_absent of them, from first_expert on, and the
+ * absent ones are in host memory. Each pair gets its expert's place in one of three lists, and NO_EXPERT in
+ * the others; another rank's is in none. Of the absent experts that were chosen, the first count_errands() go
+ * to the CPU. */
+typedef struct {
+    int32_t n_rows, top_k;
+    const int32_t *ids;  /* [n_rows, top_k], as are the next three */
+    const float *shares; /* read only for an errand */
+    int32_t *resident_ids;
+    int32_t *absent_ids;   /* null without absent experts, as are the next two */
+    const int32_t *places; /* of each of the rank's experts; the absent ones' start at n_resident */
+    uint32_t *uses; /* a pair adds one to its expert's, and if it is absent to one that follows the last */
+    int32_t first_expert, n_resident, n_absent;
+
+    errand_view errand;
+    const void *x; /* [n_rows, errand.width] */
+    int32_t layer;
+    /* The CPU's time for an expert with one row, and for each further row, over the device's for one that is
+     * absent. */
+    float cpu_cost, row_cost;
+} place_args;
+
+/* NO_EXPERT for that, and for another rank's. */
+HOST_DEVICE int32_t place_of_expert(const place_args *args, int32_t id)
+{
+    int32_t own = id - args->first_expert;
+    if (own < 0 || own >= args->n_resident + args->n_absent)
+        return NO_EXPERT;
+    return args->n_absent > 0 ? args->places[own] : own;
+}
+
+/* So many that the CPU and the device finish together. */
+HOST_DEVICE int32_t count_errands(const place_args *args, int32_t n_experts, int32_t n_pairs)
+{
+    float cpu_total = (float)n_experts * args->cpu_cost + (float)(n_pairs - n_experts) * args->row_cost;
+    float cost = cpu_total / (float)MAX(n_experts, 1);
+    int32_t fewer = (int32_t)((float)n_experts / (1 + cost));
+    return fewer + ((float)(fewer + 1) * cost < (float)(n_experts - fewer));
+}
+
+/* Waits for the errand, if there is one, and adds its result to `out`. */
+typedef struct {
+    int32_t n_rows;
+    errand_view errand;
+    void *out; /* [n_rows, errand.width] */
+} collect_args;
 
 /* ---- Linear attention ---- */
 
@@ -551,6 +614,8 @@ typedef struct {
     X(MLP, mlp)                                                                                              \
     X(ROUTE, route)                                                                                          \
     X(EXPERTS, experts)                                                                                      \
+    X(PLACE, place)                                                                                          \
+    X(COLLECT, collect)                                                                                      \
     X(KDA, kda)                                                                                              \
     X(STORE_LATENT, store_latent)                                                                            \
     X(STORE_KEYS, store_keys)                                                                                \

@@ -179,6 +179,20 @@ static void write_drafts(buffer *out, const char *labels, const glim_stats *now,
                   n_accepted);
 }
 
+static void write_experts(buffer *out, const char *labels, const glim_stats *now)
+{
+    uint64_t n_hits = now->n_expert_uses - now->n_expert_misses;
+    write_counter(out, labels, "expert_uses_total", "Times that a token used a routed expert.",
+                  now->n_expert_uses);
+    write_counter(out, labels, "expert_hits_total", "Uses that found it on the GPU.", n_hits);
+    write_counter(out, labels, "expert_swaps_total", "Experts that took another's place on the GPU.",
+                  now->n_expert_swaps);
+    write_heading(out, "expert_hit_rate", "gauge", "Hits over uses, since start-up.");
+    buffer_printf(out, "vllm:expert_hit_rate{%s} ", labels);
+    json_write_double(out, (double)n_hits / (double)MAX(now->n_expert_uses, 1));
+    buffer_append_byte(out, '\n');
+}
+
 static void write_engine(buffer *out, const char *labels, glim_engine *engine)
 {
     glim_stats now = glim_read_stats(engine);
@@ -207,6 +221,8 @@ static void write_engine(buffer *out, const char *labels, glim_engine *engine)
     }
     if (glim_describe(engine)->num_speculative_tokens > 0)
         write_drafts(out, labels, &now, glim_describe(engine)->num_speculative_tokens);
+    if (glim_describe(engine)->host_experts > 0)
+        write_experts(out, labels, &now);
     write_heading(out, "cache_config_info", "gauge", "The cache's settings, as labels.");
     buffer_printf(out,
                   "vllm:cache_config_info{block_size=\"%d\",enable_prefix_caching=\"%s\",num_gpu_blocks=\"%"

@@ -62,3 +62,44 @@ def test_a_machine_with_one_memory_has_one_pool(with_kernels):
     assert (
         "--arch needs --gpu-memory" in with_kernels.run("plan", TINY / "tiny-dsa", "--arch", "sm_90").stderr
     )
+
+
+def test_experts_that_do_not_fit_are_planned_in_host_memory(with_kernels):
+    def plan(*flags):
+        return with_kernels.run(
+            "plan", shared_path("models/GLM-5.3-Flash"), *DUMMY, "--gpu-memory", 140, *flags
+        )
+
+    least = number(r"in host memory, given ([\d.]+) GiB", plan().stdout)
+    assert [plan("--host-memory", gib).returncode for gib in (least, 0.97 * least)] == [0, 1]
+
+    roomy = plan("--host-memory", 512).stdout
+    on_host = number(r"on the host +([\d.]+) GB", roomy)
+    assert on_host + number(r"weights +([\d.]+) GB", roomy) == pytest.approx(
+        number(r"([\d.]+) GB of weights", plan().stderr), abs=0.2
+    )
+    assert number(r"context: up to (\d+)", roomy) >= 1 << 17
+    assert (
+        number(r"on the host +([\d.]+) GB", plan("--host-memory", 512, "--max-model-len", 4096).stdout)
+        < on_host
+    )
+
+    for flags in (["--cpu-offload-gb", 100], ["--cpu-offload-gb", 0]):
+        assert re.search(
+            r"would have to take [\d.]+ GB of host memory, and may take",
+            plan("--host-memory", 512, *flags).stderr,
+        )
+    one_pool = plan("--host-memory", 512, "--arch", "sm_121")
+    assert one_pool.returncode == 1
+    assert "host memory" not in one_pool.stdout + one_pool.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--host-experts", 9], "a layer has 8 routed experts"),
+        (["--host-experts", 4, "--cpu-offload-gb", 0], "may take 0.000 GB"),
+    ],
+)
+def test_experts_that_cannot_be_forced_to_the_host_are_refused(glim, flags, message):
+    assert message in glim.run("plan", TINY / "tiny-dsa", "--device", "cpu", *flags).stderr

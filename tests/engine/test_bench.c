@@ -163,7 +163,7 @@ static void test_the_share_is_the_floor_over_the_median(void **state)
          .seconds = {8, 8, 8, 8, 8},
          .work = {.bf16_flops = 10, .fp8_flops = 100}},
     };
-    bench_report report = {"Card", true, {1000, 10, 20}, true, runs, COUNT_OF(runs)};
+    bench_report report = {"Card", true, {1000, 10, 20}, {0, 0}, true, runs, COUNT_OF(runs)};
     char *text = NULL;
     size_t length = 0;
     FILE *out = open_memstream(&text, &length);

@@ -287,6 +287,7 @@ static void test_a_model_too_large_is_refused_before_any_allocation(void **state
         .skip_tokenizer = true,
         .max_num_seqs = 1,
         .max_num_batched_tokens = 16,
+        .offload_bytes = (int64_t)100e9,
     };
     error err;
     assert_null(engine_open(gpu, &options, &err));
@@ -294,6 +295,38 @@ static void test_a_model_too_large_is_refused_before_any_allocation(void **state
     assert_non_null(strstr(err.message, "Pretend GPU has 80.0 GB"));
     assert_int_equal(pretend_gpu_read_counts(gpu).n_allocations, 0);
     device_close(gpu);
+}
+
+static void test_experts_that_do_not_fit_stay_on_the_host_within_the_plan(void **state)
+{
+    reference count = reference_read(MODELS[0], "count");
+    glim_options options = {.model = MODELS[0],
+                            .max_num_seqs = 2,
+                            .num_pages = 8,
+                            .disable_prefix_caching = true,
+                            .gpu_memory_utilization = 1};
+    glim_engine *engine = open_tiny(*state, options);
+    const loaded_model *whole = engine_model(engine);
+    int64_t shortfall = 3 * (whole->needs.expert_bytes - whole->needs.staged_bytes);
+    device *small = pretend_gpu_open(
+        (size_t)((int64_t)GPU_BYTES - whole->plan.usable_bytes + whole->plan.total_bytes - shortfall));
+    glim_close(engine);
+
+    engine = open_tiny(small, options);
+    assert_in_range(glim_describe(engine)->host_experts, 3, 4);
+    reply counting = reply_to_ids(engine, &count.prompt, 70);
+    counting.request.logprobs = 0;
+    run_together(&counting, 1);
+    assert_int_equal(counting.n_tokens, 70);
+    assert_follows(&counting, &count);
+    assert_true(glim_read_stats(engine).n_expert_misses > 0 &&
+                pretend_gpu_read_counts(small).n_graph_launches > 0);
+    assert_true(pretend_gpu_read_counts(small).peak_bytes <= engine_model(engine)->plan.total_bytes);
+    glim_close(engine);
+    assert_int_equal(pretend_gpu_read_counts(small).bytes_in_use, 0);
+    device_close(small);
+    reply_release(&counting);
+    reference_free(&count);
 }
 
 #define ON_GPU(test) cmocka_unit_test_setup_teardown(test, open_gpu, close_gpu)
@@ -308,6 +341,7 @@ int main(void)
         ON_GPU(test_cancelling_frees_everything_whether_queued_prefilling_or_decoding),
         ON_GPU(test_a_row_of_nan_fails_only_its_own_request),
         ON_GPU(test_a_device_error_fails_every_request_and_the_health_check),
+        ON_GPU(test_experts_that_do_not_fit_stay_on_the_host_within_the_plan),
         cmocka_unit_test(test_a_model_too_large_is_refused_before_any_allocation),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -72,6 +72,18 @@ def test_a_scheme_matches_its_dequantised_weights_and_keeps_the_answers(glim, tm
         assert_answers(server, model)
 
 
+@pytest.mark.heavy
+@pytest.mark.parametrize(("n_absent", "misses"), [(8, "gpu"), (5, "cpu"), (5, "auto")])
+def test_experts_in_host_memory_keep_their_own_scales(glim, tmp_path, n_absent, misses):
+    config, tensors, arrays = quantised("tiny-flash", "nvfp4")
+    expected = plain_logprobs("glim", glim, tmp_path / "plain", "tiny-flash", arrays)
+    flags = [*exact_flags(glim), "--host-experts", n_absent, "--missed-experts", misses]
+    with glim.serve(write_model(tmp_path / "small", "tiny-flash", config, tensors), *flags) as server:
+        assert_answers(server, "tiny-flash")
+        assert (server.metric("expert_swaps_total") > 0) == (n_absent < 8)
+        assert_scores(glim, server, "tiny-flash", expected)
+
+
 @pytest.mark.parametrize(
     ("scheme", "suffix"),
     [("modelopt", "weight_scale_2"), ("nvfp4", "weight_global_scale"), ("int4-128", "weight_scale")],

@@ -159,8 +159,8 @@ static void describing_gives_formats_and_shapes_without_data(void **state)
     const layer_weights *layer = &m.weights->layers[1];
     assert_true(layer->mla.kv_a.format == FORMAT_FP8_BLOCK && layer->mla.kv_a.n_out == 576);
     assert_true(layer->mla.k_up.format == FORMAT_BF16 && layer->mla.k_up.n_out == 4 * 512);
-    assert_true(layer->moe.router.format == FORMAT_BF16 && layer->moe.down.arena.n_out == 256);
-    assert_true(!layer->mla.kv_a.data && !layer->mla.kv_a.scales && !layer->moe.down.table);
+    assert_true(layer->moe.router.format == FORMAT_BF16 && layer->moe.resident.down.arena.n_out == 256);
+    assert_true(!layer->mla.kv_a.data && !layer->mla.kv_a.scales && !layer->moe.resident.down.table);
     assert_int_equal(m.weights->layers[2].indexer.key.n_out, 0);
     release(&m);
 }
@@ -174,9 +174,11 @@ static void fp8_codes_and_the_router_bias_arrive_bit_for_bit(void **state)
     const moe_weights *moe = &m.weights->layers[2].moe;
     assert_as_stored(&m, moe->router_bias, "model.layers.2.mlp.gate.e_score_correction_bias");
     assert_true(bf16_to_float(bf16_from_float(moe->router_bias[0])) != moe->router_bias[0]);
-    assert_as_stored(&m, moe->up.table[7].data, "model.layers.2.mlp.experts.7.up_proj.weight");
-    assert_as_stored(&m, moe->up.table[7].scales, "model.layers.2.mlp.experts.7.up_proj.weight_scale_inv");
-    assert_ptr_equal(moe->up.table[7].data, (const uint8_t *)moe->up.arena.data + (size_t)7 * 256 * 256);
+    assert_as_stored(&m, moe->resident.up.table[7].data, "model.layers.2.mlp.experts.7.up_proj.weight");
+    assert_as_stored(&m, moe->resident.up.table[7].scales,
+                     "model.layers.2.mlp.experts.7.up_proj.weight_scale_inv");
+    assert_ptr_equal(moe->resident.up.table[7].data,
+                     (const uint8_t *)moe->resident.up.arena.data + (size_t)7 * 256 * 256);
     release(&m);
 }
 
@@ -224,7 +226,7 @@ static void staged_uploads_never_overwrite_a_buffer_in_flight(void **state)
     for (int layer = 1; layer < m.config.n_layers; layer++) {
         for (int expert = 0; expert < m.config.moe.n_experts; expert++) {
             buffer name = {0};
-            expert_pointers loaded = m.weights->layers[layer].moe.down.table[expert];
+            expert_pointers loaded = m.weights->layers[layer].moe.resident.down.table[expert];
             buffer_printf(&name, "model.language_model.layers.%d.mlp.experts.%d.down_proj.weight", layer,
                           expert);
             assert_as_stored(&m, loaded.data, name.data);
@@ -250,7 +252,7 @@ static void dummy_weights_take_the_formats_of_the_official_release(void **state)
 
         m.config.formats = (declared_formats){FORMAT_BF16, FORMAT_BF16, FORMAT_BF16};
         dummy = weights_describe(&m.config, NULL, DTYPE_BF16, &err);
-        assert_int_equal(dummy->layers[1].moe.gate.arena.format, FORMAT_BF16);
+        assert_int_equal(dummy->layers[1].moe.resident.gate.arena.format, FORMAT_BF16);
         weights_free(dummy);
         release(&m);
     }

@@ -1,6 +1,7 @@
 /* Times one token's experts on the CPU in each 4-bit format, at Flash's shapes, against this host's rate of
  * reading the same memory with the same threads. */
 #include "ops/dispatch.h"
+#include "ops/host_speed.h"
 #include "ops/random_rows.h"
 
 #include <math.h>
@@ -18,31 +19,6 @@ static double median(double *values)
 {
     qsort(values, N_RUNS, sizeof *values, compare);
     return values[N_RUNS / 2];
-}
-
-#ifdef __x86_64__
-__attribute__((target_clones("avx512f", "avx2", "default")))
-#endif
-static uint64_t
-add_up(const uint64_t *words, size_t count)
-{
-    uint64_t sum = 0;
-#pragma omp simd reduction(+ : sum)
-    for (size_t i = 0; i < count; i++)
-        sum += words[i];
-    return sum;
-}
-
-static double time_reading(const uint8_t *memory, size_t n_bytes)
-{
-    const size_t PIECE = 1 << 20;
-    double start = monotonic_seconds();
-    uint64_t sum = 0;
-#pragma omp parallel for reduction(+ : sum)
-    for (size_t at = 0; at < n_bytes; at += PIECE)
-        sum += add_up((const uint64_t *)(memory + at), MIN(PIECE, n_bytes - at) / 8);
-    INVARIANT(sum != 0);
-    return monotonic_seconds() - start;
 }
 
 static double time_experts(dispatcher *ops, experts_args args)
@@ -68,7 +44,7 @@ static void measure(dispatcher *ops, weight_format format)
     size_t gate_bytes = INNER * (size_t)format_row_bytes(format, WIDTH);
     size_t down_bytes = WIDTH * (size_t)format_row_bytes(format, INNER),
            n_bytes = (2 * gate_bytes + down_bytes) * N_EXPERTS;
-    uint8_t *memory = device_alloc(dispatcher_device(ops), n_bytes, &err);
+    uint8_t *memory = device_alloc_host_in_bulk(dispatcher_device(ops), n_bytes, &err);
     INVARIANT(memory);
     expert_matrices parts[3];
     for (size_t part = 0; part < 3; part++) {
@@ -81,20 +57,21 @@ static void measure(dispatcher *ops, weight_format format)
         parts[part] = (expert_matrices){{format, WIDTH * INNER / n_in, n_in, first, &scale}, tables[part]};
     }
     op_fill(ops, &(fill_args){x, WIDTH, FORMAT_BF16, 3, -1, 1, WIDTH});
-    experts_args args = {1, N_EXPERTS, TOP_K, x, out, NULL, shares, parts[0], parts[1], parts[2], INFINITY};
+    experts_args args = {1,      N_EXPERTS, TOP_K,    x,        out,      NULL,
+                         shares, parts[0],  parts[1], parts[2], INFINITY, true};
     dispatcher_begin_planning(ops);
     op_experts(ops, &args);
     INVARIANT(dispatcher_end_planning(ops, &err) && dispatcher_allocate(ops, &err));
 
     double reading[N_RUNS], multiplying[N_RUNS];
     for (int run = 0; run < N_RUNS; run++) {
-        reading[run] = time_reading(memory, n_bytes);
+        reading[run] = time_host_reading(memory, n_bytes);
         multiplying[run] = time_experts(ops, args);
     }
     printf("%-12s %5.1f GB/s, of %5.1f read: %3.0f%%\n", format_name(format),
            1e-9 * (double)n_bytes / median(multiplying), 1e-9 * (double)n_bytes / median(reading),
            100 * median(reading) / median(multiplying));
-    device_free(dispatcher_device(ops), memory);
+    device_free_host_in_bulk(dispatcher_device(ops), memory, n_bytes);
 }
 
 int main(void)

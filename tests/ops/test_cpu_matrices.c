@@ -165,9 +165,18 @@ static void check_limit(void)
     set(routed_out, 0, 0);
 
     mlp_args dense = {1, x, dense_out, gates, ups, downs, 10};
-    experts_args routed = {
-        1, 1, 1, x, routed_out, &expert, &one, table_of(&gates, 1), table_of(&ups, 1), table_of(&downs, 1),
-        10};
+    experts_args routed = {1,
+                           1,
+                           1,
+                           x,
+                           routed_out,
+                           &expert,
+                           &one,
+                           table_of(&gates, 1),
+                           table_of(&ups, 1),
+                           table_of(&downs, 1),
+                           10,
+                           false};
     assert_ptr_equal(run_op(OP_MLP, &dense), cpu_kernels[OP_MLP]);
     assert_ptr_equal(run_op(OP_EXPERTS, &routed), cpu_kernels[OP_EXPERTS]);
     double exact = 10 * exact_sigmoid(10) * -10;

@@ -168,6 +168,20 @@ def test_with_drafts(glim, model, dtype, check):
 
 
 @pytest.mark.heavy
+def test_with_half_of_the_experts_in_host_memory(glim, model, dtype, check):
+    """Between them, the two models take each way to a missed expert, with drafts and without."""
+    flags = ["--missed-experts", "cpu" if (model == "tiny-flash") == (dtype == "bfloat16") else "gpu"]
+    if model == "tiny-dsa":
+        flags += ["--speculative-config", '{"method": "mtp", "num_speculative_tokens": 2, "adaptive": false}']
+    with glim.serve(
+        TINY / model, "--dtype", dtype, *CONTEXT[:2], "--host-experts", 4, "--max-num-seqs", 5, *flags
+    ) as server:
+        check(server, "experts on the host", at_once=True)
+        assert server.metric("expert_swaps_total") > 0
+        assert 0.5 < server.metric("expert_hit_rate") < 1
+
+
+@pytest.mark.heavy
 def test_under_forced_preemption(glim, model, dtype, check):
     # Each count enters on one page and grows to four, so twelve of them cannot all finish in the cache.
     # Their salts keep them from sharing pages. A fast server may finish each before the next has come, so the

@@ -90,6 +90,11 @@ class Server:
             assert name == f"event: {events[-1]['type']}"
         return events
 
+    def metric(self, name: str) -> float:
+        """The value of a metric that has one."""
+        (value,) = re.findall(rf"^vllm:{name}{{.*}} (\S+)$", self.http.get("/metrics").text, re.M)
+        return float(value)
+
     def stop(self, how: signal.Signals = signal.SIGTERM) -> int:
         """Ends the process, unless it has ended, and returns its exit status."""
         self.process.send_signal(how)

@@ -142,6 +142,13 @@ const option option_table[] = {
      "N|auto", "auto", 1, INT32_MAX, .help = "Tokens in one step; longer prompts are read in pieces"},
     {"gpu-memory-utilization", ENGINE_COMMANDS, OPTION_REAL, FIELD(engine.gpu_memory_utilization), "SHARE",
      "0.9", 0.001, 1, .help = "The share of the GPU's memory for weights, cache and workspace"},
+    {"cpu-offload-gb", ENGINE_COMMANDS, OPTION_REAL, FIELD(offload_gib), "GIB", NULL, 0, 1e6,
+     .help = "The most host memory for experts that the GPU has no room for; by default, nine tenths of what "
+             "is free"},
+    {"host-experts", ENGINE_COMMANDS, OPTION_SIZE_OR_AUTO, FIELD(engine.host_experts), "N|auto", "auto", 1,
+     INT32_MAX, .help = "How many of each layer's experts are in host memory; auto is those that do not fit"},
+    {"missed-experts", ENGINE_COMMANDS, OPTION_CHOICE, FIELD(engine.missed_experts), "auto|cpu|gpu", "auto",
+     .help = "Where a small batch runs experts that are in host memory; auto shares them by measured speed"},
     {"num-gpu-blocks-override", MODEL_COMMANDS, OPTION_SIZE, FIELD(engine.num_pages), "N", NULL, 1, INT32_MAX,
      .help = "Pages of 64 tokens in the cache, in place of as many as fit"},
     {"enable-prefix-caching", MODEL_COMMANDS, OPTION_INVERSE_SWITCH, FIELD(engine.disable_prefix_caching),

@@ -51,6 +51,11 @@ DEVICE void __threadfence()
     __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "agent");
 }
 
+DEVICE void __threadfence_system()
+{
+    __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "");
+}
+
 DEVICE void __threadfence_block()
 {
     __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "workgroup");

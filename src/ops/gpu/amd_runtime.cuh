@@ -33,7 +33,8 @@ SAME_IN_HIP(MemcpyDeviceToDevice) SAME_IN_HIP(StreamCreateWithFlags) SAME_IN_HIP
 SAME_IN_HIP(StreamDestroy) SAME_IN_HIP(StreamSynchronize) SAME_IN_HIP(StreamBeginCapture) SAME_IN_HIP(StreamEndCapture)
 SAME_IN_HIP(StreamCaptureModeThreadLocal) SAME_IN_HIP(EventCreate) SAME_IN_HIP(EventDestroy) SAME_IN_HIP(EventRecord)
 SAME_IN_HIP(EventSynchronize) SAME_IN_HIP(EventElapsedTime) SAME_IN_HIP(GraphDestroy) SAME_IN_HIP(GraphLaunch)
-SAME_IN_HIP(GraphExecDestroy)
+SAME_IN_HIP(GraphExecDestroy) SAME_IN_HIP(HostRegister) SAME_IN_HIP(HostRegisterMapped) SAME_IN_HIP(HostUnregister)
+SAME_IN_HIP(HostGetDevicePointer) SAME_IN_HIP(StreamWaitEvent)
     /* clang-format on */
 
     auto &cudaFreeHost = hipHostFree;

@@ -15,11 +15,15 @@
     X(int, hipFree, void *) \
     X(int, hipHostMalloc, void **, size_t, unsigned) \
     X(int, hipHostFree, void *) \
+    X(int, hipHostRegister, void *, size_t, unsigned) \
+    X(int, hipHostUnregister, void *) \
+    X(int, hipHostGetDevicePointer, void **, void *, unsigned) \
     X(int, hipMemcpyAsync, void *, const void *, size_t, int, void *) \
     X(int, hipMemsetAsync, void *, int, size_t, void *) \
     X(int, hipStreamCreateWithFlags, void **, unsigned) \
     X(int, hipStreamDestroy, void *) \
     X(int, hipStreamSynchronize, void *) \
+    X(int, hipStreamWaitEvent, void *, void *, unsigned) \
     X(int, hipStreamBeginCapture, void *, int) \
     X(int, hipStreamEndCapture, void *, void **) \
     X(int, hipEventCreate, void **) \
@@ -46,5 +50,6 @@
     X(hipDeviceAttributeComputeCapabilityMinor, 61) \
     X(hipDeviceAttributeMultiprocessorCount, 63) \
     X(hipStreamNonBlocking, 1) \
+    X(hipHostRegisterMapped, 2) \
     X(hipHostMallocDefault, 0)
 /* clang-format on */

@@ -42,6 +42,7 @@ bool find_gpu(device_info *info, vendor_state *state, error *err)
     info->arch = 10 * properties.major + properties.minor;
     info->n_cores = properties.multiProcessorCount;
     info->total_bytes = properties.totalGlobalMem;
+    info->is_integrated = properties.integrated;
     state->max_shared_bytes = properties.sharedMemPerBlockOptin;
     return true;
 }

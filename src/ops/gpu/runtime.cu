@@ -16,6 +16,8 @@ namespace
 struct gpu_device {
     device base;
     vendor_state vendor;
+    cudaStream_t side_stream;
+    cudaEvent_t crossing; /* from one stream to the other */
     const void *last_launched;
     bool has_failed;
     error failure;
@@ -104,6 +106,24 @@ void release_host(device *d, void *memory)
     check(d, cudaFreeHost(memory), "free pinned memory");
 }
 
+bool pin(device *, void *memory, size_t n_bytes, error *err)
+{
+    cudaError_t status = cudaHostRegister(memory, n_bytes, cudaHostRegisterMapped);
+    void *on_device = nullptr;
+    if (status != cudaSuccess)
+        return fail(err, "cannot pin %.1f GB of host memory: %s", (double)n_bytes / 1e9,
+                    cudaGetErrorString(status));
+    if (cudaHostGetDevicePointer(&on_device, memory, 0) == cudaSuccess && on_device == memory)
+        return true;
+    cudaHostUnregister(memory);
+    return fail(err, "this GPU cannot read host memory at the host's own addresses");
+}
+
+void unpin(device *d, void *memory)
+{
+    check(d, cudaHostUnregister(memory), "unpin memory");
+}
+
 void upload(device *d, void *to, const void *from_host, size_t n_bytes)
 {
     check(d, cudaMemcpyAsync(to, from_host, n_bytes, cudaMemcpyHostToDevice, stream_of(d)), "upload");
@@ -122,6 +142,23 @@ void copy(device *d, void *to, const void *from, size_t n_bytes)
 void set_bytes(device *d, void *to, uint8_t value, size_t n_bytes)
 {
     check(d, cudaMemsetAsync(to, value, n_bytes, stream_of(d)), "set memory");
+}
+
+void follow(device *d, cudaStream_t later, cudaStream_t earlier)
+{
+    check(d, cudaEventRecord(own(d)->crossing, earlier), "record an event");
+    check(d, cudaStreamWaitEvent(later, own(d)->crossing, 0), "follow an event");
+}
+
+void upload_aside(device *d, void *to, const void *from_host, size_t n_bytes)
+{
+    follow(d, own(d)->side_stream, stream_of(d));
+    check(d, cudaMemcpyAsync(to, from_host, n_bytes, cudaMemcpyHostToDevice, own(d)->side_stream), "upload");
+}
+
+void join(device *d)
+{
+    follow(d, stream_of(d), own(d)->side_stream);
 }
 
 /* ---- Events ---- */
@@ -204,10 +241,15 @@ void graph_launch(device *d, device_graph *graph)
 
 void close(device *d)
 {
-    if (d->stream) {
-        cudaStreamSynchronize(stream_of(d));
-        cudaStreamDestroy(stream_of(d));
+    cudaStream_t streams[] = {stream_of(d), own(d)->side_stream};
+    for (cudaStream_t stream : streams) {
+        if (stream) {
+            cudaStreamSynchronize(stream);
+            cudaStreamDestroy(stream);
+        }
     }
+    if (own(d)->crossing)
+        cudaEventDestroy(own(d)->crossing);
     release_vendor_state(&own(d)->vendor);
     free(d);
 }
@@ -230,6 +272,10 @@ const device_backend gpu_backend = {
     .event_record = event_record,
     .event_wait = event_wait,
     .event_seconds = event_seconds,
+    .pin = pin,
+    .unpin = unpin,
+    .upload_aside = upload_aside,
+    .join = join,
     .graph_begin = graph_begin,
     .graph_end = graph_end,
     .graph_launch = graph_launch,
@@ -251,6 +297,8 @@ device *gpu_device_open(bool *saw_gpu, error *err)
         cudaStream_t stream = nullptr;
         check(d, cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
         d->stream = stream;
+        check(d, cudaStreamCreateWithFlags(&gpu->side_stream, cudaStreamNonBlocking), "create a stream");
+        check(d, cudaEventCreate(&gpu->crossing), "create an event");
         if (is_healthy(d, err))
             return d;
     }

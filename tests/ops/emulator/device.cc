@@ -21,9 +21,9 @@ namespace
 
 constexpr size_t TOTAL_BYTES = 1 << 30;
 #ifdef GLIM_AMD
-constexpr device_info DESCRIPTION = {DEVICE_ROCM, "an emulated AMD GPU", 942, 304, TOTAL_BYTES, true};
+constexpr device_info DESCRIPTION = {DEVICE_ROCM, "an emulated AMD GPU", 942, 304, TOTAL_BYTES, false, true};
 #else
-constexpr device_info DESCRIPTION = {DEVICE_CUDA, "an emulated GPU", 90, 132, TOTAL_BYTES, true};
+constexpr device_info DESCRIPTION = {DEVICE_CUDA, "an emulated GPU", 90, 132, TOTAL_BYTES, false, true};
 #endif
 
 device_graph *capture;

@@ -69,6 +69,11 @@ inline void __threadfence()
 {
 }
 
+inline void __threadfence_system()
+{
+    __atomic_thread_fence(__ATOMIC_SEQ_CST);
+}
+
 inline void __threadfence_block()
 {
 }

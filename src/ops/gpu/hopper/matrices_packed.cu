@@ -111,11 +111,12 @@ void run_experts(const void *untyped, const op_context *context)
                         .experts = {args.gate.table, args.up.table},
                         .ids = args.ids,
                         .shares = args.shares,
-                        .top_k = args.top_k};
+                        .top_k = args.top_k,
+                        .is_in_host_memory = args.is_in_host_memory};
     const int64_t SPARE_CACHE_BYTES = 28 << 20;
     int64_t down_bytes =
         args.down.arena.n_out * format_row_bytes(args.down.arena.format, args.down.arena.n_in);
-    if (down_bytes * args.top_k * args.n_rows <= SPARE_CACHE_BYTES)
+    if (!args.is_in_host_memory && down_bytes * args.top_k * args.n_rows <= SPARE_CACHE_BYTES)
         p.down = args.down.table, p.down_bytes = (int)down_bytes;
     multiply_by(p, PACKED_EXPERT_GATED, args.gate.arena, args.x, context->scratch, context);
     p.releases_early = false, p.down = nullptr, p.experts[0] = args.down.table;

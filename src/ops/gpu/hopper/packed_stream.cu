@@ -104,7 +104,7 @@ struct packed_block {
     DEVICE void prefetch_beyond_ring() const
     {
         int done = plan.n_stages * plan.turn_outputs, n_rows = min(n_outputs - done, plan.turn_outputs);
-        if (piece && n_rows > 0 && is_elected())
+        if (piece && n_rows > 0 && !p.is_in_host_memory && is_elected())
             prefetch_range(reinterpret_cast<const uint8_t *>(piece) +
                                (int64_t)(first_output + done) * part.layout.row_bytes,
                            n_rows * part.layout.row_bytes);

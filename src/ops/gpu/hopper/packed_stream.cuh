@@ -41,6 +41,7 @@ struct packed_product {
     const int32_t *ids;
     const float *shares;
     int top_k;
+    bool is_in_host_memory;
     const expert_pointers *down; /* null, or matrices to bring into L2 meanwhile */
     int down_bytes, down_share_bytes;
     packed_part parts[MAX_PROJECTIONS];
