@@ -4,13 +4,14 @@ import json
 import re
 import shutil
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from support import shared_path
-from support.checkpoints import Stored, write_checkpoint
+from support.checkpoints import write_checkpoint
+from support.released import FLASH_LAYERS, listed_tensors, shortened_flash
 
-FLASH_LAYERS = {"kda": [i for i in range(45) if i % 4 != 3], "mla": [*range(3, 45, 4), 45]}
 SHARED_INDEXERS = {"indexer": [0, 1, *range(2, 78, 4), 78]}
 FULL_INDEXERS = {"indexer": range(79)}
 
@@ -23,22 +24,6 @@ MODELS = {
     "GLM-5.1-FP8": ("GLM-5.2", FULL_INDEXERS, 141, 256),
 }
 PUBLISHED_TOTALS = {"GLM-5.3-Flash": (76_108, 328_326_771_576), "GLM-5.3": (118_629, 755_617_140_416)}
-
-
-def listed_tensors(listing, named_layers, n_experts, is_bf16):
-    lines = shared_path(f"models/{listing}/tensors.tsv").read_text().splitlines()
-    tensors = {}
-    for name, dtype, shape, span, _ in [line.split("\t") for line in lines if not line.startswith("#")][1:]:
-        if is_bf16 and name.endswith("_scale_inv"):
-            continue
-        stored = Stored(
-            "BF16" if is_bf16 and dtype == "F8_E4M3" else dtype, tuple(map(int, shape.split("x")))
-        )
-        ends = [int(x) for x in re.findall(r"\d+", span)] or [0]
-        for layer in named_layers.get(span, range(ends[0], ends[-1] + 1)):
-            for expert in range(n_experts if "{E}" in name else 1):
-                tensors[name.format(L=layer, E=expert)] = stored
-    return tensors
 
 
 @pytest.mark.timed
@@ -74,3 +59,28 @@ def test_every_tensor_is_accounted_for_and_the_need_is_stated(glim, tmp_path, mo
     assert float(need[1]) == pytest.approx((sum(t.n_bytes for t in used.values()) + widened) / 1e9, abs=0.1)
     assert seconds < 30
     print(f"{model}: {need[1]} GB of weights, after {seconds:.1f} s")
+
+
+def read_through(path):
+    piece = bytearray(8 << 20)
+    with path.open("rb", buffering=0) as file:
+        while file.readinto(piece):
+            pass
+
+
+def test_start_up_from_the_page_cache_takes_5_s_and_10_gb_a_second(glim, tmp_path):
+    if glim.device == "cpu":
+        pytest.skip("it needs a GPU with 64 GB")
+    config, tensors = shortened_flash(9, 3)
+    n_gb = sum(t.n_bytes for t in tensors.values()) / 1e9
+    assert n_gb > 40
+    folder = write_checkpoint(tmp_path / "flash", config, tensors, 16)
+    with ThreadPoolExecutor(16) as pool:
+        list(pool.map(read_through, folder.iterdir()))
+    start = time.monotonic()
+    with glim.serve(folder, "--skip-tokenizer-init") as server:
+        server.post("/v1/completions", prompt=[1, 2, 3], max_tokens=1)
+        seconds = time.monotonic() - start
+    shutil.rmtree(folder)
+    print(f"{server.log}{n_gb:.1f} GB: the first token after {seconds:.1f} s")
+    assert seconds < 5 + n_gb / 10

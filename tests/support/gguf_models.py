@@ -6,6 +6,7 @@ A test compares the names, shapes and metadata here with those of llama.cpp's co
 import ctypes
 import functools
 import json
+import math
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -20,6 +21,7 @@ from numpy.typing import NDArray
 from .float_models import Floats, read_floats
 from .model_configs import Config, text_config
 from .paths import ROOT, TINY
+from .released import shortened_flash
 
 # The library's own table has the rest.
 FLASH_NAMES = {
@@ -189,3 +191,55 @@ class GgufModel:
         writer.write_tensors_to_file()
         writer.close()
         return Path(writer.format_shard_names(path)[0])
+
+
+class SyntheticFlash(GgufModel):
+    """Flash's first layers at their real widths, in the formats of the benchmark's flash-q3."""
+
+    def __init__(self, n_layers: int) -> None:
+        config, listed = shortened_flash(n_layers, 1, is_bf16=True)
+        c = text_config(config)
+        self.architecture = "glm5-next"
+        self.model_keys = _metadata(config) | dict.fromkeys(
+            ["attention.key_length", "attention.value_length"], c["kv_lora_rank"]
+        )
+        self.other_keys = _tokenizer_metadata("tiny-flash", c)
+        self.tensors = {}
+        n_heads, rank = c["num_attention_heads"], c["kv_lora_rank"]
+        for name, t in listed.items():
+            if ".experts.0." in name:
+                kind = Type.IQ3_XXS if "down_proj" in name else Type.IQ2_XS
+                self._invent(
+                    name.replace(".experts.0.", ".experts."), (c["n_routed_experts"], *t.shape), kind
+                )
+            elif "kv_b_proj" in name:
+                self._invent(name.replace("kv_b", "k_b"), (n_heads, rank, c["qk_nope_head_dim"]), Type.Q8_0)
+                self._invent(name.replace("kv_b", "v_b"), (n_heads, c["v_head_dim"], rank), Type.Q8_0)
+            elif len(t.shape) == 1:
+                value = (
+                    -1 if name.endswith("A_log") else int("norm.weight" in name or name.endswith("_scale"))
+                )
+                self.tensors[_gguf_name(name)] = np.full(t.shape, value, np.float32), Type.F32
+            elif ".experts." not in name:
+                self._invent(
+                    name, t.shape, Type.F32 if re.search("conv1d|_ape|mlp.gate.w", name) else Type.Q8_0
+                )
+
+    def _invent(self, name: str, shape: tuple[int, ...], kind: Type) -> None:
+        spread = 1 if "embed_tokens" in name else (0.25 if "down_proj" in name else 1) / shape[-1] ** 0.5
+        self.tensors[_gguf_name(name)] = _random_blocks(shape, kind, spread), kind
+
+
+@functools.cache
+def _random_blocks(shape: tuple[int, ...], kind: Type, spread: float) -> NDArray[Any]:
+    """Quantising takes too long for more than a pool of blocks, from which the rest are drawn."""
+    random, n_pooled = np.random.default_rng(shape), 1 << 18
+    values = random.normal(0, spread, shape if kind == Type.F32 else (n_pooled // 256, 256)).astype(
+        np.float32
+    )
+    if kind == Type.F32:
+        return values
+    block_values, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    pool = quantise(values, kind).reshape(-1, block_bytes)
+    drawn = pool.take(random.integers(len(pool), size=math.prod(shape) // block_values), axis=0)
+    return drawn.reshape(*shape[:-1], -1)
