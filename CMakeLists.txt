@@ -78,7 +78,9 @@ find_static(PNG png16)
 find_static(ZLIB z)
 find_static(WEBP webp)
 find_static(WEBP_DEMUX webpdemux)
-find_path(CURL_HEADERS curl/curl.h REQUIRED) # the library itself is opened on first use
+# These two libraries are opened on first use.
+find_path(CURL_HEADERS curl/curl.h REQUIRED)
+find_path(UCX_HEADERS ucp/api/ucp.h REQUIRED)
 execute_process(COMMAND ${CMAKE_C_COMPILER} -print-file-name=libgomp.a OUTPUT_VARIABLE GOMP
                 OUTPUT_STRIP_TRAILING_WHITESPACE)
 
@@ -102,7 +104,7 @@ target_link_libraries(glim_xgrammar PRIVATE ${xgrammar}/libxgrammar.a)
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS src/*.c)
 list(FILTER host_sources EXCLUDE REGEX "/src/cli/main\\.c$|/src/ops/gpu/")
 add_library(glim_host OBJECT ${host_sources})
-target_include_directories(glim_host SYSTEM PRIVATE ${CURL_HEADERS})
+target_include_directories(glim_host SYSTEM PRIVATE ${CURL_HEADERS} ${UCX_HEADERS})
 target_compile_options(glim_host PRIVATE -fopenmp)
 target_link_libraries(glim_host PUBLIC ${EVENT_EXTRA} ${EVENT_CORE} ${JSON_C} ${PCRE2}
                                        ${UTF8PROC} ${YAML} ${CRYPTO} ${JPEG} ${PNG} ${ZLIB}
@@ -119,7 +121,8 @@ set(write_commit ${CMAKE_COMMAND} -DOUTPUT=${commit_header} -P ${CMAKE_SOURCE_DI
 execute_process(COMMAND ${write_commit})
 add_custom_target(glim_commit COMMAND ${write_commit} BYPRODUCTS ${commit_header} COMMENT "Naming the commit")
 add_dependencies(glim_host glim_commit)
-set_property(SOURCE src/cli/bench_report.c src/cli/selftest.c src/cli/version.c src/server/service.c
+set_property(SOURCE src/cli/bench_report.c src/cli/selftest.c src/cli/version.c src/cluster/muster.c
+                    src/server/service.c
              PROPERTY INCLUDE_DIRECTORIES ${CMAKE_BINARY_DIR}/generated)
 
 # Each defines glim_gpu, and gpu_support to describe it.

@@ -34,7 +34,7 @@ typedef enum { GLIM_DEVICE_AUTO, GLIM_DEVICE_CPU, GLIM_DEVICE_CUDA, GLIM_DEVICE_
 /* Of activations; weights stay as they are stored. AUTO is BFLOAT16. */
 typedef enum { GLIM_DTYPE_AUTO, GLIM_DTYPE_BFLOAT16, GLIM_DTYPE_FLOAT32 } glim_dtype;
 /* Of the rows in the cache's pages. AUTO is the activations' type. */
-typedef enum { GLIM_CACHE_AUTO, GLIM_CACHE_FP8 } glim_cache_dtype;
+typedef enum { GLIM_CACHE_AUTO, GLIM_CACHE_FP8, GLIM_CACHE_BFLOAT16 } glim_cache_dtype;
 /* AUTO keeps weights as they are stored. FP8 converts the large matrices that have 16 bits or more. */
 typedef enum { GLIM_QUANTIZE_AUTO, GLIM_QUANTIZE_FP8 } glim_quantization;
 /* DUMMY makes random weights on the device, and reads none. */
@@ -85,7 +85,8 @@ typedef struct {
     int32_t top_k;     /* 0 or -1 for all */
 } glim_sampling;
 
-/* Only glim's own server can make a grammar or read a tokenizer. */
+/* Only glim's own server can make a grammar, read a tokenizer, run several ranks or hand state over. */
+struct handover_ticket;
 struct grammar;
 struct tokenizer;
 
@@ -96,6 +97,8 @@ typedef struct {
     int32_t max_model_len, max_num_seqs, max_num_batched_tokens; /* as start-up settled them */
     int32_t num_speculative_tokens;
     int32_t host_experts; /* of each layer's routed experts */
+    int32_t tensor_parallel_size, data_parallel_size;
+    bool has_expert_parallelism, gives_state, takes_state;
     bool has_prefix_caching, is_on_gpu;
     glim_sampling sampling;            /* the checkpoint's defaults */
     const struct tokenizer *tokenizer; /* null with skip_tokenizer */
@@ -176,6 +179,11 @@ typedef struct {
 
     const glim_placed_picture *pictures; /* by rising position */
     size_t n_pictures;
+
+    int32_t replica; /* the data-parallel group that must serve it, counted from 1; or 0 */
+    bool hands_over; /* with max_tokens 0: the prompt's state is held, and the final event may bring a ticket
+                        for it */
+    const struct handover_ticket *ticket; /* null, or where the prompt's state can be fetched */
 } glim_request;
 
 /* The checkpoint's sampling, the rest of the context, special tokens skipped, and nothing else. */
@@ -221,6 +229,7 @@ typedef struct {
     int32_t stop_token_id;
     int32_t n_cached_tokens; /* of the prompt, which came from the prefix cache; in every event */
     glim_times times;
+    const struct handover_ticket *ticket;
 } glim_event;
 
 /* Runs on the engine's thread, so it must not block. */
@@ -257,6 +266,8 @@ typedef struct {
     uint64_t n_encoded_pictures; /* runs of the vision tower */
     /* With experts in host memory: a row's uses of one, those that found it there, and exchanges. */
     uint64_t n_expert_uses, n_expert_misses, n_expert_swaps;
+    int32_t n_held_prompts; /* now, for other servers to fetch */
+    uint64_t n_given_prompts, n_unclaimed_prompts, n_fetched_prompts, n_lost_prompts;
 } glim_stats;
 
 /* As of the latest step. A request's resources are counted as free before its final event is sent. */

@@ -37,7 +37,7 @@ linked_packages=(libevent-dev libjson-c-dev libpcre2-dev libutf8proc-dev libssl-
 grep -qsi ubuntu /etc/os-release && linked_packages+=(libjpeg-turbo8-dev) || linked_packages+=(libjpeg62-turbo-dev)
 
 need_build_tools() {
-    need_packages build-essential cmake ninja-build "${linked_packages[@]}" libcurl4-openssl-dev ca-certificates \
+    need_packages build-essential cmake ninja-build "${linked_packages[@]}" libcurl4-openssl-dev libucx-dev ca-certificates \
         python3-pip "$@"
 }
 
@@ -51,7 +51,7 @@ need_arm64_tools() {
         -o Dir::State::lists="$work/lists" -o Dir::State::status=/dev/null -o Dir::Cache="$work")
     mkdir -p "$work/lists/partial"
     "${apt[@]}" update
-    (cd "$work" && "${apt[@]}" download "${linked_packages[@]}" libcurl4-openssl-dev)
+    (cd "$work" && "${apt[@]}" download "${linked_packages[@]}" libcurl4-openssl-dev libucx-dev)
     for package in "$work"/*.deb; do
         dpkg-deb --extract "$package" "$work/root"
     done

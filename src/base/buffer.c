@@ -18,7 +18,7 @@ bool span_equal(span a, span b)
     return a.length == b.length && (a.length == 0 || memcmp(a.data, b.data, a.length) == 0);
 }
 
-static char *extend(buffer *b, size_t n_bytes)
+void *buffer_extend(buffer *b, size_t n_bytes)
 {
     if (!b->data || b->capacity - b->length <= n_bytes) {
         b->capacity = MAX(2 * b->capacity, b->length + n_bytes + 32);
@@ -31,7 +31,7 @@ static char *extend(buffer *b, size_t n_bytes)
 
 void buffer_append(buffer *b, const void *bytes, size_t n_bytes)
 {
-    char *end = extend(b, n_bytes);
+    char *end = buffer_extend(b, n_bytes);
     if (n_bytes > 0)
         memcpy(end, bytes, n_bytes);
 }
@@ -43,7 +43,7 @@ void buffer_append_text(buffer *b, const char *text)
 
 void buffer_append_byte(buffer *b, char byte)
 {
-    *extend(b, 1) = byte;
+    *(char *)buffer_extend(b, 1) = byte;
 }
 
 void buffer_printf(buffer *b, const char *format, ...)
@@ -54,7 +54,7 @@ void buffer_printf(buffer *b, const char *format, ...)
     va_end(args);
     INVARIANT(length >= 0);
     va_start(args, format);
-    vsnprintf(extend(b, (size_t)length), (size_t)length + 1, format, args);
+    vsnprintf(buffer_extend(b, (size_t)length), (size_t)length + 1, format, args);
     va_end(args);
 }
 

@@ -20,6 +20,8 @@ typedef struct {
     size_t length, capacity;
 } buffer;
 
+/* Adds so many bytes, for the caller to write, and returns the first. */
+void *buffer_extend(buffer *b, size_t n_bytes);
 void buffer_append(buffer *b, const void *bytes, size_t n_bytes);
 void buffer_append_text(buffer *b, const char *text);
 void buffer_append_byte(buffer *b, char byte);

@@ -4,6 +4,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/random.h>
 #include <time.h>
 
 static void *checked(void *memory)
@@ -38,4 +39,10 @@ double monotonic_seconds(void)
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+void draw_random_bytes(void *to, size_t n_bytes)
+{
+    if (getentropy(to, n_bytes) != 0)
+        die("the system gives no random bytes");
 }

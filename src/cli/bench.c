@@ -84,7 +84,8 @@ static bool run_model(bench *b, const bench_model *model, error *err)
         if (b->chosen[i].model == model)
             workload_reserve(&b->chosen[i], &options);
 
-    glim_engine *engine = engine_open(b->dev, &options, err);
+    glim_engine *engine =
+        engine_open_at(b->dev, &options, &(deployment){.site.place.group_size = model->group_size}, err);
     bool ok = engine || error_prefix(err, "%s", model->name);
     for (size_t i = 0; ok && i < b->n_chosen; i++)
         ok = b->chosen[i].model != model || run_workload(b, engine, i, err);

@@ -50,14 +50,37 @@ static const bench_model flash_wide = {
     .step_tokens = 8192,
 };
 
+#define DSA_FIELDS \
+    IN_FP8 COMMON_FIELDS REAL_FIELDS \
+    "\"architectures\": [\"GlmMoeDsaForCausalLM\"], \"hidden_size\": 6144, \"q_lora_rank\": 2048," \
+    "\"qk_nope_head_dim\": 192, \"qk_rope_head_dim\": 64, \"rope_theta\": 8000000, \"n_routed_experts\": 256,"
+
 static const bench_model dsa_wide = {
     .name = "dsa-wide",
-    .config_json = "{" IN_FP8 COMMON_FIELDS REAL_FIELDS
-        "\"architectures\": [\"GlmMoeDsaForCausalLM\"], \"hidden_size\": 6144, \"q_lora_rank\": 2048,"
-        "\"qk_nope_head_dim\": 192, \"qk_rope_head_dim\": 64, \"rope_theta\": 8000000,"
+    .config_json = "{" DSA_FIELDS
         "\"indexer_types\": [\"full\", \"full\", \"full\", \"shared\", \"shared\", \"shared\"],"
-        "\"num_hidden_layers\": 6, \"first_k_dense_replace\": 1, \"n_routed_experts\": 256}",
+        "\"num_hidden_layers\": 6, \"first_k_dense_replace\": 1}",
     .step_tokens = 8192,
+};
+
+static const bench_model flash_share = {
+    .name = "Flash, one rank of 4",
+    .config_json = "{" IN_FP8 REAL_FLASH_FIELDS
+        "\"num_hidden_layers\": 45, \"first_k_dense_replace\": 3, \"n_routed_experts\": 288}",
+    .step_tokens = 8192,
+    .group_size = 4,
+};
+
+#define ONE_INDEXER_IN_FOUR ", \"full\", \"shared\", \"shared\", \"shared\""
+#define SIX_TIMES(text) text text text text text text
+
+static const bench_model dsa_share = {
+    .name = "GLM-5.3, one rank of 8",
+    .config_json = "{" DSA_FIELDS "\"num_hidden_layers\": 78, \"first_k_dense_replace\": 3,"
+        "\"indexer_types\": [\"full\", \"full\"" ONE_INDEXER_IN_FOUR
+        SIX_TIMES(ONE_INDEXER_IN_FOUR ONE_INDEXER_IN_FOUR ONE_INDEXER_IN_FOUR) "]}",
+    .step_tokens = 8192,
+    .group_size = 8,
 };
 
 /* For trying the benchmark itself. */
@@ -89,6 +112,8 @@ const workload workloads[] = {
     {"dsa-decode",        &dsa_wide,   WORKLOAD_DECODE,  128,   8192, 12, true},
     {"dsa-prefill",       &dsa_wide,   WORKLOAD_PREFILL,   1,   8192,  0, true},
     {"dsa-http",          &dsa_wide,   WORKLOAD_HTTP,    128,   1536, 12, false},
+    {"flash-tp4",        &flash_share, WORKLOAD_DECODE,    1,   4096, 32, false},
+    {"dsa-tp8",           &dsa_share,  WORKLOAD_DECODE,    1,   4096, 32, false},
     {"toy-decode",        &toy,        WORKLOAD_DECODE,    3,     96,  4, false},
     {"toy-mtp",         &toy_drafting, WORKLOAD_DECODE,    1,     96,  4, false},
     {"toy-prefill",       &toy,        WORKLOAD_PREFILL,   1,     96,  0, false},

@@ -11,6 +11,7 @@ typedef struct {
     const char *config_json;
     int32_t step_tokens; /* max_num_batched_tokens */
     int32_t n_drafts;    /* if any, a step is a round of drafting and verifying so many */
+    int32_t group_size;  /* if any, it is one rank's share, without the others */
     bool is_skewed;      /* its routing */
     bool runs_on_cpu;
 } bench_model;

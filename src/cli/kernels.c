@@ -12,13 +12,14 @@ static bool plan_model(dispatcher *ops, const char *config_json, error *err)
         return false;
     config.max_drafts = config_is_dense(&config) ? 0 : 3;
     model_weights *weights = weights_describe(&config, NULL, DTYPE_BF16, err);
-    runner *planned = weights ? runner_create(&config, weights, ops, LIMITS, err) : NULL;
+    runner *planned =
+        weights ? runner_create(weights_config(weights), weights, ops, (rank_links){0}, LIMITS, err) : NULL;
     runner_free(planned);
     weights_free(weights);
     return planned != NULL;
 }
 
-/* What only loading and quantised checkpoints ask for. */
+/* What only loading, quantised checkpoints, host memory and several ranks ask for. */
 static bool plan_the_rest(dispatcher *ops, error *err)
 {
     matrix quantised = {FORMAT_Q8_0, 4096, 4096, NULL, NULL};
@@ -34,6 +35,16 @@ static bool plan_the_rest(dispatcher *ops, error *err)
         op_experts(ops, &(experts_args){n_rows, 256, 8, .gate = bank, .up = bank, .down = down});
         op_place(ops, &(place_args){n_rows, 8, .n_resident = 192, .n_absent = 64});
         op_collect(ops, &(collect_args){.n_rows = n_rows});
+        op_sum(ops, &(sum_args){.n_rows = n_rows});
+        op_gather(ops, &(gather_args){.n_rows = n_rows});
+        op_pack(ops, &(pack_args){.n_vectors = n_rows});
+    }
+    for (int32_t i = 0; i < 2 * 64; i++) {
+        sum_mix_args fused = {
+            {1 + i / 2, {.n_streams = i % 2 ? 1 : 4, .width = 4096}, .projection.format = FORMAT_BF16},
+            {.n_vectors = 64 * 512}};
+        if (dispatcher_fits(ops, OP_SUM_MIX, &fused))
+            op_sum_mix(ops, &fused);
     }
     return dispatcher_end_planning(ops, err);
 }

@@ -3,7 +3,7 @@
 #include "base/common.h"
 #include "base/log.h"
 #include "cli/selftest.h"
-#include "model/config.h"
+#include "engine/engine.h"
 
 #include <stdlib.h>
 #include <unistd.h>
@@ -16,7 +16,7 @@ typedef struct {
 /* Comes before the weights, so that a fault in it does not wait for them. */
 static bool open_template(const opening *o, const char *folder, error *err)
 {
-    if (!o->model || o->settings->engine.skip_tokenizer)
+    if (!o->model || o->settings->engine.skip_tokenizer || o->settings->cluster.is_headless)
         return true;
     o->model->template = chat_template_open(folder, &o->settings->chat, err);
     return o->model->template != NULL;
@@ -56,26 +56,44 @@ bool local_model_find_headers(hub_copy *files, const settings *s, error *err)
     return find_files(files, &(opening){NULL, s}, HUB_HEADERS, err);
 }
 
+/* A rank that fails tells the leader, and is ended. */
+static void follow_and_exit(const glim_options *options, deployment *where)
+{
+    error err;
+    if (!vouch_for_device(options, &err) || !engine_follow(options, where, &err))
+        cluster_fail(where->site.ranks, err.message);
+    cluster_disband(&where->site);
+    exit(EXIT_SUCCESS);
+}
+
+static bool take_part(local_model *m, const settings *s, const char *path, error *err)
+{
+    glim_options options = s->engine;
+    options.model = path;
+    deployment where = {m->site, s->handovers};
+    if (cluster_rank(m->site.ranks) != LEADER)
+        follow_and_exit(&options, &where);
+    if (vouch_for_device(&options, err) && (m->engine = engine_lead(&options, &where, err)))
+        return true;
+    cluster_fail(m->site.ranks, err->message);
+    return false;
+}
+
 bool local_model_open(local_model *m, const settings *s, error *err)
 {
     *m = (local_model){0};
     hub_copy files;
-    if (find_files(&files, &(opening){m, s}, HUB_WEIGHTS, err) && vouch_for_device(&s->engine, err)) {
-        glim_options options = s->engine;
-        options.model = files.path;
-        glim_error cause;
-        m->engine = glim_open(&options, &cause);
-        if (!m->engine)
-            fail(err, "%s", cause.message);
-    }
+    bool ok = find_files(&files, &(opening){m, s}, HUB_WEIGHTS, err) &&
+              cluster_launch(&s->cluster, &m->site, err) && take_part(m, s, files.path, err);
     hub_release(&files);
-    if (!m->engine)
+    if (!ok)
         local_model_close(m);
-    return m->engine != NULL;
+    return ok;
 }
 
 void local_model_close(local_model *m)
 {
     glim_close(m->engine);
+    cluster_disband(&m->site);
     chat_template_close(m->template);
 }

@@ -8,6 +8,7 @@
 typedef struct {
     glim_engine *engine;
     chat_template *template; /* null with skip_tokenizer */
+    rank_site site;
 } local_model;
 
 /* Leaves nothing to close on failure. */

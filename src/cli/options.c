@@ -210,7 +210,8 @@ bool options_parse(const command *c, word_list arguments, settings *s, error *er
     mention *mentions = xcalloc(2 * option_count, sizeof *mentions);
     source line = {c, s, mentions}, file = {c, s, mentions + option_count};
     bool ok = read_arguments(&line, arguments, err) && read_config_file(&line, &file, err) &&
-              apply(&line, &file, err) && check_operand(&line, &file, err);
+              apply(&line, &file, err) && check_operand(&line, &file, err) &&
+              cluster_check_options(&s->cluster, err);
     for (size_t i = 0; i < 2 * option_count; i++)
         json_object_put(mentions[i].dotted);
     free(mentions);

@@ -3,6 +3,8 @@
 
 #include "base/json.h"
 #include "chat/options.h"
+#include "cluster/handover.h"
+#include "cluster/launch.h"
 #include "glim.h"
 #include "server/options.h"
 
@@ -37,6 +39,8 @@ typedef struct {
 typedef struct {
     glim_options engine;
     double offload_gib; /* NaN if absent; options_parse() passes it on to `engine` */
+    cluster_options cluster;
+    handover_options handovers;
     chat_options chat;
     const char *revision, *download_folder;
     const char *config_file;

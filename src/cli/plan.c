@@ -37,7 +37,7 @@ static bool apply_host_memory(loaded_model *m, const settings *s, error *err)
     bool is_cpu = m->supply.device.kind == DEVICE_CPU;
     if (is_cpu && host_bytes > 0) {
         m->supply.device.total_bytes = (size_t)host_bytes;
-        m->supply.free_bytes = host_bytes;
+        m->supply.free_bytes = host_bytes / m->site.n_on_host;
     }
     if (is_cpu || m->supply.device.is_integrated)
         m->supply.free_bytes = MAX(m->supply.free_bytes - tier_bytes, 0);
@@ -78,7 +78,9 @@ static void print_remedies(const loaded_model *m)
     int64_t offload = plan_least_offload(&m->needs, &m->supply);
     if (offload > 0) /* and a hundredth, since the kernels' scratch may grow */
         printf("  with experts in host memory, given %.1f GiB that are free\n",
-               ceil(10.1 * (double)(offload + m->needs.host_tier_bytes) / HOST_UTILIZATION / GIB) / 10);
+               ceil(10.1 * (double)(offload + m->needs.host_tier_bytes) * m->site.n_on_host /
+                    HOST_UTILIZATION / GIB) /
+                   10);
     double bits = expert_bits_without(m, shortfall);
     if (bits >= FEWEST_BITS)
         printf("  with experts of at most %.2f bits a weight\n", floor(100 * bits) / 100);
@@ -118,10 +120,11 @@ static bool plan_on(device *dev, const settings *s, const char *path, error *err
     glim_options options = s->engine;
     options.model = path;
     loaded_model *m = xcalloc(1, sizeof *m);
-    bool ok = model_describe(m, dev, &options, err) && apply_host_memory(m, s, err) &&
-              model_place_experts(m, &options, host_memory(s), err);
+    bool ok = model_describe(m, dev, &options, &(deployment){.site = cluster_imagine(&s->cluster)}, err) &&
+              apply_host_memory(m, s, err) && model_place_experts(m, &options, host_memory(s), err);
     if (ok) {
-        printf("%s on %s\n", architecture_name(m->config.architecture), m->supply.device.name);
+        printf("%s on %s%s\n", architecture_name(m->config.architecture), m->supply.device.name,
+               m->config.rank.group_size * m->config.rank.n_groups > 1 ? ", for each rank" : "");
         ok = plan_memory(&m->plan, &m->needs, &m->supply, err);
         (ok ? print_plan : print_remedies)(m);
     }

@@ -19,6 +19,8 @@ static bool load_and_serve(const settings *s, const listener *l, error *err)
 
 bool run_serve(const settings *s, error *err)
 {
+    if (s->cluster.is_headless)
+        return local_model_open(&(local_model){0}, s, err);
     /* Before the weights, so that a busy port is reported at once. Early clients wait in its backlog. */
     listener l;
     if (!listener_open(&l, s->host, s->port, err))

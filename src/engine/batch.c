@@ -87,7 +87,7 @@ static int32_t reach_of(const step_item *item)
     return item->position + item->n_rows + MAX(item->n_drafts - 1, 0);
 }
 
-static batch_counts count_step(const step *planned, int32_t n_padding, int32_t max_drafts)
+batch_counts batch_count(const step *planned, int32_t n_padding, int32_t max_drafts)
 {
     int32_t run = MAX(planned->round_rows, 1);
     batch_counts counts = {
@@ -235,10 +235,11 @@ static void write_padding_sequence(const batch *b, batch_counts *done, int32_t n
     done->n_seqs++;
 }
 
-batch batch_write(void *block, const step *planned, int32_t n_padding, int32_t max_drafts)
+batch batch_write(void *block, const step *planned, batch_counts counts)
 {
+    int32_t n_padding = counts.n_seqs - planned->n_items;
     INVARIANT(n_padding == 0 || planned->n_generating == planned->n_items);
-    batch b = batch_at(block, count_step(planned, n_padding, max_drafts));
+    batch b = batch_at(block, counts);
     memcpy(block, &b.counts, sizeof b.counts);
     batch_counts done = {0};
     for (int32_t i = 0; i < planned->n_items; i++)

@@ -11,6 +11,7 @@ typedef struct {
     int32_t n_pages;
     int32_t n_pauses, first_resumed_row, n_resumed_rows; /* as in recurrence_pause */
     int32_t max_drafts;                                  /* the model's */
+    int32_t n_exchanged_rows, n_exchanged_seqs; /* as in forward_input, for the batch and for its drafts */
 } batch_counts;
 
 /* Where a block's arrays are. Only n_bytes depends on n_pages, so a graph can keep the pointers. */
@@ -40,6 +41,7 @@ batch_view batch_draft_view(const batch *b, int32_t draft);
 /* The copies are read by the host, so a batch on the device must borrow those of its original. */
 recurrence_pause batch_pause_of(const batch *b);
 
-/* Writes a step that has just been planned, with its outputs in the order of its items. If every sequence
- * in it is generating, n_padding more may follow, with outputs to be ignored. */
-batch batch_write(void *block, const step *planned, int32_t n_padding, int32_t max_drafts);
+/* If every sequence in the step is generating, n_padding more may follow, with outputs to be ignored. */
+batch_counts batch_count(const step *planned, int32_t n_padding, int32_t max_drafts);
+/* Writes a step that has just been planned, with its outputs in the order of its items. */
+batch batch_write(void *block, const step *planned, batch_counts counts);

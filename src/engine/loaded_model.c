@@ -1,6 +1,8 @@
 #include "engine/loaded_model.h"
 
 #include "base/log.h"
+#include "cluster/identity.h"
+#include "engine/agreement.h"
 #include "weights/checkpoint.h"
 #include "weights/gguf/text.h"
 
@@ -48,6 +50,11 @@ static bool read_config(model_config *config, const glim_options *options, error
     if (config->has_fp8_cache && config_is_dense(config))
         return fail(err, "kv_cache_dtype is fp8, but %s has no FP8 cache",
                     architecture_name(config->architecture));
+    config->has_bf16_cache =
+        options->cache_dtype == GLIM_CACHE_BFLOAT16 && options->dtype == GLIM_DTYPE_FLOAT32;
+    if (config->has_bf16_cache && config_is_dense(config))
+        return fail(err, "kv_cache_dtype is bfloat16, but the cache of %s has the activations' type",
+                    architecture_name(config->architecture));
     config->misses = options->missed_experts == GLIM_MISSES_CPU   ? MISSES_ON_CPU
                      : options->missed_experts == GLIM_MISSES_GPU ? MISSES_ON_DEVICE
                                                                   : MISSES_AS_MEASURED;
@@ -63,7 +70,7 @@ static bool read_config(model_config *config, const glim_options *options, error
 
 static bool open_tokenizer(loaded_model *model, const glim_options *options, error *err)
 {
-    if (options->skip_tokenizer)
+    if (options->skip_tokenizer || cluster_rank(model->site.ranks) != LEADER)
         return true;
     if (checkpoint_is_gguf(options->model)) {
         json_object *file = gguf_read_tokenizer(options->model, err);
@@ -113,7 +120,7 @@ static void count_needs(loaded_model *model, const glim_options *options)
         .max_length = options->max_model_len,
         .n_pages = options->num_pages,
         .wants_prefix_caching = !options->disable_prefix_caching,
-        .host_tier_bytes = options->host_cache_bytes,
+        .host_tier_bytes = options->host_cache_bytes / MAX(model->site.n_on_host, 1),
         .n_experts = model->weights->n_resident + model->weights->n_absent,
         .n_absent = model->weights->n_absent,
     };
@@ -134,7 +141,8 @@ static bool plan_steps(loaded_model *model, device *dev, dtype activations, cons
     model->ops = dispatcher_create(dev, activations);
     if (options->kernels && !dispatcher_force(model->ops, options->kernels, err))
         return false;
-    model->runner = runner_create(&model->config, model->weights, model->ops, model->limits, err);
+    model->runner = runner_create(&model->config, model->weights, model->ops, links_view(model->links),
+                                  model->limits, err);
     if (model->runner)
         count_needs(model, options);
     return model->runner != NULL;
@@ -165,6 +173,7 @@ static bool check_forced_experts(const loaded_model *model, int32_t n_absent, er
 bool model_place_experts(loaded_model *model, const glim_options *options, int64_t host_bytes, error *err)
 {
     int64_t spare = (int64_t)(HOST_UTILIZATION * (double)host_bytes) - options->host_cache_bytes;
+    spare /= MAX(model->site.n_on_host, 1);
     model->supply.offload_bytes = MAX(options->offload_bytes ? MIN(spare, options->offload_bytes) : spare, 0);
     if (options->host_experts > 0 && !check_forced_experts(model, options->host_experts, err))
         return false;
@@ -186,50 +195,87 @@ bool model_place_experts(loaded_model *model, const glim_options *options, int64
 const char *model_cache_type(const loaded_model *model)
 {
     const state_layout *layout = runner_state(model->runner)->layout;
-    return layout->is_fp8 ? "fp8_e4m3" : dtype_name(layout->type);
+    return layout->cache == CACHE_FP8 ? "fp8_e4m3"
+                                      : dtype_name(layout->cache == CACHE_BF16 ? DTYPE_BF16 : layout->type);
 }
 
-bool model_describe(loaded_model *model, device *dev, const glim_options *options, error *err)
+static dtype activations_of(const glim_options *options)
 {
-    const model_config *config = &model->config;
-    const device_info *info = device_describe(dev);
-    dtype activations = options->dtype == GLIM_DTYPE_FLOAT32 ? DTYPE_F32 : DTYPE_BF16;
-    if (!check_options(options, err) || !read_config(&model->config, options, err))
+    return options->dtype == GLIM_DTYPE_FLOAT32 ? DTYPE_F32 : DTYPE_BF16;
+}
+
+static bool read_model(loaded_model *model, const device_info *info, const glim_options *options, error *err)
+{
+    model_config *config = &model->config;
+    if (!check_options(options, err) || !read_config(config, options, err))
         return false;
     log_info("%s with %d layers, in %s on %s", architecture_name(config->architecture), config->n_layers,
-             dtype_name(activations), info->name);
-
+             dtype_name(activations_of(options)), info->name);
+    model->config_identity = identity_of_config(config);
+    config->rank = model->site.place;
     const char *files = options->load_format == GLIM_LOAD_DUMMY ? NULL : options->model;
-    model->weights = weights_describe(config, files, activations, err);
+    model->weights = weights_describe(config, files, activations_of(options), err);
     if (!model->weights)
         return false;
+    *config = *weights_config(model->weights);
     model->limits = settle_limits(options, config, info->kind);
-    model->supply = (memory_supply){
-        .device = *info,
-        .free_bytes = (int64_t)device_free_bytes(dev),
-        .utilization =
-            options->gpu_memory_utilization > 0 ? options->gpu_memory_utilization : DEFAULT_UTILIZATION,
-    };
-    return plan_steps(model, dev, activations, options, err);
+    return true;
 }
 
-bool model_load(loaded_model *model, device *dev, const glim_options *options, error *err)
+/* Ranks on one device share its memory, and CPU ranks their host's. */
+static void measure_supply(loaded_model *model, device *dev, const glim_options *options)
+{
+    const device_info *info = device_describe(dev);
+    double utilization =
+        options->gpu_memory_utilization > 0 ? options->gpu_memory_utilization : DEFAULT_UTILIZATION;
+    model->supply = (memory_supply){
+        .device = *info,
+        .free_bytes =
+            (int64_t)device_free_bytes(dev) / (info->kind == DEVICE_CPU ? MAX(model->site.n_on_host, 1) : 1),
+        .utilization = utilization / MAX(model->site.n_on_device, 1),
+    };
+}
+
+bool model_describe(loaded_model *model, device *dev, const glim_options *options, const deployment *where,
+                    error *err)
+{
+    model->site = where->site;
+    measure_supply(model, dev, options);
+    return read_model(model, device_describe(dev), options, err) &&
+           plan_steps(model, dev, activations_of(options), options, err);
+}
+
+static bool open_links(loaded_model *model, device *dev, const glim_options *options, error *err)
+{
+    const rank_place *place = &model->config.rank;
+    if (cluster_size(model->site.ranks) == 1)
+        return true;
+    log_info("%d ranks: -tp %d -dp %d%s; what follows is for each", cluster_size(model->site.ranks),
+             place->group_size, place->n_groups,
+             place->spreads_experts ? ", with experts spread over all" : "");
+    return agree_on_settings(model, device_describe(dev), options, err) &&
+           (model->links = links_open(&model->site, dev, &model->config, activations_of(options), err));
+}
+
+static bool open_courier(loaded_model *model, device *dev, error *err)
+{
+    handover_options *o = &model->handovers;
+    if (!o->gives && !o->takes)
+        return true;
+    model->courier =
+        courier_open(o, &model->site, device_describe(dev)->kind, runner_state(model->runner)->layout,
+                     pages_for(model->limits.max_length), err);
+    if (model->courier && o->gives)
+        log_info("other servers fetch state from %s port %d", courier_address(model->courier).host,
+                 courier_address(model->courier).port);
+    if (o->allowed.count == 0)
+        o->allowed = peers_near(o->address.host);
+    return model->courier != NULL;
+}
+
+static void state_facts(loaded_model *model, const device_info *info)
 {
     const model_config *config = &model->config;
-    const device_info *info = device_describe(dev);
-    if (!model_describe(model, dev, options, err) ||
-        !model_place_experts(model, options, host_free_bytes(), err) ||
-        !plan_memory(&model->plan, &model->needs, &model->supply, err))
-        return false;
-    dispatcher_log_plan(model->ops);
-    plan_log(&model->plan, &model->needs, model_cache_type(model));
-
-    if (!open_tokenizer(model, options, err) || !weights_load(model->weights, model->ops, err) ||
-        !runner_allocate(model->runner, &model->plan, err))
-        return false;
-    if (info->kind != DEVICE_CPU && !options->enforce_eager && !runner_capture_graphs(model->runner, err))
-        return false;
-
     model->facts = (glim_model){
         .architecture = architecture_name(config->architecture),
         .device_name = info->name,
@@ -240,19 +286,62 @@ bool model_load(loaded_model *model, device *dev, const glim_options *options, e
         .max_num_batched_tokens = model->limits.max_rows,
         .num_speculative_tokens = config->max_drafts,
         .host_experts = model->weights->n_absent,
+        .tensor_parallel_size = config->rank.group_size,
+        .data_parallel_size = config->rank.n_groups,
+        .has_expert_parallelism = config->rank.spreads_experts,
+        .gives_state = model->handovers.gives,
+        .takes_state = model->handovers.takes,
         .has_prefix_caching = model->plan.has_prefix_caching,
         .is_on_gpu = info->kind != DEVICE_CPU,
         .sampling = {config->generation.temperature, config->generation.top_p, config->generation.top_k},
         .tokenizer = model->tokenizer,
         .picture_token_id = model->weights->has_tower ? config->tower.token_id : GLIM_NO_TOKEN,
     };
-    return true;
+}
+
+static bool load(loaded_model *model, device *dev, const glim_options *options, error *err)
+{
+    const device_info *info = device_describe(dev);
+    if (!read_model(model, info, options, err) || !open_links(model, dev, options, err) ||
+        !plan_steps(model, dev, activations_of(options), options, err) || !open_courier(model, dev, err))
+        return false;
+    measure_supply(model, dev, options);
+    if (!model_place_experts(model, options, host_free_bytes(), err) ||
+        !plan_memory(&model->plan, &model->needs, &model->supply, err))
+        return false;
+    int32_t most_captured_rows =
+        info->kind == DEVICE_CPU || options->enforce_eager ? 0 : runner_most_captured_rows(model->runner);
+    if (!agree_on_limits(model, &most_captured_rows, err))
+        return false;
+    dispatcher_log_plan(model->ops);
+    plan_log(&model->plan, &model->needs, model_cache_type(model));
+    return open_tokenizer(model, options, err) && weights_load(model->weights, model->ops, err) &&
+           runner_allocate(model->runner, &model->plan, err) && agree_on_weights(model, err) &&
+           (most_captured_rows == 0 || runner_capture_graphs(model->runner, most_captured_rows, err));
+}
+
+bool model_load(loaded_model *model, device *dev, const glim_options *options, const deployment *where,
+                error *err)
+{
+    model->site = where->site, model->handovers = where->handovers;
+    model->owns_cluster = !model->site.ranks;
+    if (model->owns_cluster)
+        model->site.ranks = cluster_create(LEADER, 1, NULL);
+    if (!load(model, dev, options, err))
+        cluster_fail(model->site.ranks, err->message);
+    else
+        state_facts(model, device_describe(dev));
+    return cluster_is_healthy(model->site.ranks, err);
 }
 
 void model_unload(loaded_model *model)
 {
+    courier_close(model->courier);
     runner_free(model->runner);
+    links_close(model->links);
     weights_free(model->weights);
     dispatcher_free(model->ops);
     tokenizer_close(model->tokenizer);
+    if (model->owns_cluster)
+        cluster_close(model->site.ranks);
 }

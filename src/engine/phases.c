@@ -10,8 +10,9 @@ static int32_t *tokens_after(const stage *s, int32_t n_drafts)
 
 static void queue_forward(const stage *s, const batch *b)
 {
-    forward_input input = {batch_view_of(b), b->tokens,         s->slot_tokens,
-                           s->state,         batch_pause_of(b), s->pictures};
+    forward_input input = {
+        batch_view_of(b),          b->tokens, s->slot_tokens, s->state, batch_pause_of(b), s->pictures,
+        b->counts.n_exchanged_rows};
     if (is_round(&input.batch))
         op_feed(s->ops, &(feed_args){input.batch, b->tokens, tokens_after(s, 1), s->n_slots});
     network_forward(s->net, &input);
@@ -59,7 +60,7 @@ static void queue_draft(const stage *s, const batch *b, int32_t draft)
 {
     int32_t n_seqs = b->counts.n_seqs;
     forward_input input = {batch_draft_view(b, draft), b->draft_tokens, tokens_after(s, draft),
-                           .state = s->state};
+                           .state = s->state, .n_exchanged_rows = b->counts.n_exchanged_seqs};
     const float *logits =
         network_draft(s->net, &input, (draft_origin){draft == 0, b->drafts.last_rows, b->all_rows});
     sample_args guess = sampling_of(s, n_seqs, logits, FROM(b->drafts.requests, (int64_t)draft * n_seqs));

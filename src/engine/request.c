@@ -22,6 +22,26 @@ static int32_t at_most_vocabulary(int32_t count, const glim_model *model)
     return MIN(count, model->vocab_size);
 }
 
+/* State that was fetched is never published, since nothing shows that it is right. */
+static void plan_handover(request *r, const glim_request *asked)
+{
+    sequence *seq = &r->seq;
+    if ((!asked->hands_over && !asked->ticket) || seq->n_prompt == 1 ||
+        asked->prompt_logprobs != GLIM_NO_LOGPROBS)
+        return;
+    r->goods = xcalloc(1, sizeof *r->goods);
+    prefix_key *digest = &r->goods->prompt;
+    *digest = prefix_key_of_salt((span){asked->cache_salt.data, asked->cache_salt.length});
+    *digest = prefix_key_extend(digest, seq->tokens, seq->n_prompt);
+    for (int32_t i = 0; i < seq->n_pictures; i++)
+        *digest =
+            prefix_key_add_picture(digest, &seq->pictures[i].picture->digest, seq->pictures[i].position);
+    r->hands_over = asked->hands_over;
+    seq->awaits_state = !r->hands_over;
+    if (seq->awaits_state)
+        r->goods->ticket = *asked->ticket;
+}
+
 request *request_create(const glim_request *asked, const glim_model *model,
                         const generation_config *generation)
 {
@@ -33,7 +53,8 @@ request *request_create(const glim_request *asked, const glim_model *model,
     request *r = xcalloc(1, sizeof *r);
     sequence_init(&r->seq, asked->prompt, n_prompt, max_tokens);
     sequence_set_pictures(&r->seq, asked->pictures, (int32_t)asked->n_pictures);
-    if (model->has_prefix_caching)
+    plan_handover(r, asked);
+    if (model->has_prefix_caching && !r->seq.awaits_state)
         sequence_enable_caching(&r->seq, (span){asked->cache_salt.data, asked->cache_salt.length},
                                 model->num_speculative_tokens > 0);
     r->seq.sampling = (sample_request){
@@ -56,7 +77,7 @@ request *request_create(const glim_request *asked, const glim_model *model,
     output_text_init(&r->text, model->tokenizer, asked);
     if (asked->prompt_logprobs != GLIM_NO_LOGPROBS && n_prompt > 1)
         r->prompt_scores = xcalloc((size_t)n_prompt - 1, sizeof *r->prompt_scores);
-    if (max_tokens == 0 && !r->prompt_scores)
+    if (max_tokens == 0 && !r->prompt_scores && !r->hands_over)
         request_end(r, GLIM_FINISH_LENGTH, NULL);
     return r;
 }
@@ -67,6 +88,7 @@ void request_free(request *r)
     steering_destroy(&r->steering);
     output_text_destroy(&r->text);
     free(r->stop_ids);
+    free(r->goods);
     free(r->prompt_scores);
     free(r);
 }
@@ -151,6 +173,7 @@ void request_send_event(request *r)
         .stop_token_id = r->stop_token_id,
         .n_cached_tokens = r->seq.n_cached,
         .times = r->times,
+        .ticket = r->hands_over && r->seq.is_parked ? &r->goods->ticket : NULL,
     };
     r->callback(r->user, &event);
     r->has_token = false;

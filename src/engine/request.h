@@ -2,6 +2,7 @@
  * It is made on the caller's thread, and then belongs to the engine's. */
 #pragma once
 
+#include "cluster/handover.h"
 #include "engine/output_text.h"
 #include "engine/steering.h"
 
@@ -25,6 +26,11 @@ typedef struct request {
     error failure;
     int32_t stop_token_id;
     glim_times times;
+
+    consignment *goods; /* owned; null unless its state goes to another server, or comes from one */
+    bool hands_over;
+    int32_t n_awaited_notices; /* while it is parked */
+    bool has_lost_state;       /* a notice has said so, and `failure` why */
 } request;
 
 static inline request *request_of(sequence *seq)

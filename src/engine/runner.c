@@ -25,6 +25,8 @@ typedef struct {
     steering_memory steering;
     sample_result *results;
     device_event *done;
+    order_header header;
+    state_copy *snapshots; /* [max_seqs] */
     batch on_host, on_device;
     const captured_step *graphs; /* null if it runs without */
 } flight;
@@ -95,7 +97,7 @@ static void plan_steps(void *user, int32_t n_rows)
 }
 
 runner *runner_create(const model_config *config, const model_weights *weights, dispatcher *ops,
-                      runner_limits limits, error *err)
+                      rank_links links, runner_limits limits, error *err)
 {
     runner *r = xcalloc(1, sizeof *r);
     r->dev = dispatcher_device(ops);
@@ -105,7 +107,7 @@ runner *runner_create(const model_config *config, const model_weights *weights, 
     int32_t max_logit_rows = MIN(MAX(limits.max_seqs, MIN_LOGIT_ROWS), limits.max_rows);
     r->stage = (stage){
         .ops = ops,
-        .net = network_create(config, weights, ops, limits.max_rows, max_logit_rows),
+        .net = network_create(config, weights, ops, links, limits.max_rows, max_logit_rows),
         .vocab_size = config->vocab_size,
         .max_logit_rows = max_logit_rows,
         .state.layout = r->layout,
@@ -203,6 +205,7 @@ static bool allocate_host_tier(runner *r, const memory_plan *plan, error *err)
 static bool allocate_flight(runner *r, flight *f, error *err)
 {
     f->done = device_event_create(r->dev);
+    f->snapshots = xcalloc((size_t)r->limits.max_seqs, sizeof *f->snapshots);
     f->steering = steering_at(r, device_alloc_host(r->dev, steering_at(r, NULL).n_bytes, err));
     f->block = f->steering.masks ? device_alloc_host(r->dev, block_bytes(r), err) : NULL;
     f->results = f->block ? device_alloc_host(r->dev, results_bytes(r), err) : NULL;
@@ -250,6 +253,7 @@ void runner_free(runner *r)
         device_free_host(r->dev, f->steering.masks);
         device_free_host(r->dev, f->results);
         device_event_free(r->dev, f->done);
+        free(f->snapshots);
     }
     device_free_host(r->dev, r->host_tier.pages);
     device_free_host(r->dev, r->host_tier.slots);
@@ -280,9 +284,9 @@ static int32_t next_graph_size(int32_t n_seqs)
     return n_seqs + stride;
 }
 
-static void upload_step(runner *r, flight *f, const step *planned, int32_t n_padding)
+static void upload_batch(runner *r, flight *f, batch_counts counts)
 {
-    f->on_host = batch_write(f->block, planned, n_padding, r->max_drafts);
+    f->on_host = batch_at(f->block, counts);
     device_upload(r->dev, r->block, f->block, f->on_host.n_bytes);
     f->on_device = batch_at(r->block, f->on_host.counts);
     f->on_device.pause_copies = f->on_host.pause_copies;
@@ -294,7 +298,10 @@ static bool capture_step(runner *r, int32_t n_seqs, int32_t round_rows, error *e
     captured_step *graphs = &r->graphs[r->n_graphs++];
     *graphs = (captured_step){n_seqs, round_rows, {NULL}};
     batch *b = &r->flights[0].on_device;
-    upload_step(r, &r->flights[0], &(step){.round_rows = round_rows}, n_seqs);
+    step padding = {.round_rows = round_rows};
+    upload_batch(
+        r, &r->flights[0],
+        batch_write(r->flights[0].block, &padding, batch_count(&padding, n_seqs, r->max_drafts)).counts);
     b->counts.max_length = r->limits.max_length;
     for (int32_t phase = 0; phase < count_phases(r->max_drafts); phase++) {
         /* A run on padding alone lets kernels do their first-use work, which a capture would forbid. */
@@ -310,11 +317,15 @@ static bool capture_step(runner *r, int32_t n_seqs, int32_t round_rows, error *e
     return true;
 }
 
-bool runner_capture_graphs(runner *r, error *err)
+int32_t runner_most_captured_rows(const runner *r)
+{
+    return network_most_captured_rows(r->stage.net);
+}
+
+bool runner_capture_graphs(runner *r, int32_t most_rows, error *err)
 {
     double start = monotonic_seconds();
-    int32_t most_rows = network_most_captured_rows(r->stage.net),
-            most_seqs = MIN(r->limits.max_seqs, most_rows);
+    int32_t most_seqs = MIN(r->limits.max_seqs, most_rows);
     for (int32_t n_seqs = 0; n_seqs < most_seqs;) {
         n_seqs = MIN(next_graph_size(n_seqs), most_seqs);
         int32_t widest =
@@ -332,14 +343,18 @@ void runner_pause_graphs(runner *r, bool is_paused)
     r->are_graphs_paused = is_paused;
 }
 
-static const captured_step *graphs_for(const runner *r, const step *planned)
+static const captured_step *graphs_for(const runner *r, int32_t n_seqs, int32_t round_rows)
 {
-    if (r->are_graphs_paused || planned->n_generating < planned->n_items)
-        return NULL;
     for (int32_t i = 0; i < r->n_graphs; i++)
-        if (r->graphs[i].n_seqs >= planned->n_items && r->graphs[i].round_rows == planned->round_rows)
+        if (r->graphs[i].n_seqs >= n_seqs && r->graphs[i].round_rows == round_rows)
             return &r->graphs[i];
     return NULL;
+}
+
+int32_t runner_graph_size(const runner *r, int32_t n_seqs, int32_t round_rows)
+{
+    const captured_step *graphs = r->are_graphs_paused ? NULL : graphs_for(r, n_seqs, round_rows);
+    return graphs ? graphs->n_seqs : 0;
 }
 
 /* ---- Steps ---- */
@@ -352,32 +367,10 @@ static void launch_phase(runner *r, const flight *f, int32_t phase)
         queue_phase(&r->stage, &f->on_device, phase);
 }
 
-static void queue_end_snapshots(runner *r, const step *planned)
+void runner_copy_state(runner *r, const state_copy *copies, int32_t n_copies)
 {
-    for (const step_item *item = planned->items; item < planned->items + planned->n_items; item++)
-        if (item->end_snapshot != NO_SLOT)
-            state_copy_run(r->dev, &r->stage.state, NULL,
-                           (state_copy){.to = item->end_snapshot, .from = item->slot});
-}
-
-static int32_t list_pictures(picture_rows *runs, const step *planned)
-{
-    int32_t n_runs = 0, first_row = planned->n_generating;
-    for (int32_t index = planned->n_generating; index < planned->n_items; index++) {
-        const step_item *item = &planned->items[index];
-        const sequence *seq = item->seq;
-        int32_t end = item->position + item->n_rows;
-        for (int32_t i = sequence_picture_from(seq, item->position);
-             i < seq->n_pictures && seq->pictures[i].position < end; i++) {
-            glim_placed_picture placed = seq->pictures[i];
-            int32_t from = MAX(placed.position, item->position),
-                    to = MIN(placed.position + grid_tokens(placed.picture->grid), end);
-            runs[n_runs++] = (picture_rows){placed.picture, from - placed.position, to - from,
-                                            first_row + from - item->position};
-        }
-        first_row += item->n_rows;
-    }
-    return n_runs;
+    for (int32_t i = 0; i < n_copies; i++)
+        state_copy_run(r->dev, &r->stage.state, &r->host_tier, copies[i]);
 }
 
 static flight *latest_flight(runner *r)
@@ -385,92 +378,83 @@ static flight *latest_flight(runner *r)
     return &r->flights[(r->n_launched - 1) % N_FLIGHTS];
 }
 
-void runner_launch_forward(runner *r, const step *planned)
+void runner_launch_forward(runner *r, const order *o)
 {
     INVARIANT(r->n_launched - r->n_collected < N_FLIGHTS);
     r->n_launched++;
     flight *f = latest_flight(r);
+    const order_header *h = &o->header;
+    f->header = *h;
+    memcpy(f->snapshots, o->snapshots, (size_t)h->n_snapshots * sizeof *f->snapshots);
     if (network_residency(r->stage.net))
         residency_review(network_residency(r->stage.net));
-    for (int32_t i = 0; i < planned->n_copies; i++)
-        state_copy_run(r->dev, &r->stage.state, &r->host_tier, planned->copies[i]);
-    for (int32_t i = planned->n_generating; i < planned->n_items; i++)
-        if (planned->items[i].is_admission)
-            steering_memory_admit(r->dev, &r->stage.steering, &f->steering, planned->items[i].seq);
+    runner_copy_state(r, o->copies, h->n_copies);
+    steering_memory_admit(r->dev, &r->stage.steering, &f->steering, o);
 
-    r->stage.pictures.n_runs = list_pictures(r->picture_runs, planned);
-    f->graphs = graphs_for(r, planned);
-    upload_step(r, f, planned, f->graphs ? f->graphs->n_seqs - planned->n_items : 0);
+    r->stage.pictures.n_runs = h->n_picture_runs;
+    for (int32_t i = 0; i < h->n_picture_runs; i++) {
+        const ordered_picture *run = &o->picture_runs[i];
+        r->picture_runs[i] = (picture_rows){(const picture *)(o->bytes + run->picture_at), run->first_token,
+                                            run->n_tokens, run->first_row};
+    }
+    f->graphs = h->uses_graphs ? graphs_for(r, h->counts.n_seqs, h->round_rows) : NULL;
+    INVARIANT(!h->uses_graphs || (f->graphs && f->graphs->n_seqs == h->counts.n_seqs));
+    memcpy(f->block, o->batch_block, batch_bytes(h->counts));
+    upload_batch(r, f, h->counts);
     launch_phase(r, f, PHASE_FORWARD);
 }
 
-uint32_t *runner_mask(runner *r, int32_t mask)
+bool runner_read_drafts(runner *r, buffer *out, error *err)
 {
-    return latest_flight(r)->steering.masks + (size_t)(mask - 1) * mask_words(r->stage.vocab_size);
-}
-
-bool runner_read_drafts(runner *r, const step_item *item, int32_t *drafts)
-{
-    error reported_with_the_results;
-    if (!device_event_wait(r->dev, r->drafted, &reported_with_the_results))
+    if (!device_event_wait(r->dev, r->drafted, err))
         return false;
-    for (int32_t i = 1; i < item->n_rows; i++)
-        drafts[i - 1] = r->slot_tokens[i * r->stage.n_slots + item->slot];
+    buffer_append(out, r->slot_tokens, slot_tokens_bytes(r));
     return true;
 }
 
-static void send_results(runner *r, const flight *f, const step *planned)
+static size_t kept_bytes(const flight *f)
 {
-    device_download(r->dev, f->results, r->stage.results, (size_t)planned->n_outputs * sizeof *f->results);
-    if (planned->round_rows > 0)
-        device_download(r->dev, f->on_host.seqs, f->on_device.seqs,
-                        (size_t)planned->n_items * sizeof(batch_seq));
-    device_event_record(r->dev, f->done);
+    return f->header.round_rows > 0 ? (size_t)f->header.n_items * sizeof(batch_seq) : 0;
 }
 
 /* The results leave first, so that the host reads them and plans the next step while these run. */
-static void queue_drafting(runner *r, const flight *f, const step *planned)
+static void queue_drafting(runner *r, const flight *f)
 {
     launch_phase(r, f, PHASE_KEEP);
-    queue_end_snapshots(r, planned);
-    for (int32_t draft = 0; draft < planned->n_drafts; draft++)
+    runner_copy_state(r, f->snapshots, f->header.n_snapshots);
+    for (int32_t draft = 0; draft < f->header.n_drafts; draft++)
         launch_phase(r, f, PHASE_FIRST_DRAFT + draft);
     device_download(r->dev, r->slot_tokens, r->stage.slot_tokens, slot_tokens_bytes(r));
     device_event_record(r->dev, r->drafted);
 }
 
-void runner_launch_choices(runner *r, const step *planned)
+void runner_launch_choices(runner *r, span masks)
 {
     const flight *f = latest_flight(r);
-    device_upload(r->dev, r->stage.steering.masks, f->steering.masks,
-                  (size_t)planned->n_masks * mask_words(r->stage.vocab_size) * sizeof *f->steering.masks);
+    device_upload(r->dev, r->stage.steering.masks, memcpy(f->steering.masks, masks.data, masks.length),
+                  masks.length);
     launch_phase(r, f, PHASE_CHOOSE);
     if (r->max_drafts == 0)
-        queue_end_snapshots(r, planned);
-    send_results(r, f, planned);
+        runner_copy_state(r, f->snapshots, f->header.n_snapshots);
+    device_download(r->dev, f->results, r->stage.results, (size_t)f->header.n_results * sizeof *f->results);
+    device_download(r->dev, f->on_host.seqs, f->on_device.seqs, kept_bytes(f));
+    device_event_record(r->dev, f->done);
     if (r->max_drafts > 0)
-        queue_drafting(r, f, planned);
+        queue_drafting(r, f);
 }
 
-const sample_result *runner_collect(runner *r, error *err)
+bool runner_collect(runner *r, buffer *out, error *err)
 {
     INVARIANT(r->n_collected < r->n_launched);
-    flight *f = &r->flights[r->n_collected++ % N_FLIGHTS];
-    return device_event_wait(r->dev, f->done, err) ? f->results : NULL;
-}
-
-int32_t runner_count_kept(const runner *r, int32_t item)
-{
-    return r->flights[(r->n_collected - 1) % N_FLIGHTS].on_host.seqs[item].n_rows;
-}
-
-uint64_t runner_count_encoded_pictures(const runner *r)
-{
-    return r->stage.pictures.tower ? tower_count_encoded(r->stage.pictures.tower) : 0;
-}
-
-expert_tallies runner_tally_experts(const runner *r)
-{
+    const flight *f = &r->flights[r->n_collected++ % N_FLIGHTS];
+    if (!device_event_wait(r->dev, f->done, err))
+        return false;
     const residency *places = network_residency(r->stage.net);
-    return places ? residency_tallies(places) : (expert_tallies){0};
+    const tower *t = r->stage.pictures.tower;
+    step_report report = {places ? residency_tallies(places) : (expert_tallies){0},
+                          t ? tower_count_encoded(t) : 0, f->header.n_results};
+    buffer_append(out, &report, sizeof report);
+    buffer_append(out, f->results, (size_t)report.n_results * sizeof *f->results);
+    buffer_append(out, f->on_host.seqs, kept_bytes(f));
+    return true;
 }

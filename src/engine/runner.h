@@ -2,8 +2,7 @@
  * All of it is allocated before the first step. One thread at a time uses a runner. */
 #pragma once
 
-#include "engine/step.h"
-#include "model/forward.h"
+#include "engine/order.h"
 #include "model/plan.h"
 
 typedef struct runner runner;
@@ -15,7 +14,7 @@ typedef struct {
 /* Chooses kernels for every step within the limits, and allocates nothing on the device, so the weights
  * need not be loaded yet. Borrows its arguments. */
 runner *runner_create(const model_config *config, const model_weights *weights, dispatcher *ops,
-                      runner_limits limits, error *err);
+                      rank_links links, runner_limits limits, error *err);
 /* Accepts null. */
 void runner_free(runner *r);
 
@@ -28,25 +27,42 @@ size_t runner_round_bytes(const runner *r);
 /* The plan must be within the limits. */
 bool runner_allocate(runner *r, const memory_plan *plan, error *err);
 
-/* Records steps of generating sequences as graphs, at a range of sizes. Such steps are then padded to the
- * next size and replayed. GPUs only; the weights must be loaded. */
-bool runner_capture_graphs(runner *r, error *err);
+/* Of a step that can be a graph. */
+int32_t runner_most_captured_rows(const runner *r);
+/* Records steps of generating sequences as graphs, at a range of sizes up to most_rows. GPUs only; the
+ * weights must be loaded. */
+bool runner_capture_graphs(runner *r, int32_t most_rows, error *err);
 /* While they are paused, every operation goes through the dispatcher again. */
 void runner_pause_graphs(runner *r, bool is_paused);
+/* The sequences that such a step must be padded to, to be replayed; 0 if it cannot. Any thread. */
+int32_t runner_graph_size(const runner *r, int32_t n_seqs, int32_t round_rows);
 
-/* Queues the forward pass of a step that has just been planned. One earlier step may be uncollected. */
-void runner_launch_forward(runner *r, const step *planned);
-/* Host memory for one of that step's masks, counted from 1. */
-uint32_t *runner_mask(runner *r, int32_t mask);
-/* Waits for the drafts that a round verifies, and copies one item's. False if the device has failed. */
-bool runner_read_drafts(runner *r, const step_item *item, int32_t *drafts);
-/* Queues the rest of that step, once its masks are written. Neither launch waits for the device. */
-void runner_launch_choices(runner *r, const step *planned);
-/* Waits for the oldest uncollected step, and returns its results, in the order of its items. They last
- * until the next launch. Null if the device has failed. */
-const sample_result *runner_collect(runner *r, error *err);
-/* How many of an item's results stand, in the round that was collected last. */
-int32_t runner_count_kept(const runner *r, int32_t item);
-uint64_t runner_count_encoded_pictures(const runner *r);
-/* Zeros if all are resident. */
-expert_tallies runner_tally_experts(const runner *r);
+void runner_copy_state(runner *r, const state_copy *copies, int32_t n_copies);
+/* Queues the forward pass of a step. One earlier step may be uncollected. */
+void runner_launch_forward(runner *r, const order *o);
+/* Queues the rest of that step, with its masks. Neither launch waits for the device. */
+void runner_launch_choices(runner *r, span masks);
+/* Waits for the latest drafts, and appends [1 + max_drafts, n_slots]: each slot's latest token, its first
+ * draft, and so on. */
+bool runner_read_drafts(runner *r, buffer *out, error *err);
+
+/* It is followed by a result for each output, in the order of the items, and after a round by a batch_seq for
+ * each item, whose rows are the results that stand. */
+typedef struct {
+    expert_tallies experts;
+    uint64_t n_encoded_pictures;
+    int32_t n_results;
+} step_report;
+
+/* Waits for the oldest uncollected step, and appends its report. */
+bool runner_collect(runner *r, buffer *out, error *err);
+
+static inline const sample_result *report_results(const step_report *report)
+{
+    return (const sample_result *)(report + 1);
+}
+
+static inline int32_t report_count_kept(const step_report *report, int32_t item)
+{
+    return ((const batch_seq *)(report_results(report) + report->n_results))[item].n_rows;
+}

@@ -57,7 +57,7 @@ static void stop_running(scheduler *s, sequence *seq)
     pool_release(&s->slots, seq->slot);
     seq->slot = NO_SLOT;
     seq->n_computed = 0;
-    queue_remove(&s->running, seq);
+    queue_remove(seq->is_parked ? &s->parked : &s->running, seq);
 }
 
 void scheduler_add(scheduler *s, sequence *seq)
@@ -83,6 +83,7 @@ void scheduler_remove(scheduler *s, sequence *seq)
 sequence *scheduler_find(const scheduler *s, uint64_t id)
 {
     sequence *seq = queue_find(&s->running, id);
+    seq = seq ? seq : queue_find(&s->parked, id);
     return seq ? seq : queue_find(&s->waiting, id);
 }
 
@@ -101,7 +102,12 @@ static bool is_generating(const sequence *seq)
 static void add_rows(scheduler *s, step *next, sequence *seq, int32_t n_rows)
 {
     step_item *item = &next->items[next->n_items++];
-    *item = (step_item){.seq = seq, .slot = seq->slot, .position = seq->n_computed, .n_rows = n_rows};
+    *item = (step_item){.seq = seq,
+                        .slot = seq->slot,
+                        .position = seq->n_computed,
+                        .n_rows = n_rows,
+                        .is_admission = seq->is_new};
+    seq->is_new = false;
     holdings_plan_snapshots(&s->cache, item);
 
     int32_t end = item->position + item->n_rows;
@@ -155,21 +161,51 @@ static void count_first_look_up(scheduler *s, sequence *seq)
     s->n_prefix_hits += (uint64_t)seq->n_cached;
 }
 
+static bool admit(scheduler *s, sequence *seq)
+{
+    cache_match match;
+    if (s->slots.n_free == 0 || !holdings_can_begin(&s->cache, seq, &match))
+        return false;
+    seq->slot = pool_take(&s->slots);
+    seq->is_new = true;
+    holdings_begin(&s->cache, seq, match);
+    count_first_look_up(s, seq);
+    queue_remove(&s->waiting, seq);
+    queue_insert(&s->running, seq, NULL);
+    return true;
+}
+
 static void plan_admissions(scheduler *s, step *next)
 {
-    while (s->waiting.first && s->slots.n_free > 0 && next->n_rows < s->max_rows) {
-        sequence *seq = s->waiting.first;
-        cache_match match;
-        if (!holdings_can_begin(&s->cache, seq, &match))
-            return;
-        seq->slot = pool_take(&s->slots);
-        holdings_begin(&s->cache, seq, match);
-        count_first_look_up(s, seq);
-        queue_remove(&s->waiting, seq);
-        queue_insert(&s->running, seq, NULL);
+    for (sequence *seq;
+         (seq = s->waiting.first) && !seq->awaits_state && next->n_rows < s->max_rows && admit(s, seq);)
         plan_piece(s, next, seq);
-        next->items[next->n_items - 1].is_admission = true;
-    }
+}
+
+/* ---- Parking ---- */
+
+void scheduler_park(scheduler *s, sequence *seq)
+{
+    queue_remove(&s->running, seq);
+    queue_insert(&s->parked, seq, NULL);
+    seq->is_parked = true;
+}
+
+sequence *scheduler_park_next(scheduler *s)
+{
+    sequence *seq = s->waiting.first;
+    if (!seq || !seq->awaits_state || !admit(s, seq))
+        return NULL;
+    scheduler_park(s, seq);
+    return seq;
+}
+
+void scheduler_unpark(scheduler *s, sequence *seq, int32_t n_rows)
+{
+    queue_remove(&s->parked, seq);
+    queue_insert(&s->running, seq, NULL);
+    seq->is_parked = seq->awaits_state = false;
+    seq->n_cached = seq->n_computed = seq->n_reached = n_rows;
 }
 
 /* ---- Drafts ---- */

@@ -26,7 +26,8 @@ typedef struct {
     int32_t max_rows;
     prefix_cache cache;
     pool slots;
-    sequence_queue running, waiting; /* oldest first; all that run are older than all that wait */
+    sequence_queue running, waiting; /* in the order of their admission, and of their arrival */
+    sequence_queue parked;           /* they keep a slot and pages, whose state is on its way in or out */
     step steps[2];                   /* the latest two, in turn */
     uint64_t n_steps, n_preemptions;
     uint64_t n_prefix_queries, n_prefix_hits; /* in tokens */
@@ -44,8 +45,16 @@ void scheduler_add(scheduler *s, sequence *seq);
 void scheduler_remove(scheduler *s, sequence *seq);
 /* Null if there is no such sequence. */
 sequence *scheduler_find(const scheduler *s, uint64_t id);
-/* Null if there is no sequence at all. */
+/* Null if none runs or waits. */
 sequence *scheduler_oldest(const scheduler *s);
+
+/* Takes a running sequence, which has no step under way, out of all later ones. */
+void scheduler_park(scheduler *s, sequence *seq);
+/* If the first that waits awaits_state, and there is room, parks it with pages for all its prompt. The
+ * cache's copies must run before those are written. Otherwise null. */
+sequence *scheduler_park_next(scheduler *s);
+/* Lets it run, with so many rows computed. */
+void scheduler_unpark(scheduler *s, sequence *seq, int32_t n_rows);
 
 /* The next step, or null if no row can be computed until a result comes or a sequence is added.
  * The tokens of every step but the latest must have been appended to their sequences by now. */

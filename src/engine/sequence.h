@@ -35,12 +35,15 @@ typedef struct sequence {
      * covers the next page's first token. */
     int32_t lookahead;
 
+    bool awaits_state; /* another server has computed all but its prompt's last row */
+
     /* The scheduler's own. */
-    int32_t n_cached;   /* rows that its first admission found in the cache */
-    int32_t n_computed; /* rows resumed or planned since it was last admitted */
-    int32_t n_reached;  /* rows ever planned: those below it yield nothing when computed again */
-    int32_t n_drafts;   /* that its latest step made, on the device */
-    int32_t slot;       /* NO_SLOT while waiting */
+    bool is_parked, is_new; /* the second from getting a slot until its first step */
+    int32_t n_cached;       /* rows that its first admission found in the cache */
+    int32_t n_computed;     /* rows resumed or planned since it was last admitted */
+    int32_t n_reached;      /* rows ever planned: those below it yield nothing when computed again */
+    int32_t n_drafts;       /* that its latest step made, on the device */
+    int32_t slot;           /* NO_SLOT while waiting */
     int32_t *pages, n_pages, n_published;
     int32_t fork_boundary, prompt_boundary; /* positions at which snapshots are wanted */
     int32_t turn_snapshot;                  /* the latest after those, or NO_SLOT */

@@ -1,7 +1,6 @@
 #include "engine/steering_memory.h"
 
 #include "ops/carver.h"
-#include "ops/sampling.h"
 
 steering_memory steering_memory_at(void *block, int32_t n_slots, int32_t n_masks, int32_t vocab_size)
 {
@@ -14,20 +13,21 @@ steering_memory steering_memory_at(void *block, int32_t n_slots, int32_t n_masks
     return m;
 }
 
-void steering_memory_admit(device *dev, const steering_memory *on_device, const steering_memory *on_host,
-                           const sequence *seq)
+static void upload_through(device *dev, void *to, void *pinned, const void *from, size_t n_bytes)
 {
-    size_t bias_bytes = (size_t)(seq->sampling.n_biases + seq->n_early_biases) * sizeof *seq->biases;
-    if (bias_bytes > 0) {
-        int64_t first = (int64_t)seq->slot * MAX_SEQUENCE_BIASES;
-        memcpy(on_host->biases + first, seq->biases, bias_bytes);
-        device_upload(dev, on_device->biases + first, on_host->biases + first, bias_bytes);
-    }
-    if (has_penalties(&seq->sampling)) {
-        int64_t first = (int64_t)seq->slot * on_host->vocab_size;
-        count_tokens(on_host->token_counts + first, on_host->vocab_size, seq->tokens, seq->n_prompt,
-                     seq->n_known);
-        device_upload(dev, on_device->token_counts + first, on_host->token_counts + first,
-                      (size_t)on_host->vocab_size * sizeof(token_count));
+    device_upload(dev, to, memcpy(pinned, from, n_bytes), n_bytes);
+}
+
+void steering_memory_admit(device *dev, const steering_memory *on_device, const steering_memory *on_host,
+                           const order *o)
+{
+    for (const admission *a = o->admissions; a < o->admissions + o->header.n_admissions; a++) {
+        int64_t first_bias = (int64_t)a->slot * MAX_SEQUENCE_BIASES,
+                first_count = (int64_t)a->slot * on_host->vocab_size;
+        upload_through(dev, on_device->biases + first_bias, on_host->biases + first_bias,
+                       o->bytes + a->biases_at, (size_t)a->n_biases * sizeof(logit_bias));
+        if (a->counts_at > 0)
+            upload_through(dev, on_device->token_counts + first_count, on_host->token_counts + first_count,
+                           o->bytes + a->counts_at, (size_t)on_host->vocab_size * sizeof(token_count));
     }
 }

@@ -2,7 +2,7 @@
  * in the host memory that it is uploaded from. */
 #pragma once
 
-#include "engine/step.h"
+#include "engine/order.h"
 
 typedef struct {
     int32_t vocab_size;
@@ -15,6 +15,6 @@ typedef struct {
 /* Reads nothing. With a null block it only measures. */
 steering_memory steering_memory_at(void *block, int32_t n_slots, int32_t n_masks, int32_t vocab_size);
 
-/* Queues the upload of whatever biases and counts a sequence needs in the slot that it has just got. */
+/* Queues the uploads for an order's admissions. */
 void steering_memory_admit(device *dev, const steering_memory *on_device, const steering_memory *on_host,
-                           const sequence *seq);
+                           const order *o);

@@ -148,6 +148,18 @@ static bool validate_pictures(const glim_request *asked, const glim_model *model
     return true;
 }
 
+static bool validate_placing(const glim_request *asked, const glim_model *model, glim_error *err)
+{
+    if (asked->replica < 0 || asked->replica > model->data_parallel_size)
+        return refuse(err, NULL, "there is no data-parallel rank %d; the last is %d", asked->replica - 1,
+                      model->data_parallel_size - 1);
+    if (asked->hands_over && (!model->gives_state || asked->max_tokens != 0 || asked->ticket))
+        return refuse(err, "hands_over",
+                      "handing over needs a server that gives state, max_tokens 0 and no ticket");
+    return !asked->ticket || model->takes_state ||
+           refuse(err, "ticket", "this server takes no state from others");
+}
+
 bool validate_request(const glim_request *asked, const glim_model *model, glim_error *err)
 {
     return validate_length(asked, model->max_model_len, err) &&
@@ -156,5 +168,6 @@ bool validate_request(const glim_request *asked, const glim_model *model, glim_e
            validate_penalties(asked, err) && validate_logit_bias(asked, model, err) &&
            validate_reasoning(asked, model, err) && validate_logprobs("logprobs", asked->logprobs, err) &&
            validate_logprobs("prompt_logprobs", asked->prompt_logprobs, err) &&
-           validate_stops(asked, model, err) && validate_pictures(asked, model, err);
+           validate_stops(asked, model, err) && validate_pictures(asked, model, err) &&
+           validate_placing(asked, model, err);
 }

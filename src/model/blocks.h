@@ -11,7 +11,9 @@ typedef struct {
     const workspace *buffers;
     dispatcher *ops;
     host_experts *host_experts; /* null if all are resident */
+    const rank_links *links;
     batch_view batch;
+    int32_t n_exchanged_rows, max_rows;
     state_memory state;
     recurrence_pause pause;
     bool is_trial; /* no slot changes */
@@ -33,6 +35,7 @@ void replay_mixer(const forward_pass *pass, int32_t layer, const layer_weights *
 void run_gqa(const forward_pass *pass, int32_t layer, const gqa_weights *w);
 
 void run_mlp(const forward_pass *pass, const mlp_weights *w);
+/* In routed.c. */
 void run_experts(const forward_pass *pass, int32_t layer, const moe_weights *w, const mlp_weights *shared);
 
 /* out = x . weight^T, between dense rows. */

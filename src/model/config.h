@@ -74,6 +74,7 @@ typedef struct {
     int32_t width, shared_width; /* inside one routed expert, and inside the shared one */
     bool normalise;
     float scale;
+    int32_t first_own, n_own; /* the routed experts that a rank has, once it is sharded */
 } moe_config;
 
 /* What quantization_config implies, for dummy weights. A checkpoint's tensors decide their own formats. */
@@ -83,6 +84,27 @@ typedef struct {
 
 /* Where a small batch's experts run, if they are in host memory. */
 typedef enum { MISSES_AS_MEASURED, MISSES_ON_CPU, MISSES_ON_DEVICE } miss_policy;
+
+/* A rank's place. Each of n_groups serves requests of its own, with its matrices split over group_size ranks.
+ */
+typedef struct {
+    int32_t group_size, n_groups; /* -tp and -dp; 0 counts as 1 */
+    int32_t index, group;
+    bool spreads_experts; /* whole, over all the ranks */
+} rank_place;
+
+/* The tensors that are split over a group together, or not at all. */
+typedef enum {
+    SPLIT_NONE,
+    SPLIT_KDA,
+    SPLIT_MLA,
+    SPLIT_GQA,
+    SPLIT_DENSE,
+    SPLIT_SHARED,
+    SPLIT_ROUTED,
+    SPLIT_HEAD,
+    N_SPLITS
+} split_set;
 
 /* For requests that do not say. */
 typedef struct {
@@ -103,9 +125,13 @@ typedef struct {
     bool ties_embeddings;
     declared_formats formats;
     /* The operator's choices, which no file makes. */
-    bool has_fp8_cache;
-    bool quantises_to_fp8; /* the large matrices that are stored in 16 bits or more */
+    bool has_fp8_cache, has_bf16_cache; /* or else it has the activations' type */
+    bool quantises_to_fp8;              /* the large matrices that are stored in 16 bits or more */
     miss_policy misses;
+    rank_place rank;
+    bool is_split[N_SPLITS]; /* as sharding left them, which then has the rank's own counts of heads and
+                                widths */
+    int32_t first_kv_head, n_whole_kv_heads; /* of GQA, whose ranks may share one */
 
     residual_config residual;
     kda_config kda;
@@ -134,6 +160,12 @@ static inline layer_config config_layer(const model_config *config, int32_t laye
 {
     return layer < config->n_layers ? config->layers[layer]
                                     : (layer_config){MIXER_MLA, FEED_FORWARD_EXPERTS, .has_indexer = true};
+}
+
+/* Whether groups exchange their rows around the routed experts, and so must step together. */
+static inline bool config_exchanges_rows(const model_config *config)
+{
+    return config->rank.spreads_experts && config->rank.n_groups > 1;
 }
 
 static inline bool config_has_pools(const model_config *config, int32_t layer)

@@ -30,7 +30,7 @@ static void enter_layer(const network *net, const forward_pass *pass, const forw
 
     residual_view residual = residual_of(net, 1);
     residual.output = NULL;
-    run_residual(pass, residual, &w->before_mixer);
+    run_residual(pass, residual, &w->before_mixer, false);
 }
 
 static void replay_round(const network *net, forward_pass pass)
@@ -64,8 +64,9 @@ const float *network_draft(network *net, const forward_input *input, draft_origi
     else
         run_sparse_mla(&pass, layer, &w->mla,
                        net->config->indexer.drafts_share_selection ? NULL : &w->indexer);
-    run_residual(&pass, residual_of(net, 1), &w->before_feed_forward);
+    run_residual(&pass, residual_of(net, 1), &w->before_feed_forward, mixer_is_partial(net->config, layer));
     run_experts(&pass, layer, &w->moe, &w->mlp);
+    sum_output(&pass, feed_forward_is_partial(net->config, layer));
     read_out(net, residual_of(net, 1), w->mtp.final_norm, from.all_rows, input->batch.n_rows,
              net->buffers.hidden);
     return apply_head(net, net->buffers.hidden, input->batch.n_rows);

@@ -1,6 +1,7 @@
 #include "model/errands.h"
 
 #include "base/patience.h"
+#include "model/expert_rows.h"
 #include "ops/carver.h"
 
 #include <pthread.h>
@@ -17,17 +18,6 @@ struct errand_runner {
     bool has_thread;
     atomic_bool is_stopping;
 };
-
-experts_args experts_of(const model_config *config, const expert_set *set, int32_t n_experts, int32_t n_rows)
-{
-    return (experts_args){n_rows,
-                          n_experts,
-                          config->moe.top_k,
-                          .gate = set->gate,
-                          .up = set->up,
-                          .down = set->down,
-                          .limit = config->swiglu_limit};
-}
 
 static size_t row_bytes(const errand_runner *r)
 {

@@ -16,6 +16,3 @@ errand_view errands_view(const errand_runner *runner);
 /* Runs an errand from the host, while the device asks for none. Each row takes the first n_experts of a
  * layer's absent ones. */
 double errands_time(errand_runner *runner, int32_t layer, int32_t n_rows, int32_t n_experts);
-
-/* All but the rows' own pointers. */
-experts_args experts_of(const model_config *config, const expert_set *set, int32_t n_experts, int32_t n_rows);

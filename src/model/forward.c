@@ -13,7 +13,10 @@ forward_pass pass_of(const network *net, const forward_input *input)
         .buffers = &net->buffers,
         .ops = net->ops,
         .host_experts = net->host_experts,
+        .links = &net->links,
         .batch = input->batch,
+        .n_exchanged_rows = MAX(input->n_exchanged_rows, input->batch.n_rows),
+        .max_rows = net->max_rows,
         .state = input->state,
         .pause = input->pause,
     };
@@ -33,7 +36,31 @@ residual_view residual_of(const network *net, int32_t n_streams)
     };
 }
 
-void run_residual(const forward_pass *pass, residual_view residual, const mix_weights *w)
+bool mixer_is_partial(const model_config *config, int32_t layer)
+{
+    mixer_kind mixer = config_layer(config, layer).mixer;
+    return config->is_split[mixer == MIXER_KDA ? SPLIT_KDA : mixer == MIXER_GQA ? SPLIT_GQA : SPLIT_MLA];
+}
+
+bool feed_forward_is_partial(const model_config *config, int32_t layer)
+{
+    return config_layer(config, layer).feed_forward == FEED_FORWARD_DENSE ? config->is_split[SPLIT_DENSE]
+                                                                          : config->rank.group_size > 1;
+}
+
+static rank_group own_group(const model_config *config, const rank_links *links)
+{
+    return (rank_group){links->in_group, config->rank.index, config->rank.group_size};
+}
+
+void sum_output(const forward_pass *pass, bool is_partial)
+{
+    if (is_partial)
+        op_sum(pass->ops, &(sum_args){pass->batch.n_rows, pass->config->hidden_size,
+                                      own_group(pass->config, pass->links), .x = pass->buffers->output});
+}
+
+void run_residual(const forward_pass *pass, residual_view residual, const mix_weights *w, bool is_partial)
 {
     mix_args mix = {
         .n_rows = pass->batch.n_rows,
@@ -45,6 +72,12 @@ void run_residual(const forward_pass *pass, residual_view residual, const mix_we
         .base = w->base,
         .norm_eps = pass->config->norm_eps,
     };
+    sum_mix_args fused = {mix, pass->links->inboxes};
+    if (is_partial && dispatcher_fits(pass->ops, OP_SUM_MIX, &fused)) {
+        op_sum_mix(pass->ops, &fused);
+        return;
+    }
+    sum_output(pass, is_partial);
     op_mix(pass->ops, &mix);
 }
 
@@ -56,7 +89,8 @@ static void run_layer(const network *net, const forward_pass *pass, int32_t laye
     residual_view residual = residual_of(net, net->config->residual.n_streams), incoming = residual;
     if (layer == 0)
         incoming.output = NULL;
-    run_residual(pass, incoming, &w->before_mixer);
+    run_residual(pass, incoming, &w->before_mixer,
+                 layer > 0 && feed_forward_is_partial(net->config, layer - 1));
     if (c->mixer == MIXER_KDA)
         run_kda(pass, layer, &w->kda);
     else if (c->mixer == MIXER_GQA)
@@ -64,7 +98,7 @@ static void run_layer(const network *net, const forward_pass *pass, int32_t laye
     else
         run_sparse_mla(pass, layer, &w->mla, c->has_indexer ? &w->indexer : NULL);
 
-    run_residual(pass, residual, &w->before_feed_forward);
+    run_residual(pass, residual, &w->before_feed_forward, mixer_is_partial(net->config, layer));
     if (c->feed_forward == FEED_FORWARD_DENSE)
         run_mlp(pass, &w->mlp);
     else
@@ -98,6 +132,7 @@ void network_forward(network *net, const forward_input *input)
             buffers = workspace_with_log(&net->buffers, &net->log, layer);
         run_layer(net, &pass, layer);
     }
+    sum_output(&pass, feed_forward_is_partial(net->config, net->config->n_layers - 1));
 }
 
 void read_out(const network *net, residual_view residual, const float *norm, const int32_t *rows,
@@ -109,9 +144,16 @@ void read_out(const network *net, residual_view residual, const float *norm, con
 const float *apply_head(const network *net, const void *x, int32_t n_rows)
 {
     INVARIANT(n_rows <= net->max_logit_rows);
-    float *logits = net->buffers.head.logits;
-    op_linear(net->ops, &(linear_args){n_rows, 1, {dense_to_f32(net->weights->head, x, logits)}});
-    return logits;
+    const head_buffers *b = &net->buffers.head;
+    op_linear(net->ops, &(linear_args){n_rows, 1, {dense_to_f32(net->weights->head, x, b->own_logits)}});
+    if (net->config->is_split[SPLIT_HEAD])
+        op_gather(net->ops, &(gather_args){n_rows,
+                                           1,
+                                           own_group(net->config, &net->links),
+                                           {{b->own_logits, b->logits,
+                                             net->weights->head.n_out * (int32_t)sizeof(float)}},
+                                           true});
+    return b->logits;
 }
 
 const float *network_logits(network *net, const int32_t *rows, int32_t n_rows)
@@ -133,8 +175,13 @@ state_layout *model_state_layout(const model_config *config, dtype activations)
             shape->kda_heads = config->kda.n_heads;
             shape->kda_head_dim = config->kda.head_dim;
             shape->kda_taps = config->kda.n_taps;
+            bool is_split = config->is_split[SPLIT_KDA];
+            shape->heads = (head_share){is_split * config->rank.index * shape->kda_heads, shape->kda_heads,
+                                        shape->kda_heads * (is_split ? config->rank.group_size : 1)};
         } else if (kind.mixer == MIXER_GQA) {
             shape->kv_width = 2 * config->gqa.n_kv_heads * config->gqa.head_dim;
+            shape->heads =
+                (head_share){config->first_kv_head, config->gqa.n_kv_heads, config->n_whole_kv_heads};
         } else {
             shape->latent_width = config->mla.kv_rank;
             shape->rope_width = config->mla.rope_dim;
@@ -144,7 +191,10 @@ state_layout *model_state_layout(const model_config *config, dtype activations)
             shape->index_pool = config->indexer.pool;
         }
     }
-    return state_layout_create(activations, config->has_fp8_cache, shapes, config_count_layers(config));
+    cache_format cache = config->has_fp8_cache    ? CACHE_FP8
+                         : config->has_bf16_cache ? CACHE_BF16
+                                                  : CACHE_AS_ACTIVATIONS;
+    return state_layout_create(activations, cache, shapes, config_count_layers(config));
 }
 
 static void lay_out_buffers(network *net)
@@ -154,11 +204,11 @@ static void lay_out_buffers(network *net)
 }
 
 network *network_create(const model_config *config, const model_weights *weights, dispatcher *ops,
-                        int32_t max_rows, int32_t max_logit_rows)
+                        rank_links links, int32_t max_rows, int32_t max_logit_rows)
 {
     network *net = xmalloc(sizeof *net);
-    *net = (network){config, weights, ops, .max_rows = max_rows, .max_logit_rows = max_logit_rows};
-    net->host_experts = host_experts_create(config, weights, ops);
+    *net = (network){config, weights, ops, links, .max_rows = max_rows, .max_logit_rows = max_logit_rows};
+    net->host_experts = host_experts_create(config, weights, ops, max_rows);
     lay_out_buffers(net);
     return net;
 }
@@ -195,7 +245,8 @@ residency *network_residency(const network *net)
 
 int32_t network_most_captured_rows(const network *net)
 {
-    return net->host_experts ? host_experts_staging_rows(net->config) - 1 : net->max_rows;
+    int32_t n_groups = config_exchanges_rows(net->config) ? net->config->rank.n_groups : 1;
+    return net->host_experts ? (host_experts_staging_rows(net->config) - 1) / n_groups : net->max_rows;
 }
 
 size_t network_round_bytes(const network *net, int32_t max_rows)

@@ -13,9 +13,16 @@ state_layout *model_state_layout(const model_config *config, dtype activations);
 
 typedef struct network network;
 
+/* How a rank reaches the others. Zeroed, it runs its own share alone. */
+typedef struct {
+    struct communicator *in_group;
+    struct communicator *across; /* to the ranks of its index in other groups */
+    inbox_view inboxes;
+} rank_links;
+
 /* Borrows its arguments, and allocates nothing on the device. */
 network *network_create(const model_config *config, const model_weights *weights, dispatcher *ops,
-                        int32_t max_rows, int32_t max_logit_rows);
+                        rank_links links, int32_t max_rows, int32_t max_logit_rows);
 void network_free(network *net);
 
 /* What network_allocate() takes on the device. */
@@ -53,6 +60,8 @@ typedef struct {
     state_memory state;         /* laid out by model_state_layout() */
     recurrence_pause pause;
     batch_pictures pictures;
+    int32_t
+        n_exchanged_rows; /* where groups exchange rows, the most that any has, or 0 if all have as many */
 } forward_input;
 
 /* Runs the batch through every layer, which advances its sequences' state. A round only fills pages. */

@@ -2,6 +2,7 @@
 
 #include "base/log.h"
 #include "model/errands.h"
+#include "model/expert_rows.h"
 #include "ops/carver.h"
 
 #include <math.h>
@@ -19,6 +20,7 @@ struct host_experts {
     const model_weights *weights;
     dispatcher *ops;
     device *dev;
+    int32_t max_rows;
 
     uint8_t *stage;          /* the start of the allocation */
     expert_pointers *tables; /* [layer, N_MATRICES, n_absent], into the stage */
@@ -104,7 +106,7 @@ static void run_in_place(const host_experts *h, int32_t layer, experts_args rows
 {
     rows = with_experts(rows, &moe_of(h, layer)->absent, h->weights->n_absent, ids);
     rows.is_in_host_memory = true;
-    op_experts(h->ops, &rows);
+    queue_experts(h->ops, h->config, rows, h->max_rows);
 }
 
 /* While planning there is no stage. No copy outlasts its forward pass. */
@@ -116,7 +118,7 @@ static void run_staged(host_experts *h, int32_t layer, experts_args rows, const 
         device_join(h->dev);
     expert_set staged = staged_experts(h, layer);
     rows = with_experts(rows, &staged, h->weights->n_absent, ids);
-    op_experts(h->ops, &rows);
+    queue_experts(h->ops, h->config, rows, h->max_rows);
     h->staged_layer = NOT_STAGED;
     for (int32_t next = layer + 1; h->stage && next < h->config->n_layers && h->staged_layer == NOT_STAGED;
          next++)
@@ -140,6 +142,7 @@ void host_experts_place(const host_experts *h, int32_t layer, const experts_args
         .shares = routed->shares,
         .resident_ids = b->resident_ids,
         .absent_ids = b->absent_ids,
+        .first_expert = h->config->moe.first_own,
         .n_resident = h->weights->n_resident,
         .n_absent = h->weights->n_absent,
         .errand = errand_for(h, routed->n_rows),
@@ -162,8 +165,7 @@ void host_experts_run(host_experts *h, int32_t layer, const experts_args *routed
         run_in_place(h, layer, *routed, b->absent_ids);
     experts_args resident =
         with_experts(*routed, &moe_of(h, layer)->resident, h->weights->n_resident, b->resident_ids);
-    if (resident.n_experts > 0)
-        op_experts(h->ops, &resident);
+    queue_experts(h->ops, h->config, resident, h->max_rows);
     errand_view errand = errand_for(h, routed->n_rows);
     if (errand.note || (!h->stage && !is_staged)) /* planning allows for one */
         op_collect(h->ops, &(collect_args){routed->n_rows, errand, routed->out});
@@ -220,12 +222,13 @@ static bool time_misses(host_experts *h, const workspace *w, error *err)
 
 /* ---- Starting and ending ---- */
 
-host_experts *host_experts_create(const model_config *config, const model_weights *weights, dispatcher *ops)
+host_experts *host_experts_create(const model_config *config, const model_weights *weights, dispatcher *ops,
+                                  int32_t max_rows)
 {
     if (weights->n_absent == 0)
         return NULL;
     host_experts *h = xmalloc(sizeof *h);
-    *h = (host_experts){config, weights, ops, dispatcher_device(ops), .staged_layer = NOT_STAGED};
+    *h = (host_experts){config, weights, ops, dispatcher_device(ops), max_rows, .staged_layer = NOT_STAGED};
     return h;
 }
 

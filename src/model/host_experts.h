@@ -10,7 +10,8 @@
 typedef struct host_experts host_experts;
 
 /* Borrows its arguments, and allocates nothing on the device. Null if no expert is absent. */
-host_experts *host_experts_create(const model_config *config, const model_weights *weights, dispatcher *ops);
+host_experts *host_experts_create(const model_config *config, const model_weights *weights, dispatcher *ops,
+                                  int32_t max_rows);
 /* The device must be idle. Accepts null. */
 void host_experts_free(host_experts *h);
 

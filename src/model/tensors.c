@@ -249,6 +249,19 @@ static weight_format implied_format(const tensor_rule *rule, const model_config 
     return is_large ? declared->matrices : FORMAT_BF16;
 }
 
+/* A tensor is split along the one of its sizes that grows with the heads or with a block's inner width. */
+static void find_split(model_tensor *t, const tensor_rule *rule)
+{
+    static const split_set by_size[N_SIZES] = {
+        [KDA_HEADS] = SPLIT_KDA, [KDA_ALL] = SPLIT_KDA,   [Q_ALL] = SPLIT_MLA,  [KV_ALL] = SPLIT_MLA,
+        [V_ALL] = SPLIT_MLA,     [GQA_Q] = SPLIT_GQA,     [GQA_KV] = SPLIT_GQA, [DENSE] = SPLIT_DENSE,
+        [SHARED] = SPLIT_SHARED, [ROUTED] = SPLIT_ROUTED,
+    };
+    t->splits_columns = by_size[rule->shape[1]] != SPLIT_NONE;
+    t->split = rule->scope == IN_HEAD ? SPLIT_HEAD : by_size[rule->shape[t->splits_columns]];
+    t->has_kv_heads = rule->shape[0] == GQA_KV;
+}
+
 static void add_scopes(tensor_list *list, const model_config *c, int32_t layer, const bool has[N_SCOPES])
 {
     list->items = xrealloc(list->items, list->count + COUNT_OF(rules), sizeof *list->items);
@@ -269,6 +282,7 @@ static void add_scopes(tensor_list *list, const model_config *c, int32_t layer, 
             .stored_format = implied_format(rule, c),
             .dummy = rule->dummy,
         };
+        find_split(&list->items[list->count - 1], rule);
     }
 }
 

@@ -38,6 +38,8 @@ typedef struct {
     tensor_shape shape;
     int32_t n_parts;
     bool may_become_fp8;
+    split_set split;
+    bool splits_columns, has_kv_heads;
     weight_format stored_format; /* the one that the config implies, until a checkpoint says otherwise */
     dummy_range dummy;
 

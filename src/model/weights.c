@@ -5,6 +5,7 @@
 #include "model/dummy.h"
 #include "model/inventory.h"
 #include "model/loading.h"
+#include "model/sharding.h"
 
 #include <math.h>
 #include <omp.h>
@@ -211,14 +212,20 @@ model_weights *weights_describe(const model_config *config, const char *folder, 
     w->tower.blocks = xcalloc((size_t)config->tower.depth + 1, sizeof *w->tower.blocks);
     weights_source *source = w->source = xcalloc(1, sizeof *source);
     source->config = *config;
-    if (!list_tensors(source, folder, err)) {
+    if (!list_tensors(source, folder, err) ||
+        !shard_model(&source->on_device.tensors, &source->config, err)) {
         weights_free(w);
         return NULL;
     }
     source->activations = activations;
-    w->n_resident = config->moe.n_experts;
+    w->n_resident = source->config.moe.n_own;
     weights_leave_absent(w, 0);
     return w;
+}
+
+const model_config *weights_config(const model_weights *weights)
+{
+    return &weights->source->config;
 }
 
 /* ---- Filling ---- */
@@ -319,6 +326,22 @@ bool weights_load(model_weights *weights, dispatcher *ops, error *err)
     bind_members(weights);
     close_checkpoint(source);
     return true;
+}
+
+bool weights_sample(const model_weights *weights, buffer *sample, error *err)
+{
+    const weights_source *source = weights->source;
+    size_t n_bytes = (size_t)source->config.hidden_size * sizeof(float);
+    int32_t n_layers = source->config.n_layers;
+    uint8_t *norms = xcalloc((size_t)n_layers + 1, n_bytes);
+    for (int32_t i = 0; i <= n_layers; i++)
+        device_download(source->dev, norms + (size_t)i * n_bytes,
+                        i < n_layers ? weights->layers[i].before_feed_forward.norm : weights->final_norm,
+                        n_bytes);
+    bool ok = device_wait(source->dev, err);
+    buffer_append(sample, norms, ((size_t)n_layers + 1) * n_bytes);
+    free(norms);
+    return ok;
 }
 
 void weights_free(model_weights *weights)

@@ -121,7 +121,7 @@ typedef struct {
     layer_weights *layers;         /* [config_count_layers()], in host memory */
     tower_weights tower;           /* unset unless has_tower */
     bool has_tower;
-    int32_t n_resident, n_absent;    /* of each layer's routed experts */
+    int32_t n_resident, n_absent;    /* of the rank's routed experts in each layer */
     size_t device_bytes, host_bytes; /* what loading allocates */
     struct weights_source *source;   /* private */
 } model_weights;
@@ -132,6 +132,9 @@ typedef struct {
 model_weights *weights_describe(const model_config *config, const char *folder, dtype activations,
                                 error *err);
 
+/* The config of the rank's share, which is what the forward pass needs. */
+const model_config *weights_config(const model_weights *weights);
+
 /* Before loading: leaves so many of each layer's routed experts in host memory. */
 void weights_leave_absent(model_weights *weights, int32_t n_absent);
 /* What one routed expert of a layer takes, with its scales. */
@@ -140,6 +143,10 @@ size_t expert_bytes(const moe_weights *moe);
 /* Allocates device_bytes and host_bytes for the dispatcher's device, fills them, sets the pointers, and
  * waits. Call it once; after a failure the weights can only be freed. The device must outlive them. */
 bool weights_load(model_weights *weights, dispatcher *ops, error *err);
+
+/* Appends some loaded values that all ranks and all quantisations of a model share, and other models do not.
+ */
+bool weights_sample(const model_weights *weights, buffer *sample, error *err);
 
 /* Accepts null, and weights that were never loaded. */
 void weights_free(model_weights *weights);

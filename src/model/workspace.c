@@ -65,11 +65,19 @@ static size_t lay_out_gqa(gqa_buffers *b, row_carver c, const gqa_config *gqa)
     return c.memory.n_bytes;
 }
 
-static size_t lay_out_router(router_buffers *b, row_carver c, const moe_config *moe)
+static size_t lay_out_router(router_buffers *b, row_carver c, const model_config *config)
 {
+    const moe_config *moe = &config->moe;
     b->logits = floats(&c, moe->n_experts);
     b->ids = integers(&c, moe->top_k);
     b->shares = floats(&c, moe->top_k);
+    if (config_exchanges_rows(config)) {
+        c.n_rows *= config->rank.n_groups;
+        b->all_x = activations(&c, config->hidden_size);
+        b->all_out = activations(&c, config->hidden_size);
+        b->all_ids = integers(&c, moe->top_k);
+        b->all_shares = floats(&c, moe->top_k);
+    }
     b->resident_ids = integers(&c, moe->top_k);
     b->absent_ids = integers(&c, moe->top_k);
     return c.memory.n_bytes;
@@ -80,6 +88,8 @@ static size_t lay_out_head(head_buffers *b, row_carver c, const model_config *co
     c.n_rows = n_rows;
     b->x = activations(&c, config->hidden_size);
     b->logits = floats(&c, config->vocab_size);
+    b->own_logits =
+        config->is_split[SPLIT_HEAD] ? floats(&c, config->vocab_size / config->rank.group_size) : b->logits;
     return c.memory.n_bytes;
 }
 
@@ -108,7 +118,7 @@ workspace workspace_lay_out(void *memory, const model_config *config, dtype type
         lay_out_kda(&w.kda, c, &config->kda),
         lay_out_mla(&w.mla, c, &config->mla, &config->indexer),
         lay_out_gqa(&w.gqa, c, &config->gqa),
-        lay_out_router(&w.router, c, &config->moe),
+        lay_out_router(&w.router, c, config),
         lay_out_head(&w.head, c, config, max_logit_rows),
         lay_out_joined(&w.joined, c, config),
     };

@@ -39,12 +39,17 @@ typedef struct {
     int32_t *ids;                       /* [top_k] */
     float *shares;                      /* [top_k] */
     int32_t *resident_ids, *absent_ids; /* [top_k] */
+    /* Where groups exchange rows, the two above have rows for every group, as these do. */
+    void *all_x, *all_out; /* [hidden] */
+    int32_t *all_ids;
+    float *all_shares;
 } router_buffers;
 
 /* Of max_logit_rows rows. */
 typedef struct {
-    void *x;       /* [hidden] */
-    float *logits; /* [vocab_size] */
+    void *x;           /* [hidden] */
+    float *logits;     /* [vocab_size] */
+    float *own_logits; /* a rank's part of those, if the head is split */
 } head_buffers;
 
 typedef struct {

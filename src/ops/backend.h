@@ -33,6 +33,10 @@ typedef struct {
     /* Null in a back end with one stream. */
     void (*upload_aside)(device *d, void *to, const void *from_host, size_t n_bytes);
     void (*join)(device *d);
+    /* Null in a back end that cannot share memory. */
+    void *(*alloc_shared)(device *d, size_t n_bytes, memory_handle *handle, error *err);
+    void *(*map_shared)(device *d, size_t n_bytes, const memory_handle *handle, error *err);
+    void (*unshare)(device *d, void *memory, size_t n_bytes, const memory_handle *own);
     /* Null in a back end without graphs. */
     void (*graph_begin)(device *d);
     device_graph *(*graph_end)(device *d, error *err);

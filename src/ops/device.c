@@ -112,6 +112,25 @@ void device_free_host_in_bulk(device *d, void *memory, size_t n_bytes)
         munmap(memory, n_bytes);
 }
 
+void *device_alloc_shared(device *d, size_t n_bytes, memory_handle *handle, error *err)
+{
+    if (d->backend->alloc_shared)
+        return d->backend->alloc_shared(d, n_bytes, handle, err);
+    fail(err, "glim cannot share the memory of %s", d->info.name);
+    return NULL;
+}
+
+void *device_map_shared(device *d, size_t n_bytes, const memory_handle *handle, error *err)
+{
+    return d->backend->map_shared(d, n_bytes, handle, err);
+}
+
+void device_unshare(device *d, void *memory, size_t n_bytes, const memory_handle *own)
+{
+    if (memory)
+        d->backend->unshare(d, memory, n_bytes, own);
+}
+
 void device_upload_aside(device *d, void *to, const void *from_host, size_t n_bytes)
 {
     (d->backend->upload_aside ? d->backend->upload_aside : d->backend->upload)(d, to, from_host, n_bytes);

@@ -48,6 +48,19 @@ void device_free_host(device *d, void *memory);
 void *device_alloc_host_in_bulk(device *d, size_t n_bytes, error *err);
 void device_free_host_in_bulk(device *d, void *memory, size_t n_bytes);
 
+/* Names memory to other processes of this host. */
+typedef struct {
+    char bytes[64];
+} memory_handle;
+
+/* As device_alloc(), but to be freed by device_unshare(). Null, with an error, where memory cannot be shared.
+ */
+void *device_alloc_shared(device *d, size_t n_bytes, memory_handle *handle, error *err);
+/* Another process's, which this device can then read and write. */
+void *device_map_shared(device *d, size_t n_bytes, const memory_handle *handle, error *err);
+/* `own` is null for memory that was mapped. */
+void device_unshare(device *d, void *memory, size_t n_bytes, const memory_handle *own);
+
 /* Queued in the stream. Memory from device_alloc_host() must stay as it is until the copy has run;
  * other host memory is finished with when the call returns. */
 void device_upload(device *d, void *to, const void *from_host, size_t n_bytes);

@@ -157,6 +157,11 @@ static int32_t best_fit(const dispatcher *d, op_id op, const void *args)
     return -1;
 }
 
+bool dispatcher_fits(const dispatcher *d, op_id op, const void *args)
+{
+    return best_fit(d, op, args) >= 0;
+}
+
 const kernel *dispatcher_choose(const dispatcher *d, op_id op, const void *args, error *err)
 {
     int32_t best = best_fit(d, op, args);

@@ -34,6 +34,9 @@ bool dispatcher_force(dispatcher *d, const char *choices, error *err);
 /* A pure function of the arguments' counts and formats. Null, with each kernel's reason, if none fits. */
 const kernel *dispatcher_choose(const dispatcher *d, op_id op, const void *args, error *err);
 
+/* Whether it would find one. */
+bool dispatcher_fits(const dispatcher *d, op_id op, const void *args);
+
 /* Queues one operation on the device; one of no rows does nothing. Outside planning, arguments that no
  * kernel fits, or that need more scratch than was planned, are a broken invariant. */
 void dispatcher_run(dispatcher *d, op_id op, const void *args);

@@ -49,7 +49,8 @@ typedef struct {
     int64_t page_bytes;    /* from one page to the next */
     int32_t row_bytes;     /* from one row to the next */
     int32_t rows_per_page; /* PAGE_TOKENS, or that over the pool size for pooled keys */
-    bool is_fp8;           /* or else rows hold the activation type */
+    bool is_fp8;           /* or else rows hold the activation type, */
+    bool is_bf16;          /* or BF16 whatever that is */
 } paged_view;
 
 typedef struct {
@@ -591,6 +592,83 @@ typedef struct {
     float theta, norm_eps;
 } patch_attend_args;
 
+/* ---- Ranks. All of a group run the same operation, with the same counts. ---- */
+
+/* Without a link, as when one rank's share is timed alone, the others' terms count as zeros and their parts
+ * as copies of its own. */
+typedef struct {
+    struct communicator *link;
+    int32_t rank, n_ranks;
+} rank_group;
+
+/* Every rank gets the same sum, in place. With `own`, x has n_ranks parts of n_rows, and each rank gets the
+ * sum of its part there. */
+typedef struct {
+    int32_t n_rows, width;
+    rank_group ranks;
+    void *x, *own;
+} sum_args;
+
+enum { MAX_GATHERED = 3 };
+
+/* `all` gets each rank's rows in turn, or with is_side_by_side each row gets each rank's in turn. */
+typedef struct {
+    int32_t n_rows, n_parts;
+    rank_group ranks;
+    struct {
+        const void *own;
+        void *all;
+        int32_t row_bytes; /* a multiple of 4 */
+    } parts[MAX_GATHERED];
+    bool is_side_by_side; /* of one part */
+} gather_args;
+
+enum { MAX_INBOXES = 8 };
+
+/* Memory of every rank of a group that all the others can write. inbox.h has the protocol. */
+typedef struct {
+    uint8_t *inboxes[MAX_INBOXES];
+    int32_t rank, n_ranks;
+    int32_t n_vectors;           /* of 16 bytes, that one sum may have; 0 if there are no inboxes */
+    const int32_t *is_abandoned; /* ends all waiting, once set */
+} inbox_view;
+
+/* Sums the pending output over the ranks, in their order, and then does all that mix_args says. The output
+ * may be overwritten. */
+typedef struct {
+    mix_args mix;
+    inbox_view ranks;
+} sum_mix_args;
+
+/* ---- Moving state ---- */
+
+/* Copies some vectors of 16 bytes between a packed stream and the runs that it is made of: item_runs in each
+ * listed item. `checksum` gains each 32-bit word of theirs times pack_weight() of its place in the stream. */
+typedef struct {
+    int32_t n_vectors;
+    int64_t first_vector;
+    void *packed;  /* [n_vectors] */
+    uint8_t *base; /* the first run of item 0 */
+    const int32_t *items;
+    int64_t item_bytes, run_stride; /* from one to the next */
+    int32_t item_runs, run_vectors;
+    bool unpacks;
+    uint64_t *checksum;
+} pack_args;
+
+/* Odd, so that no change to one word leaves the sum as it was. */
+HOST_DEVICE uint32_t pack_weight(uint32_t word)
+{
+    return (2 * word + 1) * 0x9E3779B1U;
+}
+
+HOST_DEVICE uint8_t *unpacked_vector(const pack_args *args, int64_t vector)
+{
+    int64_t run = vector / args->run_vectors;
+    return args->base + args->items[run / args->item_runs] * args->item_bytes +
+           run % args->item_runs * args->run_stride + vector % args->run_vectors * 16;
+}
+
 /* ---- Synthetic data ---- */
 
 /* Uniform values in [low, high), a function of seed and index alone, rounded to the format.
@@ -633,7 +711,11 @@ typedef struct {
     X(ADD_NORM, add_norm)                                                                                    \
     X(BIAS, bias)                                                                                            \
     X(NORM_GELU, norm_gelu)                                                                                  \
-    X(PATCH_ATTEND, patch_attend)
+    X(PATCH_ATTEND, patch_attend)                                                                            \
+    X(SUM, sum)                                                                                              \
+    X(GATHER, gather)                                                                                        \
+    X(SUM_MIX, sum_mix)                                                                                      \
+    X(PACK, pack)
 
 #define OP_ENUMERATOR(ID, name) OP_##ID,
 typedef enum { FOR_EACH_OP(OP_ENUMERATOR) N_OPS } op_id;

@@ -6,6 +6,7 @@
 #include "base/log.h"
 #include "server/client.h"
 #include "server/constraint.h"
+#include "server/handovers.h"
 
 #include <event2/buffer.h>
 #include <pthread.h>
@@ -151,7 +152,7 @@ static bool read_job(exchange *x, refusal *why)
         return false;
     if (!x->dialect->write_update)
         return true;
-    if (!job_lay_out(&x->job, why))
+    if (!handovers_read(&x->job, x->parsed_body, why) || !job_lay_out(&x->job, why))
         return false;
     x->submissions = xcalloc(x->job.n_choices, sizeof *x->submissions);
     return true;
@@ -192,6 +193,7 @@ static void compose_reply(void *owner)
     for (size_t i = 0; i < x->job.n_choices; i++)
         choice_parse(&x->job.choices[i]);
     x->dialect->write_reply(&x->reply, &x->job);
+    handovers_write(&x->reply, &x->job);
     leave_worker(x);
 }
 
@@ -322,7 +324,8 @@ static void advance(void *owner)
         finish(x);
 }
 
-void exchange_begin(exchange_set *set, struct evhttp_request *request, const char *route, const dialect *d)
+void exchange_begin(exchange_set *set, struct evhttp_request *request, const char *route, const dialect *d,
+                    int32_t replica)
 {
     exchange *x = xmalloc(sizeof *x);
     *x = (exchange){
@@ -336,6 +339,7 @@ void exchange_begin(exchange_set *set, struct evhttp_request *request, const cha
     };
     pthread_mutex_init(&x->lock, NULL);
     job_init(&x->job, set->service);
+    x->job.request.replica = replica;
     /* Moved out, because the request is freed as soon as its client leaves. */
     evbuffer_add_buffer(x->body, evhttp_request_get_input_buffer(request));
     client_hold(&x->client, request, on_client_change, x);

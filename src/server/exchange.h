@@ -19,8 +19,9 @@ typedef struct {
 } exchange_set;
 
 /* Takes the request. The exchange stays in the set until the engine and the client are both done with it.
- * `route` is a constant, for the log. */
-void exchange_begin(exchange_set *set, struct evhttp_request *request, const char *route, const dialect *d);
+ * `route` is a constant, for the log, and `replica` is as in glim_request. */
+void exchange_begin(exchange_set *set, struct evhttp_request *request, const char *route, const dialect *d,
+                    int32_t replica);
 
 /* Cancels every exchange, and tells its client why. The set empties as the event loop runs on. */
 void exchanges_abort(exchange_set *set, const refusal *why);

@@ -6,7 +6,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/random.h>
 #include <time.h>
 
 static void append_tokens(scored_tokens *list, const glim_token *tokens, size_t count)
@@ -28,6 +27,8 @@ void output_append(output *o, const glim_event *event)
     buffer_append(&o->text, event->text.data, event->text.length);
     buffer_append(&o->stop_string, event->stop_string.data, event->stop_string.length);
     o->finish = event->finish;
+    if (event->ticket)
+        o->ticket = memcpy(xmalloc(sizeof *o->ticket), event->ticket, sizeof *o->ticket);
     o->n_cached = (size_t)event->n_cached_tokens;
 }
 
@@ -40,6 +41,7 @@ void output_free(output *o)
 {
     free(o->prompt_scores.items);
     free(o->tokens.items);
+    free(o->ticket);
     buffer_free(&o->text);
     buffer_free(&o->stop_string);
 }
@@ -78,8 +80,7 @@ void job_init(job *j, const service *s)
         .prompt_logprobs = GLIM_NO_LOGPROBS,
     };
     uint64_t bits[2];
-    if (getentropy(bits, sizeof bits) != 0)
-        die("the system gives no random bytes");
+    draw_random_bytes(bits, sizeof bits);
     snprintf(j->id, sizeof j->id, "%016" PRIx64 "%016" PRIx64, bits[0], bits[1]);
 }
 
@@ -98,6 +99,7 @@ void job_free(job *j)
     free(j->choices);
     free(j->prompts);
     free(j->stop);
+    free(j->tickets);
     free(j->logit_bias);
     grammar_release(j->request.grammar);
     json_object_put(j->parsing.tools);
@@ -191,6 +193,8 @@ glim_request job_request(const job *j, const choice *c)
     /* The parser takes a call for the end of the thought, and the engine must agree. */
     if (j->parsing.tools)
         request.answer_start_id = format->ids[TAG_CALL];
+    if (c->index < j->n_tickets && j->tickets[c->index].n_sources > 0)
+        request.ticket = &j->tickets[c->index];
     /* Samples of one prompt must differ. */
     request.seed += c->index % (size_t)j->n_samples;
     return request;

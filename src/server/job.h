@@ -1,6 +1,7 @@
 /* A request for generation and its results, in terms that belong to no API dialect. */
 #pragma once
 
+#include "cluster/handover.h"
 #include "server/service.h"
 
 /* Bounds on one request, which keep its results' memory and its share of the queue in reason. */
@@ -27,7 +28,8 @@ typedef struct {
     scored_tokens prompt_scores, tokens;
     buffer text, stop_string;
     glim_finish finish;
-    size_t n_cached; /* tokens of the prompt */
+    size_t n_cached;         /* tokens of the prompt */
+    handover_ticket *ticket; /* owned; for the prompt's state, or null */
 } output;
 
 void output_append(output *o, const glim_event *event);
@@ -103,6 +105,11 @@ typedef struct {
     json_object *namespaces; /* of the tools that have one, by the names that the model sees */
     buffer settings;         /* the request's fields that a response repeats, as JSON */
     size_t n_events;
+
+    /* For kv_transfer_params. */
+    bool is_prefill;
+    handover_ticket *tickets; /* of the first choices; one without sources stands for none */
+    size_t n_tickets;
 
     /* For /tokenize. */
     bool returns_token_texts;

@@ -193,6 +193,18 @@ static void write_experts(buffer *out, const char *labels, const glim_stats *now
     buffer_append_byte(out, '\n');
 }
 
+static void write_handovers(buffer *out, const char *labels, const glim_stats *now)
+{
+    write_heading(out, "handovers_held", "gauge", "Prompts whose state waits to be fetched.");
+    buffer_printf(out, "vllm:handovers_held{%s} %d\n", labels, now->n_held_prompts);
+    write_counter(out, labels, "handovers_given_total", "Those that another server fetched.",
+                  now->n_given_prompts);
+    write_counter(out, labels, "handovers_unclaimed_total", "Those that none did.", now->n_unclaimed_prompts);
+    write_counter(out, labels, "handovers_fetched_total", "Prompts whose state came from another server.",
+                  now->n_fetched_prompts);
+    write_counter(out, labels, "handovers_lost_total", "Those whose state did not.", now->n_lost_prompts);
+}
+
 static void write_engine(buffer *out, const char *labels, glim_engine *engine)
 {
     glim_stats now = glim_read_stats(engine);
@@ -223,6 +235,8 @@ static void write_engine(buffer *out, const char *labels, glim_engine *engine)
         write_drafts(out, labels, &now, glim_describe(engine)->num_speculative_tokens);
     if (glim_describe(engine)->host_experts > 0)
         write_experts(out, labels, &now);
+    if (glim_describe(engine)->gives_state || glim_describe(engine)->takes_state)
+        write_handovers(out, labels, &now);
     write_heading(out, "cache_config_info", "gauge", "The cache's settings, as labels.");
     buffer_printf(out,
                   "vllm:cache_config_info{block_size=\"%d\",enable_prefix_caching=\"%s\",num_gpu_blocks=\"%"

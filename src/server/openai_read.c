@@ -9,7 +9,6 @@ static const unsupported_field unsupported[] = {
     {"bad_words", "[]"},          {"allowed_token_ids", NULL},      {"best_of", "1"},
     {"use_beam_search", "false"}, {"truncate_prompt_tokens", NULL}, {"guided_json", NULL},
     {"guided_regex", NULL},       {"guided_choice", NULL},          {"guided_grammar", NULL},
-    {"kv_transfer_params", NULL},
 };
 
 static bool read_stopping(job *j, fields f)

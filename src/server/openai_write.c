@@ -129,7 +129,7 @@ static void open_object(buffer *out, const openai_format *format, const job *j, 
     buffer_printf(out,
                   "{\"id\":\"%s-%s\",\"object\":\"%s\",\"created\":%" PRId64 ",\"system_fingerprint\":\"%s\"",
                   format->id_prefix, j->id, j->is_streamed ? format->chunk_object : format->reply_object,
-                  j->created, service_fingerprint);
+                  j->created, j->service->fingerprint);
     write_text_field(out, ",\"model\":", service_name(j->service));
     if (format->has_one_prompt && count > 0)
         write_prompt_fields(out, j, choices);

@@ -8,6 +8,7 @@
 #include "server/page.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
 #include <string.h>
 
 static bool write_health(const service *s, buffer *out, refusal *why)
@@ -129,6 +130,21 @@ static bool admit(const service *s, struct evhttp_request *request, const route 
     return fail(&why->cause, "%s takes only %s", r->path, methods);
 }
 
+static bool read_replica(const service *s, struct evhttp_request *request, int32_t *replica, refusal *why)
+{
+    const char *text = evhttp_find_header(evhttp_request_get_input_headers(request), "X-data-parallel-rank");
+    if (!text)
+        return true;
+    char *end = NULL;
+    long rank = strtol(text, &end, 10), last = glim_describe(s->engine)->data_parallel_size - 1;
+    if (end == text || *end || rank < 0 || rank > last) {
+        why->status = HTTP_BADREQUEST;
+        return fail(&why->cause, "X-data-parallel-rank must be a number from 0 to %ld", last);
+    }
+    *replica = (int32_t)rank + 1;
+    return true;
+}
+
 static bool dispatch(exchange_set *set, struct evhttp_request *request, const route *r, refusal *why)
 {
     const service *s = set->service;
@@ -144,7 +160,10 @@ static bool dispatch(exchange_set *set, struct evhttp_request *request, const ro
     if (!admit(s, request, r, why) || (r->answer && !r->answer(s, &body, why)))
         return false;
     if (r->dialect) {
-        exchange_begin(set, request, r->path, r->dialect);
+        int32_t replica = 0;
+        if (!read_replica(s, request, &replica, why))
+            return false;
+        exchange_begin(set, request, r->path, r->dialect, replica);
         return true;
     }
     const page_file *file = page_find(path_of(request));

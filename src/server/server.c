@@ -36,7 +36,9 @@ typedef struct {
     watchdog watchdog;
     engine_health health;
     refusal closed;   /* what every new request gets, once it has a status */
-    bool is_stopping; /* the loop ends with the last exchange */
+    bool is_stopping; /* the loop ends with the last exchange, and the last prompt that is held for another
+                         server */
+    bool is_overdue;  /* but no longer waits for those */
 } server;
 
 /* ---- Connections ---- */
@@ -106,7 +108,7 @@ static void on_deadline(evutil_socket_t fd, short events, void *argument)
     /* The engine's thread cannot be joined, and it still refers to the exchanges. */
     if (s->health == ENGINE_STUCK)
         _exit(EXIT_FAILURE);
-    s->is_stopping = true;
+    s->is_stopping = s->is_overdue = true;
     exchanges_abort(&s->exchanges, &s->closed);
 }
 
@@ -188,7 +190,8 @@ bool server_run(const listener *l, glim_engine *engine, const chat_template *tem
     if (has_started) {
         log_info("serving %.200s, listening on %s%s", service_name(&s.service).data, l->url,
                  l->is_loopback ? " (this machine only; --host 0.0.0.0 lets others in)" : "");
-        while (!s.is_stopping || !LIST_EMPTY(&s.exchanges.open))
+        while (!s.is_stopping || !LIST_EMPTY(&s.exchanges.open) ||
+               (!s.is_overdue && glim_read_stats(engine).n_held_prompts > 0))
             event_base_loop(s.loop, EVLOOP_ONCE);
         /* Sends the last replies to whoever can take them now. */
         event_base_loop(s.loop, EVLOOP_NONBLOCK | EVLOOP_ONCE);

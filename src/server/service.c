@@ -2,21 +2,24 @@
 
 #include "commit.h"
 
+#include <stdio.h>
 #include <time.h>
-
-const char service_fingerprint[] = "glim-" GLIM_VERSION "-" GLIM_COMMIT "-tp1-pp1-dp1";
 
 bool service_open(service *s, glim_engine *engine, const chat_template *template,
                   const server_options *options, error *err)
 {
     *s = (service){.engine = engine, .options = *options, .started = time(NULL), .template = template};
+    const glim_model *model = glim_describe(engine);
+    snprintf(s->fingerprint, sizeof s->fingerprint, "glim-" GLIM_VERSION "-" GLIM_COMMIT "-tp%d-pp1-dp%d%s",
+             model->tensor_parallel_size, model->data_parallel_size,
+             model->has_expert_parallelism ? "-ep" : "");
     if (options->names.count == 0)
         s->options.names = (word_list){&s->options.model_id, 1};
     s->metrics = metrics_open(service_name(s));
     for (size_t i = 0; i < options->api_keys.count; i++)
         if (!*options->api_keys.words[i])
             return fail(err, "--api-key must not be empty");
-    const tokenizer *vocabulary = glim_describe(engine)->tokenizer;
+    const tokenizer *vocabulary = model->tokenizer;
     if (!vocabulary)
         return true;
     s->grammars = grammar_compiler_create(vocabulary);

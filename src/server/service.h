@@ -14,6 +14,8 @@ typedef struct {
     server_options options; /* with at least one name */
     int64_t started;        /* in seconds of Unix time */
     metrics *metrics;
+    /* What may change the answer to a seeded request: the version, the commit and the parallel layout. */
+    char fingerprint[96];
 
     /* Null or zeroed if no tokenizer was loaded. */
     const chat_template *template;
@@ -28,5 +30,3 @@ void service_close(service *s);
 
 /* The one that replies carry. */
 span service_name(const service *s);
-/* What may change the answer to a seeded request: the version, the commit and the parallel layout. */
-extern const char service_fingerprint[];

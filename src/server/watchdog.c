@@ -1,12 +1,20 @@
 #include "server/watchdog.h"
 
+#include "engine/engine.h"
+
 /* The CPU has no default, since a sound step of a large model may take it many minutes. */
 enum { GPU_STEP_TIMEOUT_SECONDS = 300 };
+/* One that hangs keeps all the others waiting. */
+enum { RANKS_STEP_TIMEOUT_SECONDS = 20 };
 
 watchdog watchdog_for(glim_engine *engine, int32_t step_timeout)
 {
-    bool takes_default = step_timeout == 0 && glim_describe(engine)->is_on_gpu;
-    return (watchdog){.engine = engine, .patience = takes_default ? GPU_STEP_TIMEOUT_SECONDS : step_timeout};
+    const glim_model *model = glim_describe(engine);
+    if (step_timeout == 0 && model->is_on_gpu)
+        step_timeout = model->tensor_parallel_size * model->data_parallel_size > 1
+                           ? RANKS_STEP_TIMEOUT_SECONDS
+                           : GPU_STEP_TIMEOUT_SECONDS;
+    return (watchdog){engine, step_timeout};
 }
 
 engine_health watchdog_look(watchdog *w, error *cause)
@@ -16,12 +24,7 @@ engine_health watchdog_look(watchdog *w, error *cause)
         fail(cause, "%s", failure.message);
         return ENGINE_FAILED;
     }
-    glim_stats now = glim_read_stats(w->engine);
-    bool is_still = now.n_running + now.n_waiting > 0 && now.n_steps == w->n_steps;
-    w->n_still_seconds = is_still ? w->n_still_seconds + 1 : 0;
-    w->n_steps = now.n_steps;
-    /* The first still look may have come just after the work did. */
-    if (w->patience == 0 || w->n_still_seconds <= w->patience)
+    if (w->patience == 0 || engine_count_still_looks(w->engine) < w->patience)
         return ENGINE_WELL;
     fail(cause, "the engine is stuck: a step has not ended in %d s (--step-timeout)", w->patience);
     return ENGINE_STUCK;

@@ -9,8 +9,6 @@ typedef enum { ENGINE_WELL, ENGINE_FAILED, ENGINE_STUCK } engine_health;
 typedef struct {
     glim_engine *engine;
     int32_t patience; /* in seconds; 0 for no limit */
-    uint64_t n_steps;
-    int32_t n_still_seconds;
 } watchdog;
 
 /* `step_timeout` is in seconds, or 0 for the device's default. */

@@ -14,12 +14,21 @@ typedef enum {
     N_STATE_KINDS
 } state_kind;
 
+/* Of latents and index keys. */
+typedef enum { CACHE_AS_ACTIVATIONS, CACHE_FP8, CACHE_BF16 } cache_format;
+
+/* Those of a layer's heads whose state a rank has. */
+typedef struct {
+    int32_t first, count, n_whole;
+} head_share;
+
 /* What decides one layer's state. The members of a part that the layer lacks are 0. */
 typedef struct {
     int32_t latent_width, rope_width;
     int32_t index_width, index_pool;
     int32_t kda_heads, kda_head_dim, kda_taps;
     int32_t kv_width; /* of all key heads and value heads */
+    head_share heads; /* of KDA, or of keys and values */
 } layer_shape;
 
 /* One kind of state of one layer, in one page or slot. */
@@ -28,11 +37,16 @@ typedef struct {
     int32_t n_rows, row_bytes;
     int64_t bytes;  /* with padding; 0 if the layer lacks it */
     int64_t offset; /* the bytes of all earlier components of a page, or of a slot */
+    /* For moving it to ranks with other heads: it is n_runs, each with head_bytes for every head. What all
+     * ranks have alike counts as one head, and its one run includes the padding and whatever lies in that. */
+    head_share heads;
+    int32_t n_runs;
+    int64_t head_bytes;
 } state_component;
 
 typedef struct {
     dtype type;         /* of all that is neither FP8 nor always F32 */
-    bool is_fp8;        /* latents and index keys are */
+    cache_format cache; /* never CACHE_BF16 where that is `type` */
     int64_t page_bytes; /* all that PAGE_TOKENS tokens take, over all layers; may be 0 */
     int64_t slot_bytes; /* all that a sequence takes besides; may be 0 */
     int32_t n_layers;
@@ -40,7 +54,8 @@ typedef struct {
 } state_layout;
 
 /* Release it with free(). */
-state_layout *state_layout_create(dtype type, bool is_fp8, const layer_shape *layers, int32_t n_layers);
+state_layout *state_layout_create(dtype type, cache_format cache, const layer_shape *layers,
+                                  int32_t n_layers);
 
 /* Borrowed device memory, which needs no clearing. Each component's pages lie together, as do its slots,
  * so that the scattered reads of one layer stay within few of the device's address translations. */

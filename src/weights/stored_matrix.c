@@ -5,6 +5,24 @@
 #include <math.h>
 #include <stdlib.h>
 
+void stored_matrix_slice(stored_matrix *m, bool of_columns, int32_t index, int32_t n_parts)
+{
+    if (of_columns) {
+        m->n_in /= n_parts;
+        m->first_in = index * m->n_in;
+        m->n_other_in = (n_parts - 1) * m->n_in;
+    } else {
+        m->n_out /= n_parts;
+        m->first_row = index * m->n_out;
+    }
+}
+
+static int32_t whole_inputs(const stored_matrix *m)
+{
+    return m->n_in + m->n_other_in;
+}
+
+/* Whole rows of a tensor. */
 typedef struct {
     uint8_t *bytes; /* null without a tensor */
     int64_t row_bytes;
@@ -18,21 +36,21 @@ static bool read_band(band *b, const stored_tensor *tensor, int64_t row_bytes, i
     return !tensor || stored_read(tensor, first * row_bytes, (size_t)(n_rows * row_bytes), b->bytes, err);
 }
 
-static const uint8_t *in_band(const band *b, int64_t row)
+static const uint8_t *in_band(const band *b, const stored_matrix *m, int64_t row)
 {
-    return b->bytes ? b->bytes + row * b->row_bytes : NULL;
+    return b->bytes ? b->bytes + row * b->row_bytes + b->row_bytes * m->first_in / whole_inputs(m) : NULL;
 }
 
 /* GGUF's blocks, and formats that have none. */
 static bool read_blocks(const stored_matrix *m, row_range r, uint8_t *rows, error *err)
 {
-    int64_t first = m->rows_before + r.first, row_bytes = format_stored_bytes(m->format, m->n_in);
-    if (!format_is_quantised(m->format))
+    int64_t first = m->rows_before + r.first, row_bytes = format_stored_bytes(m->format, whole_inputs(m));
+    if (!format_is_quantised(m->format) && m->n_other_in == 0)
         return stored_read(m->values, first * row_bytes, (size_t)(r.count * row_bytes), rows, err);
     band values;
     bool ok = read_band(&values, m->values, row_bytes, first, r.count, err);
     for (int64_t i = 0; ok && i < r.count; i++)
-        pack_gguf_row(rows + i * format_row_bytes(m->format, m->n_in), m->format, in_band(&values, i),
+        pack_gguf_row(rows + i * format_row_bytes(m->format, m->n_in), m->format, in_band(&values, m, i),
                       m->n_in);
     free(values.bytes);
     return ok;
@@ -42,20 +60,20 @@ static bool read_blocks(const stored_matrix *m, row_range r, uint8_t *rows, erro
 static bool read_nibbles(const stored_matrix *m, row_range r, uint8_t *rows, error *err)
 {
     bool is_nvfp4 = m->format == FORMAT_NVFP4;
-    int64_t n_groups = m->n_in / (is_nvfp4 ? 16 : format_block_values(m->format)),
+    int64_t n_groups = whole_inputs(m) / (is_nvfp4 ? 16 : format_block_values(m->format)),
             scale_bytes = is_nvfp4 ? 1 : 2;
     int64_t first_word = r.first / 8, n_words = CEIL_DIV(r.first + r.count, 8) - first_word;
     band codes = {0}, scales = {0}, zeros = {0};
-    bool ok = read_band(&codes, m->values, m->n_in / 2, r.first, r.count, err) &&
+    bool ok = read_band(&codes, m->values, whole_inputs(m) / 2, r.first, r.count, err) &&
               read_band(&scales, m->scales, n_groups * scale_bytes, r.first, r.count, err) &&
               read_band(&zeros, m->zeros, 4 * n_groups, first_word, n_words, err);
     for (int64_t i = 0; ok && i < r.count; i++) {
         uint8_t *to = rows + i * format_row_bytes(m->format, m->n_in);
         if (is_nvfp4)
-            pack_nvfp4_row(to, in_band(&codes, i), in_band(&scales, i), m->n_in);
+            pack_nvfp4_row(to, in_band(&codes, m, i), in_band(&scales, m, i), m->n_in);
         else
-            pack_int4_row(to, m->format, in_band(&codes, i), in_band(&scales, i),
-                          in_band(&zeros, (r.first + i) / 8 - first_word), r.first + i, m->n_in);
+            pack_int4_row(to, m->format, in_band(&codes, m, i), in_band(&scales, m, i),
+                          in_band(&zeros, m, (r.first + i) / 8 - first_word), r.first + i, m->n_in);
     }
     free(codes.bytes);
     free(scales.bytes);
@@ -65,6 +83,7 @@ static bool read_nibbles(const stored_matrix *m, row_range r, uint8_t *rows, err
 
 bool stored_matrix_read(const stored_matrix *m, row_range r, void *rows, error *err)
 {
+    r.first += m->first_row;
     return (m->format >= FORMAT_NVFP4 ? read_nibbles : read_blocks)(m, r, rows, err);
 }
 
@@ -82,14 +101,23 @@ bool stored_matrix_read_scales(const stored_matrix *m, row_range r, float *scale
 {
     if (m->format != FORMAT_FP8_BLOCK)
         return m->format != FORMAT_NVFP4 || read_global_scale(m, scales, err);
-    INVARIANT(r.first % FP8_BLOCK == 0);
-    return stored_read_floats(m->scales, format_scale_count(m->format, r.first, m->n_in),
-                              (size_t)format_scale_count(m->format, r.count, m->n_in), scales, err);
+    int64_t first = m->first_row + r.first, n_whole = CEIL_DIV(whole_inputs(m), FP8_BLOCK),
+            n_own = CEIL_DIV(m->n_in, FP8_BLOCK);
+    int64_t n_rows = CEIL_DIV(r.count, FP8_BLOCK);
+    INVARIANT(first % FP8_BLOCK == 0 && m->first_in % FP8_BLOCK == 0);
+    float *whole = xcalloc((size_t)(n_rows * n_whole), sizeof *whole);
+    bool ok =
+        stored_read_floats(m->scales, first / FP8_BLOCK * n_whole, (size_t)(n_rows * n_whole), whole, err);
+    for (int64_t row = 0; row < n_rows; row++)
+        memcpy(scales + row * n_own, whole + row * n_whole + m->first_in / FP8_BLOCK,
+               (size_t)n_own * sizeof *scales);
+    free(whole);
+    return ok;
 }
 
 bool stored_matrix_read_floats(const stored_matrix *m, row_range r, float *values, error *err)
 {
-    int32_t n_skipped = m->format == FORMAT_FP8_BLOCK ? r.first % FP8_BLOCK : 0;
+    int32_t n_skipped = m->format == FORMAT_FP8_BLOCK ? (m->first_row + r.first) % FP8_BLOCK : 0;
     row_range whole = {r.first - n_skipped, n_skipped + r.count};
     void *rows = xcalloc((size_t)whole.count, (size_t)format_row_bytes(m->format, m->n_in));
     float *scales = xcalloc((size_t)format_scale_count(m->format, whole.count, m->n_in) + 1, sizeof *scales);

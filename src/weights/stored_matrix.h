@@ -14,7 +14,13 @@ typedef struct {
     const stored_tensor *zeros;  /* of some INT4 */
     const stored_tensor *global; /* NVFP4's one scale */
     bool global_divides;
+    /* In a slice, whose sides are n_out and n_in: where it starts, and what it leaves out of each row. */
+    int32_t first_row, first_in, n_other_in;
 } stored_matrix;
+
+/* Narrows a whole matrix to one of so many equal parts of its rows, or of its columns. Those are whole
+ * blocks. */
+void stored_matrix_slice(stored_matrix *m, bool of_columns, int32_t index, int32_t n_parts);
 
 /* For FP8's scales to apply, it starts on one of theirs. */
 typedef struct {

@@ -86,13 +86,7 @@ def test_a_recipe_for_one_device_is_accepted_with_one_notice(glim, monkeypatch):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        (["-tp", 8], "--tensor-parallel-size 8 is refused: running on several GPUs or hosts is not built"),
         (["--pipeline-parallel-size=2"], "--pipeline-parallel-size 2 is refused"),
-        (["-dp", 4], "--data-parallel-size 4 is refused"),
-        (["--enable-expert-parallel"], "--enable-expert-parallel is refused"),
-        (["--nnodes", 2], "--nnodes 2 is refused"),
-        (["--master-addr", "leader"], "--master-addr leader is refused"),
-        (["--headless"], "--headless is refused"),
         (["--speculative-config", '{"method":"dflash"}'], "the method dflash is refused"),
         (["--speculative-config.model", "a/b"], "the draft model a/b is refused"),
         (["--speculative-config", '{"method":"mtp","num_speculative_tokens":8}'], "num_speculative_tokens"),
@@ -127,7 +121,20 @@ def test_what_is_not_built_or_not_valid_is_refused_by_name(refusal, flags, words
 @pytest.mark.parametrize(
     ("value", "words"),
     [
-        ({"kv_connector": "NixlConnector", "kv_role": "kv_producer"}, "NixlConnector is refused"),
+        ({"kv_connector": "LMCacheConnectorV1", "kv_role": "kv_both"}, "LMCacheConnectorV1 is refused"),
+        ({"kv_connector": "NixlConnector"}, "kv_role must be"),
+        (
+            {"kv_connector": "MooncakeConnector", "kv_role": "kv_both", "kv_ip": "0.0.0.0"},
+            "one numeric address",
+        ),
+        (
+            {
+                "kv_connector": "MoRIIOConnector",
+                "kv_role": "kv_both",
+                "kv_connector_extra_config": {"allowed_peers": ["a"]},
+            },
+            "allowed_peers: 'a'",
+        ),
         ({"kv_role": "kv_both"}, "kv_connector"),
         (OFFLOADING, "cpu_bytes_to_use"),
         (OFFLOADING | {"kv_role": "kv_consumer"}, "kv_role must be kv_both"),
@@ -224,7 +231,7 @@ def test_a_map_in_the_config_file_becomes_json(object_of, config):
         ("port: 1\nmax-modle-len: 5", "serve.yaml: line 2: unknown option --max-modle-len; did you mean"),
         ("port: [1, 2]", "--port takes one value, not 2"),
         ("enforce-eager: maybe", "true or false, not 'maybe'"),
-        ("tensor-parallel-size: 8", "--tensor-parallel-size 8 is refused"),
+        ("pipeline-parallel-size: 8", "--pipeline-parallel-size 8 is refused"),
         ("config: other.yaml", "cannot name another"),
         ("- port", "must be a map"),
         ("port: 1\n---\nport: 2", "more than one document"),

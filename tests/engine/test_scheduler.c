@@ -165,7 +165,8 @@ static void run_step(world *w, const step *planned, int32_t *results)
 {
     static uint64_t written[8192];
     int32_t n_padding = planned->n_generating == planned->n_items ? MAX_SLOTS - planned->n_items : 0;
-    size_t n_bytes = batch_write(written, planned, n_padding, w->scheduler.drafting.most).n_bytes;
+    size_t n_bytes =
+        batch_write(written, planned, batch_count(planned, n_padding, w->scheduler.drafting.most)).n_bytes;
     void *block = memcpy(xmalloc(n_bytes), written, n_bytes);
     batch b = batch_at(block, *(batch_counts *)block);
 

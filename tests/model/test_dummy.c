@@ -102,7 +102,7 @@ static void run_first_tokens(const model_config *config, const model_weights *we
                   xcalloc(N_SEQS, (size_t)layout->slot_bytes + 1), N_SEQS, N_SEQS},
     };
     error err;
-    network *net = network_create(config, weights, ops, N_SEQS, 1);
+    network *net = network_create(weights_config(weights), weights, ops, (rank_links){0}, N_SEQS, 1);
     dispatcher_begin_planning(ops);
     network_forward(net, &input);
     assert_true(dispatcher_end_planning(ops, &err) && dispatcher_allocate(ops, &err));

@@ -7,7 +7,6 @@ import pytest
 
 from support.float_models import (
     SMALL,
-    as_floats,
     as_stored,
     assert_answers,
     assert_scores,
@@ -19,42 +18,9 @@ from support.float_models import (
     served_logprobs,
     write_model,
 )
-from support.four_bits import by_formula, by_library
+from support.four_bits import SCHEMES, by_formula, by_library, quantised
 
-SCHEMES = {
-    "modelopt": {"group": 16, "is_float": True},
-    "nvfp4": {"group": 16, "is_float": True},
-    "int4-128": {"group": 128},
-    "int4-32-asymmetric": {"group": 32, "is_symmetric": False},
-}
 MAKERS = {"glim": by_formula, "transformers": by_library}
-# One layer's experts are left as they are, though the config excludes nothing.
-QUANTISED = r"(?!.*layers\.2\.mlp\.experts).*(mlp\..*_proj|q_b_proj|kv_b_proj|o_proj)\.weight"
-
-
-def in_modelopt_spelling(tensors):
-    return {
-        "weight": tensors["weight_packed"],
-        "weight_scale": tensors["weight_scale"],
-        "weight_scale_2": as_stored(np.array(1 / as_floats(tensors["weight_global_scale"])[0])),
-        "input_scale": as_stored(np.array(0.02, np.float32)),
-    }
-
-
-def quantised(model, scheme, maker=by_formula):
-    config, arrays = read_floats(model)
-    config["quantization_config"] = {"quant_method": scheme if scheme == "modelopt" else "compressed-tensors"}
-    tensors = {}
-    for name, x in arrays.items():
-        if not re.match(QUANTISED, name):
-            tensors[name] = as_stored(x)
-            continue
-        if model == "tiny-dsa":  # which has no clamp, so up's global scale can be moved far from gate's
-            x *= 0.25 if "up_proj" in name else 4 if "down_proj" in name else 1
-        parts, arrays[name] = maker(x, **SCHEMES[scheme])
-        parts = in_modelopt_spelling(parts) if scheme == "modelopt" else parts
-        tensors |= {name.removesuffix("weight") + suffix: t for suffix, t in parts.items()}
-    return config, tensors, arrays
 
 
 @pytest.mark.parametrize("judge", MAKERS)

@@ -63,7 +63,8 @@ static inline tiny_model *open_tiny_model_caching(const char *folder, dtype type
     succeed(m->weights, &err);
     m->layout = model_state_layout(&m->config, type);
     m->state = (state_memory){m->layout, .n_pages = N_PAGES, .n_slots = N_SLOTS};
-    m->net = network_create(&m->config, m->weights, m->ops, MAX_STEP_ROWS, MAX_LOGIT_ROWS);
+    m->net = network_create(weights_config(m->weights), m->weights, m->ops, (rank_links){0}, MAX_STEP_ROWS,
+                            MAX_LOGIT_ROWS);
 
     dispatcher_begin_planning(m->ops);
     dispatcher_plan_rows(m->ops, MAX_STEP_ROWS, plan_rows, m);

@@ -409,7 +409,7 @@ TEST(pages_and_slots_beyond_4_gib_act_like_low_ones)
     uint8_t *memory =
         mmap(NULL, n_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     assert_true(memory != MAP_FAILED);
-    paged_view latents = {memory, PAGE_BYTES, ROW_BYTES, PAGE_TOKENS, false}, keys = latents;
+    paged_view latents = {memory, PAGE_BYTES, ROW_BYTES, PAGE_TOKENS, false, false}, keys = latents;
     keys.base += HALF_PAGE;
 
     const void *from_low = attend_in_pages(latents, keys, low),

@@ -79,7 +79,7 @@ TEST(the_scales_of_index_keys_follow_their_page)
 {
     enum { PAGE_BYTES = PAGE_KEYS * 132 };
     static const int32_t pages[] = {1, 0};
-    paged_view cache = {poisoned(2 * (size_t)PAGE_BYTES), PAGE_BYTES, KEY, PAGE_KEYS, true};
+    paged_view cache = {poisoned(2 * (size_t)PAGE_BYTES), PAGE_BYTES, KEY, PAGE_KEYS, true, false};
     float written[2 * PAGE_KEYS][KEY], read[KEY];
     for (int32_t i = 0; i < 2 * PAGE_KEYS; i++) {
         draw_values(written[i], KEY, i % 2 ? (float)i : 0.01F);

@@ -25,7 +25,10 @@ def struct(*runs):
 
 Batch = struct((c_int32, "n_rows n_seqs n_generating max_length"), (c_void_p, "seqs rows pages"))
 Paged = struct(
-    (c_void_p, "base"), (c_int64, "page_bytes"), (c_int32, "row_bytes rows_per_page"), (c_bool, "is_fp8")
+    (c_void_p, "base"),
+    (c_int64, "page_bytes"),
+    (c_int32, "row_bytes rows_per_page"),
+    (c_bool, "is_fp8 is_bf16"),
 )
 Slots = struct((c_void_p, "base"), (c_int64, "slot_bytes"))
 Matrix = struct((c_int32, "format n_out n_in"), (c_void_p, "data scales"))

@@ -14,12 +14,14 @@ from typing import Any
 import httpx
 
 TIMEOUT_S = 300.0
+LISTENING = r"listening on http://127\.0\.0\.1:(\d+)"
 
 
 class Server:
     """A running `glim serve`, with everything that it has logged so far."""
 
-    def __init__(self, command: Sequence[str]) -> None:
+    def __init__(self, command: Sequence[str], ready: str = LISTENING) -> None:
+        """Returns once it has logged `ready`, whose one group is its port."""
         self.process = subprocess.Popen(
             command,
             stdin=subprocess.DEVNULL,
@@ -34,7 +36,7 @@ class Server:
         self._reader = threading.Thread(target=self._read_log, daemon=True)
         self._reader.start()
         try:
-            self.port = int(self.wait_for_log(r"listening on http://127\.0\.0\.1:(\d+)")[1])
+            self.port = int(self.wait_for_log(ready)[1])
         except BaseException:
             self.stop(signal.SIGKILL)
             raise
@@ -131,12 +133,14 @@ class Glim:
         return result
 
     @contextmanager
-    def serve(self, model: Path, *flags: object, exit_status: int = 0) -> Iterator[Server]:
+    def serve(
+        self, model: Path, *flags: object, exit_status: int | None = 0, ready: str = LISTENING
+    ) -> Iterator[Server]:
         """Serves a model on the chosen device, and afterwards checks how the server exits."""
         device = [] if "--device" in flags else ["--device", self.device]
         if device and self.kernels:
             device += ["--kernels", self.kernels]
-        server = Server([*self.command, "serve", str(model), "--port", "0", *device, *map(str, flags)])
+        server = Server([*self.command, "serve", str(model), "--port", "0", *device, *map(str, flags)], ready)
         try:
             with server.http:
                 yield server
@@ -145,4 +149,4 @@ class Glim:
             print(server.log[-5000:])
             raise
         status = server.stop()
-        assert status == exit_status, f"glim exited with status {status}:\n{server.log[-8000:]}"
+        assert exit_status in (status, None), f"glim exited with status {status}:\n{server.log[-8000:]}"

@@ -4,6 +4,8 @@
 #include "base/log.h"
 #include "cli/options/values.h"
 
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 /* ---- Dotted keys ---- */
@@ -95,23 +97,104 @@ static bool read_host_tier(json_object *extra, settings *s, error *err)
            json_get_int(extra, "cpu_bytes_to_use", 1, INT64_MAX, &s->engine.host_cache_bytes, err);
 }
 
+static bool read_peers(const json_object *extra, peer_list *allowed, error *err)
+{
+    json_object *list = NULL;
+    if (!json_get_array(extra, "allowed_peers", &list, err))
+        return false;
+    for (size_t i = 0; i < json_count(list); i++)
+        if (!peers_add(allowed, json_span(json_object_array_get_idx(list, i)).data, err))
+            return error_prefix(err, "allowed_peers");
+    return !list || allowed->count > 0 || fail(err, "allowed_peers must not be empty");
+}
+
+/* The other keys set up the transports that the connectors are named after. */
+static bool read_handover_extras(json_object *extra, span connector, handover_options *o, error *err)
+{
+    buffer ignored = {0};
+    if (extra) {
+        json_object_object_foreach(extra, key, value)
+        {
+            if (value && strcmp(key, "allowed_peers") != 0 && strcmp(key, "kv_lease_duration") != 0)
+                buffer_printf(&ignored, "%s%.100s", ignored.length > 0 ? ", " : "; ignoring ", key);
+        }
+    }
+    log_warning("%s stands for glim's own transport over UCX, which only another glim speaks%s",
+                connector.data, buffer_span(&ignored).data);
+    buffer_free(&ignored);
+    o->lease_seconds = 60;
+    return json_get_number(extra, "kv_lease_duration", 0.1, 86400, &o->lease_seconds, err) &&
+           read_peers(extra, &o->allowed, err);
+}
+
+static bool read_handover_address(const json_object *config, socket_address *address, error *err)
+{
+    const char *given_host = getenv("VLLM_NIXL_SIDE_CHANNEL_HOST"),
+               *given_port = getenv("VLLM_NIXL_SIDE_CHANNEL_PORT");
+    span host = span_of(given_host && *given_host ? given_host : "127.0.0.1");
+    double port = 0;
+    if (given_port && *given_port && (!parse_size(given_port, &port) || port > UINT16_MAX - MAX_RANKS))
+        return fail(err, "VLLM_NIXL_SIDE_CHANNEL_PORT is not a port up to %d", UINT16_MAX - MAX_RANKS);
+    address->port = (int32_t)port;
+    if (!json_get_string(config, "kv_ip", &host, err) ||
+        !json_get_int32(config, "kv_port", 0, UINT16_MAX - MAX_RANKS, &address->port, err))
+        return false;
+    snprintf(address->host, sizeof address->host, "%s",
+             strcmp(host.data, "localhost") == 0 ? "127.0.0.1" : host.data);
+    return (!strchr(host.data, '/') && peers_add(&(peer_list){0}, address->host, err) &&
+            address->host[strspn(address->host, "0.:")]) ||
+           fail(err,
+                "kv_ip or VLLM_NIXL_SIDE_CHANNEL_HOST is '%.64s', but must be one numeric address of this "
+                "host, which other servers are told",
+                host.data);
+}
+
+static bool read_handovers(json_object *config, json_object *extra, span connector, handover_options *o,
+                           error *err)
+{
+    const json_object *role = json_field(config, "kv_role");
+    o->gives = json_is_text(role, "kv_producer") || json_is_text(role, "kv_both");
+    o->takes = json_is_text(role, "kv_consumer") || json_is_text(role, "kv_both");
+    o->recomputes = json_is_text(json_field(config, "kv_load_failure_policy"), "recompute");
+    o->stages_on_host = json_is_text(json_field(config, "kv_buffer_device"), "cpu");
+    return (o->gives || o->takes || fail(err, "kv_role must be kv_producer, kv_consumer or kv_both")) &&
+           check_text(config, "kv_buffer_device", "cuda", "cpu", err) &&
+           read_handover_address(config, &o->address, err) &&
+           (read_handover_extras(extra, connector, o, err) || error_prefix(err, "kv_connector_extra_config"));
+}
+
 bool read_transfer_config(json_object *config, settings *s, error *err)
 {
-    static const char *const keys[] = {"kv_connector", "kv_role", "kv_load_failure_policy",
-                                       "kv_connector_extra_config", NULL};
+    static const char *const keys[] = {"kv_ip",
+                                       "kv_port",
+                                       "kv_buffer_device",
+                                       "engine_id", /* only for handovers */
+                                       "kv_connector",
+                                       "kv_role",
+                                       "kv_load_failure_policy",
+                                       "kv_connector_extra_config",
+                                       NULL};
+    const size_t N_HANDOVER_KEYS = 4;
     span connector = {0};
-    if (!json_require(config, "kv_connector", err) ||
-        !json_get_string(config, "kv_connector", &connector, err))
-        return false;
-    if (!span_equal(connector, span_of("OffloadingConnector")))
-        return fail(err, "%s is refused: of the connectors, only OffloadingConnector is built",
-                    connector.data);
-    /* The policy has nothing to decide: a prefix in host memory is whole, or it is a miss. */
     json_object *extra = NULL;
-    return check_keys(config, keys, err) && check_text(config, "kv_role", "kv_both", NULL, err) &&
-           check_text(config, "kv_load_failure_policy", "recompute", "fail", err) &&
-           json_get_object(config, "kv_connector_extra_config", &extra, err) &&
-           (read_host_tier(extra, s, err) || error_prefix(err, "kv_connector_extra_config"));
+    if (!json_require(config, "kv_connector", err) ||
+        !json_get_string(config, "kv_connector", &connector, err) ||
+        !check_text(config, "kv_load_failure_policy", "recompute", "fail", err) ||
+        !json_get_object(config, "kv_connector_extra_config", &extra, err))
+        return false;
+    /* The policy has nothing to decide there: a prefix in host memory is whole, or it is a miss. */
+    if (span_equal(connector, span_of("OffloadingConnector")))
+        return check_keys(config, keys + N_HANDOVER_KEYS, err) &&
+               check_text(config, "kv_role", "kv_both", NULL, err) &&
+               (read_host_tier(extra, s, err) || error_prefix(err, "kv_connector_extra_config"));
+    if (!span_equal(connector, span_of("NixlConnector")) &&
+        !span_equal(connector, span_of("MooncakeConnector")) &&
+        !span_equal(connector, span_of("MoRIIOConnector")))
+        return fail(err,
+                    "%s is refused: there are NixlConnector, MooncakeConnector, MoRIIOConnector and "
+                    "OffloadingConnector",
+                    connector.data);
+    return check_keys(config, keys, err) && read_handovers(config, extra, connector, &s->handovers, err);
 }
 
 /* ---- --speculative-config ---- */

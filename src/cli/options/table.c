@@ -26,7 +26,8 @@ enum {
     ALL_COMMANDS = DEVICE_COMMANDS | COMMAND_CHECK | COMMAND_MANUAL,
 };
 
-static const char one_device[] = "running on several GPUs or hosts is not built";
+static const char one_leader[] = "every replica is served by the first host; --nnodes, --node-rank, "
+                                 "--master-addr and --headless add others";
 static const char no_adapters[] = "LoRA adapters are not built";
 static const char no_tls[] = "TLS is not built; put a proxy in front";
 
@@ -58,7 +59,8 @@ const option option_table[] = {
     {"shutdown-timeout", COMMAND_SERVE, OPTION_SIZE, FIELD(server.shutdown_timeout), "SECONDS", "25", 0,
      INT32_MAX, .help = "How long requests get to finish after SIGTERM"},
     {"step-timeout", COMMAND_SERVE, OPTION_SIZE, FIELD(server.step_timeout), "SECONDS", NULL, 1, INT32_MAX,
-     .help = "Fail and exit when one step takes longer; by default, 300 on a GPU and no limit on the CPU"},
+     .help = "Fail and exit when one step takes longer; by default, 300 on a GPU, 20 on several, and no "
+             "limit on the CPU"},
     {"disable-uvicorn-access-log", COMMAND_SERVE, OPTION_SWITCH, FIELD(server.disable_access_log),
      .help = "Do not log a line for each request"},
     {"enable-prompt-tokens-details", COMMAND_SERVE, OPTION_SWITCH, FIELD(server.enable_prompt_tokens_details),
@@ -126,8 +128,8 @@ const option option_table[] = {
      .help = "auto takes the GPU, if there is one"},
     {"dtype", ENGINE_COMMANDS, OPTION_CHOICE, FIELD(engine.dtype), "auto|bfloat16|float32", "auto",
      .help = "Of activations; auto is bfloat16, and float32 is for the CPU"},
-    {"kv-cache-dtype", ENGINE_COMMANDS, OPTION_CHOICE, FIELD(engine.cache_dtype), "auto|fp8/fp8_e4m3", "auto",
-     .help = "Of the cache's pages; auto is the activations' type"},
+    {"kv-cache-dtype", ENGINE_COMMANDS, OPTION_CHOICE, FIELD(engine.cache_dtype),
+     "auto|fp8/fp8_e4m3|bfloat16", "auto", .help = "Of the cache's pages; auto is the activations' type"},
     {"quantization", ENGINE_COMMANDS, OPTION_CHOICE, FIELD(engine.quantization),
      "auto/modelopt/modelopt_fp4/compressed-tensors/gguf|fp8", "auto", .alias = "q",
      .help =
@@ -156,8 +158,8 @@ const option option_table[] = {
     {"language-model-only", MODEL_COMMANDS, OPTION_SWITCH, FIELD(engine.language_model_only),
      .help = "Leave out the vision tower, and refuse images"},
     {"kv-transfer-config", COMMAND_SERVE, OPTION_OBJECT, .value = "JSON", .read_object = read_transfer_config,
-     .help = "With OffloadingConnector, kv_connector_extra_config.cpu_bytes_to_use is the host memory for "
-             "cached prefixes"},
+     .help = "With NixlConnector and a kv_role, hands prompts' state to other servers or takes it; with "
+             "OffloadingConnector, keeps cached prefixes in host memory"},
     {"speculative-config", MODEL_COMMANDS, OPTION_OBJECT, .value = "JSON",
      .read_object = read_speculative_config,
      .help =
@@ -168,6 +170,27 @@ const option option_table[] = {
      .help = "Use no CUDA graphs"},
     {"seed", ENGINE_COMMANDS, OPTION_SEED, FIELD(engine.seed), "N", "0",
      .help = "Decides the seeds of requests that bring none"},
+
+    {"tensor-parallel-size", MODEL_COMMANDS, OPTION_SIZE, FIELD(cluster.group_size), "N", "1", 1, MAX_RANKS,
+     .alias = "tp", .help = "GPUs that each layer is split over"},
+    {"data-parallel-size", MODEL_COMMANDS, OPTION_SIZE, FIELD(cluster.n_groups), "N", "1", 1, MAX_RANKS,
+     .alias = "dp", .help = "Groups of that many, each with requests and a cache of its own"},
+    {"enable-expert-parallel", MODEL_COMMANDS, OPTION_SWITCH, FIELD(cluster.spreads_experts), .alias = "ep",
+     .help = "Deal the experts out whole, over the GPUs of all groups"},
+    {"disable-custom-all-reduce", MODEL_COMMANDS, OPTION_SWITCH, FIELD(cluster.disables_one_shot),
+     .help = "Leave small sums to NCCL too"},
+    {"rank-devices", MODEL_COMMANDS, OPTION_TEXT, FIELD(cluster.devices), "N,N...",
+     .help = "The visible GPU of each of this host's ranks; for tests, several may share one"},
+    {"nnodes", COMMAND_SERVE, OPTION_SIZE, FIELD(cluster.n_hosts), "N", "1", 1, MAX_RANKS,
+     .help = "Hosts, which take equal runs of the ranks"},
+    {"node-rank", COMMAND_SERVE, OPTION_SIZE, FIELD(cluster.host), "N", "0", 0, MAX_RANKS - 1,
+     .help = "Which of them this is"},
+    {"master-addr", COMMAND_SERVE, OPTION_TEXT, FIELD(cluster.leader_address), "ADDRESS", "127.0.0.1",
+     .help = "Where the first host waits for the others"},
+    {"master-port", COMMAND_SERVE, OPTION_SIZE, FIELD(cluster.leader_port), "N", "29501", 1, 65535,
+     .help = "And on which port"},
+    {"headless", COMMAND_SERVE, OPTION_SWITCH, FIELD(cluster.is_headless),
+     .help = "Serve no HTTP, as every host but the first must"},
 
     {"config", ALL_COMMANDS, OPTION_TEXT, FIELD(config_file), "FILE",
      .help = "A YAML file with options' names as keys; the command line overrides it"},
@@ -190,19 +213,16 @@ const option option_table[] = {
     SELECTOR("sparse-indexer-topk-backend"),
 
     FIXED("enable-auto-tool-choice", OPTION_SWITCH, "true", "--tool-call-parser none turns tool calls off"),
-    FIXED("tensor-parallel-size", OPTION_TEXT, "1", one_device, .value = "N", .alias = "tp"),
-    FIXED("pipeline-parallel-size", OPTION_TEXT, "1", one_device, .value = "N", .alias = "pp"),
-    FIXED("data-parallel-size", OPTION_TEXT, "1", one_device, .value = "N", .alias = "dp"),
-    FIXED("data-parallel-size-local", OPTION_TEXT, "1", one_device, .value = "N", .alias = "dpl"),
-    FIXED("data-parallel-start-rank", OPTION_TEXT, "0", one_device, .value = "N", .alias = "dpr"),
-    FIXED("data-parallel-address", OPTION_TEXT, NULL, one_device, .value = "ADDRESS", .alias = "dpa"),
-    FIXED("data-parallel-rpc-port", OPTION_TEXT, NULL, one_device, .value = "N", .alias = "dpp"),
-    FIXED("data-parallel-hybrid-lb", OPTION_SWITCH, "false", one_device),
-    FIXED("enable-expert-parallel", OPTION_SWITCH, "false", one_device, .alias = "ep"),
-    FIXED("nnodes", OPTION_TEXT, "1", one_device, .value = "N"),
-    FIXED("node-rank", OPTION_TEXT, "0", one_device, .value = "N"),
-    FIXED("master-addr", OPTION_TEXT, NULL, one_device, .value = "ADDRESS"),
-    FIXED("headless", OPTION_SWITCH, "false", one_device),
+    FIXED("pipeline-parallel-size", OPTION_TEXT, "1",
+          "pipeline parallelism is not built; -tp and -dp span hosts", .value = "N", .alias = "pp"),
+    FIXED("data-parallel-size-local", OPTION_TEXT, NULL, one_leader, .value = "N", .alias = "dpl"),
+    FIXED("data-parallel-start-rank", OPTION_TEXT, "0", one_leader, .value = "N", .alias = "dpr"),
+    FIXED("data-parallel-rank", OPTION_TEXT, NULL, one_leader, .value = "N", .alias = "dpn"),
+    FIXED("data-parallel-address", OPTION_TEXT, NULL, one_leader, .value = "ADDRESS", .alias = "dpa"),
+    FIXED("data-parallel-rpc-port", OPTION_TEXT, NULL, one_leader, .value = "N", .alias = "dpp"),
+    FIXED("data-parallel-backend", OPTION_TEXT, "mp", one_leader, .value = "NAME", .alias = "dpb"),
+    FIXED("data-parallel-hybrid-lb", OPTION_SWITCH, "false", one_leader),
+    FIXED("data-parallel-external-lb", OPTION_SWITCH, "false", one_leader),
     FIXED("kv-events-config", OPTION_OBJECT, NULL, "no cache events are published", .value = "JSON"),
     FIXED("enable-lora", OPTION_SWITCH, "false", no_adapters),
     FIXED("lora-modules", OPTION_WORDS, NULL, no_adapters, .value = "MODULE..."),

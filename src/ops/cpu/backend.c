@@ -5,9 +5,12 @@
 #include "ops/carver.h"
 #include "ops/cpu/vector.h"
 
+#include <errno.h>
+#include <fcntl.h>
 #include <omp.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #define DECLARE_KERNEL(ID, name) extern const kernel cpu_##name;
@@ -75,6 +78,56 @@ static void cpu_free(device *d, void *memory)
 {
     (void)d;
     free(memory);
+}
+
+/* Shared memory is a file without a name, which others reach through its owner's descriptor. */
+typedef struct {
+    pid_t owner;
+    int file;
+} shared_file;
+
+static void *map_file(int file, size_t n_bytes, error *err)
+{
+    void *memory = file < 0 ? MAP_FAILED : mmap(NULL, n_bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    if (memory != MAP_FAILED)
+        return memory;
+    fail(err, "cannot share memory between processes: %s", strerror(errno));
+    return NULL;
+}
+
+static void *cpu_alloc_shared(device *d, size_t n_bytes, memory_handle *handle, error *err)
+{
+    (void)d;
+    shared_file own = {getpid(), memfd_create("glim", MFD_CLOEXEC)};
+    memcpy(handle, &own, sizeof own);
+    void *memory =
+        map_file(own.file >= 0 && ftruncate(own.file, (off_t)n_bytes) == 0 ? own.file : -1, n_bytes, err);
+    if (!memory && own.file >= 0)
+        close(own.file);
+    return memory;
+}
+
+static void *cpu_map_shared(device *d, size_t n_bytes, const memory_handle *handle, error *err)
+{
+    (void)d;
+    shared_file theirs;
+    memcpy(&theirs, handle, sizeof theirs);
+    char path[64];
+    snprintf(path, sizeof path, "/proc/%d/fd/%d", theirs.owner, theirs.file);
+    int file = open(path, O_RDWR | O_CLOEXEC);
+    void *memory = map_file(file, n_bytes, err);
+    if (file >= 0)
+        close(file);
+    return memory;
+}
+
+static void cpu_unshare(device *d, void *memory, size_t n_bytes, const memory_handle *own)
+{
+    (void)d;
+    shared_file named;
+    munmap(memory, n_bytes);
+    if (own)
+        close(((shared_file *)memcpy(&named, own, sizeof named))->file);
 }
 
 static void cpu_copy(device *d, void *to, const void *from, size_t n_bytes)
@@ -149,6 +202,9 @@ static const device_backend cpu_backend = {
     .event_record = cpu_event_record,
     .event_wait = cpu_event_wait,
     .event_seconds = cpu_event_seconds,
+    .alloc_shared = cpu_alloc_shared,
+    .map_shared = cpu_map_shared,
+    .unshare = cpu_unshare,
 };
 
 device *cpu_device_open(void)

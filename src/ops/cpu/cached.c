@@ -33,11 +33,16 @@ static void encode_fp8(uint8_t *codes, const float *from, int32_t count, float s
         codes[i] = fp8_from_float(from[i] * inverse);
 }
 
+static dtype plain_type(paged_view cache, dtype activations)
+{
+    return cache.is_bf16 ? DTYPE_BF16 : activations;
+}
+
 void load_latent_row(float *to, paged_view cache, const void *row, int32_t kv_rank, int32_t rope_width,
                      dtype type)
 {
     if (!cache.is_fp8) {
-        load_floats(to, row, 0, kv_rank + rope_width, type);
+        load_floats(to, row, 0, kv_rank + rope_width, plain_type(cache, type));
         return;
     }
     const uint8_t *codes = row;
@@ -51,7 +56,7 @@ void save_latent_row(paged_view cache, void *row, const float *from, int32_t kv_
                      dtype type)
 {
     if (!cache.is_fp8) {
-        store_floats(row, 0, from, kv_rank + rope_width, type);
+        store_floats(row, 0, from, kv_rank + rope_width, plain_type(cache, type));
         return;
     }
     uint8_t *codes = row;
@@ -70,14 +75,14 @@ void load_index_key(float *to, paged_view cache, const int32_t *pages, int32_t i
     if (cache.is_fp8)
         simd()->decode_fp8(to, paged_row(cache, pages, index), *fp8_key_scale(cache, pages, index), width);
     else
-        load_floats(to, paged_row(cache, pages, index), 0, width, type);
+        load_floats(to, paged_row(cache, pages, index), 0, width, plain_type(cache, type));
 }
 
 void save_index_key(paged_view cache, const int32_t *pages, int32_t index, const float *from, int32_t width,
                     dtype type)
 {
     if (!cache.is_fp8) {
-        store_floats(paged_row(cache, pages, index), 0, from, width, type);
+        store_floats(paged_row(cache, pages, index), 0, from, width, plain_type(cache, type));
         return;
     }
     float scale = coarse_scale(from, width);

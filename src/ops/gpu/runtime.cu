@@ -124,6 +124,38 @@ void unpin(device *d, void *memory)
     check(d, cudaHostUnregister(memory), "unpin memory");
 }
 
+#ifndef GLIM_AMD /* whose GPUs would not see each other's writes to such memory while a kernel runs */
+static_assert(sizeof(memory_handle) == sizeof(cudaIpcMemHandle_t));
+
+void *alloc_shared(device *d, size_t n_bytes, memory_handle *handle, error *err)
+{
+    void *memory = alloc(d, n_bytes, err);
+    cudaError_t status =
+        memory ? cudaIpcGetMemHandle(reinterpret_cast<cudaIpcMemHandle_t *>(handle), memory) : cudaSuccess;
+    if (status == cudaSuccess)
+        return memory;
+    release(d, memory);
+    fail(err, "cannot share a GPU's memory: %s", cudaGetErrorString(status));
+    return nullptr;
+}
+
+void *map_shared(device *, size_t, const memory_handle *handle, error *err)
+{
+    void *memory = nullptr;
+    cudaError_t status = cudaIpcOpenMemHandle(&memory, *reinterpret_cast<const cudaIpcMemHandle_t *>(handle),
+                                              cudaIpcMemLazyEnablePeerAccess);
+    if (status == cudaSuccess)
+        return memory;
+    fail(err, "cannot map another GPU's memory: %s", cudaGetErrorString(status));
+    return nullptr;
+}
+
+void unshare(device *d, void *memory, size_t, const memory_handle *own)
+{
+    check(d, own ? cudaFree(memory) : cudaIpcCloseMemHandle(memory), "release shared memory");
+}
+#endif
+
 void upload(device *d, void *to, const void *from_host, size_t n_bytes)
 {
     check(d, cudaMemcpyAsync(to, from_host, n_bytes, cudaMemcpyHostToDevice, stream_of(d)), "upload");
@@ -276,6 +308,11 @@ const device_backend gpu_backend = {
     .unpin = unpin,
     .upload_aside = upload_aside,
     .join = join,
+#ifndef GLIM_AMD
+    .alloc_shared = alloc_shared,
+    .map_shared = map_shared,
+    .unshare = unshare,
+#endif
     .graph_begin = graph_begin,
     .graph_end = graph_end,
     .graph_launch = graph_launch,

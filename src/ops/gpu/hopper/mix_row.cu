@@ -1,4 +1,4 @@
-/* `mix` for four streams and a few rows.
+/* `mix` and `sum_mix` for four streams and a few rows.
  *
  * Bound by latency. A cluster takes one row, and does all it can while the preceding block still runs:
  * the projection goes into registers, Sinkhorn iterates, and the old streams are combined. What remains
@@ -7,6 +7,7 @@
  *
  * A lane holds 8 columns of one stream, and a warp 8 "strips": four streams of two runs of 32 columns. */
 #include "ops/gpu/hopper/mix.cuh"
+#include "ops/gpu/one_shot.cuh"
 
 namespace
 {
@@ -94,7 +95,7 @@ DEVICE void sum_over_cluster(exchange &shared)
 /* HAS_OUTPUT is false before the first block, when no matrix kernel has run since the streams were written.
  */
 template <bool HAS_OUTPUT>
-__global__ void __launch_bounds__(WARPS *LANES, 3) mix_row(mix_args args)
+DEVICE void mix_own_row(const mix_args &args, const inbox_view *ranks)
 {
     release_next();
     exchange &shared = *shared_memory<exchange>();
@@ -137,12 +138,21 @@ __global__ void __launch_bounds__(WARPS *LANES, 3) mix_row(mix_args args)
     }
     if (threadIdx.x < PROJECTIONS)
         shared.terms[threadIdx.x] = term;
+    int index = (row * residual.width + column) / 8;
+    bool exchanges = ranks && is_inside && stream == 0;
+    uint8_t turn = exchanges ? *inbox_turn(ranks, index) : 0;
     cluster_barrier();
     await_inputs();
 
     uint4 own;
     if constexpr (HAS_OUTPUT) {
-        add_bf16x8(values, post, load_16_bytes_if(is_inside, output_at(residual, row, column)));
+        uint4 output = load_16_bytes_if(is_inside, output_at(residual, row, column));
+        if (exchanges)
+            output = sum_over_ranks(*ranks, index, turn, output);
+        if (int first = (int)threadIdx.x % LANES - 4 * stream; ranks)
+            output = make_uint4(shuffle(output.x, first), shuffle(output.y, first), shuffle(output.z, first),
+                                shuffle(output.w, first));
+        add_bf16x8(values, post, output);
         own = pack_bf16x8(values);
         if (is_inside)
             *reinterpret_cast<uint4 *>(stream_at(residual, row, stream, column)) = own;
@@ -167,6 +177,22 @@ __global__ void __launch_bounds__(WARPS *LANES, 3) mix_row(mix_args args)
         store_mix_logits(row, shared.total, shared.terms, args);
 }
 
+template <bool HAS_OUTPUT>
+__global__ void __launch_bounds__(WARPS *LANES, 3) mix_row(mix_args args)
+{
+    mix_own_row<HAS_OUTPUT>(args, nullptr);
+}
+
+__global__ void __launch_bounds__(WARPS *LANES, 2) sum_and_mix_row(const __grid_constant__ sum_mix_args args)
+{
+    mix_own_row<true>(args.mix, &args.ranks);
+}
+
+launch_shape cluster_per_row(int n_rows)
+{
+    return {dim3(n_rows * CLUSTER_BLOCKS), WARPS * LANES, sizeof(exchange), CLUSTER_BLOCKS};
+}
+
 const char *unfit(const void *untyped, const op_context *context)
 {
     const auto &args = *static_cast<const mix_args *>(untyped);
@@ -178,11 +204,29 @@ const char *unfit(const void *untyped, const op_context *context)
 void run(const void *untyped, const op_context *context)
 {
     const auto &args = *static_cast<const mix_args *>(untyped);
-    launch(args.residual.output ? mix_row<true> : mix_row<false>,
-           {dim3(args.n_rows * CLUSTER_BLOCKS), WARPS * LANES, sizeof(exchange), CLUSTER_BLOCKS}, args,
+    launch(args.residual.output ? mix_row<true> : mix_row<false>, cluster_per_row(args.n_rows), args,
            context);
+}
+
+/* A cluster that had to wait for room could wait for ever, since those before it wait for other ranks. */
+const char *unfit_summing(const void *untyped, const op_context *context)
+{
+    const int MOST_ROWS_AT_ONCE = 8;
+    const auto &args = *static_cast<const sum_mix_args *>(untyped);
+    const char *reason = unfit(&args.mix, context);
+    return reason                                ? reason
+           : args.mix.n_rows > MOST_ROWS_AT_ONCE ? "too many rows"
+                                                 : unfit_inboxes(&args, context->activations);
+}
+
+void run_summing(const void *untyped, const op_context *context)
+{
+    const auto &args = *static_cast<const sum_mix_args *>(untyped);
+    launch(sum_and_mix_row, cluster_per_row(args.mix.n_rows), args, context);
 }
 
 } // namespace
 
 extern const kernel hopper_mix_row = {OP_MIX, "hopper/row", 20, unfit, nullptr, run};
+extern const kernel hopper_sum_mix_row = {OP_SUM_MIX,    "hopper/one_shot", 20,
+                                          unfit_summing, nullptr,           run_summing};

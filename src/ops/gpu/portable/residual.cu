@@ -1,7 +1,8 @@
-/* `mix` for one stream, `read_out` and `join`: a weighted sum of rows, normalised.
+/* `mix` and `sum_mix` for one stream, `read_out` and `join`: a weighted sum of rows, normalised.
  *
  * Bound by latency for a few rows and by bandwidth for many. A block holds one row in registers between
  * the sum and the norm, so every value is read once, and the norm's weights are loaded before the wait. */
+#include "ops/gpu/one_shot.cuh"
 #include "ops/gpu/portable/row_share.cuh"
 #include "ops/gpu/streams.cuh"
 
@@ -24,6 +25,31 @@ __global__ void __launch_bounds__(MAX_THREADS) add_and_norm(mix_args args)
     }
     normalise(sum, norm, residual.width, args.norm_eps);
     store_row(args.x, blockIdx.x, residual.width, sum);
+}
+
+__global__ void __launch_bounds__(MAX_THREADS / 2) sum_add_and_norm(const __grid_constant__ sum_mix_args all)
+{
+    release_next();
+    const mix_args &args = all.mix;
+    int width = args.residual.width;
+    auto index_of = [&](int v) {
+        return (int)(blockIdx.x * width + min(column_of(v), width - VECTOR)) / VECTOR;
+    };
+    row_share norm = load_norm(args.norm, width), sum = {};
+    await_inputs();
+
+    const uint8_t turns[VECTORS_PER_THREAD] = {*inbox_turn(&all.ranks, index_of(0)),
+                                               *inbox_turn(&all.ranks, index_of(1))};
+    add_row(sum, 1.0F, args.residual.streams, blockIdx.x, width);
+#pragma unroll
+    for (int v = 0; v < VECTORS_PER_THREAD; v++)
+        if (column_of(v) < width)
+            add_bf16x8(sum.values[v], 1.0F,
+                       sum_over_ranks(all.ranks, index_of(v), turns[v],
+                                      static_cast<const uint4 *>(args.residual.output)[index_of(v)]));
+    store_row(args.residual.streams, blockIdx.x, width, sum);
+    normalise(sum, norm, width, args.norm_eps);
+    store_row(args.x, blockIdx.x, width, sum);
 }
 
 /* The mean of the updated streams is itself a weighted sum of the old ones and the output. */
@@ -81,6 +107,20 @@ void run_mix(const void *untyped, const op_context *context)
     launch(add_and_norm, block_per_row(args.n_rows, args.residual.width), args, context);
 }
 
+const char *unfit_sum_mix(const void *untyped, const op_context *context)
+{
+    const auto &args = *static_cast<const sum_mix_args *>(untyped);
+    const char *reason = args.mix.residual.width > MAX_WIDTH / 2 ? "it needs a width up to 8192"
+                                                                 : unfit_mix(&args.mix, context);
+    return reason ? reason : unfit_inboxes(&args, context->activations);
+}
+
+void run_sum_mix(const void *untyped, const op_context *context)
+{
+    const auto &args = *static_cast<const sum_mix_args *>(untyped);
+    launch(sum_add_and_norm, block_per_row(args.mix.n_rows, args.mix.residual.width), args, context);
+}
+
 const char *unfit_read_out(const void *untyped, const op_context *context)
 {
     const residual_view &residual = static_cast<const read_out_args *>(untyped)->residual;
@@ -113,3 +153,5 @@ extern const kernel portable_mix = {OP_MIX, "portable/add_norm", 0, unfit_mix, n
 extern const kernel portable_read_out = {OP_READ_OUT, "portable/read_out", 0, unfit_read_out,
                                          nullptr,     run_read_out};
 extern const kernel portable_join = {OP_JOIN, "portable/join", 0, unfit_join, nullptr, run_join};
+extern const kernel portable_sum_mix = {OP_SUM_MIX, "portable/one_shot", 0, unfit_sum_mix,
+                                        nullptr,    run_sum_mix};

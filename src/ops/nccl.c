@@ -1,0 +1,92 @@
+#include "ops/nccl_library.h"
+
+#include <dlfcn.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+
+#define DEFINE_CONSTANT(name, value) name = (value),
+enum { FOR_EACH_NCCL_CONSTANT(DEFINE_CONSTANT) };
+#define DEFINE_POINTER(result, name, ...) static result (*name)(__VA_ARGS__);
+FOR_EACH_NCCL_FUNCTION(DEFINE_POINTER)
+
+typedef struct {
+    communicator base;
+    void *handle;
+    atomic_bool is_abandoned;
+} nccl_communicator;
+
+static bool open_library(device_kind kind, error *err)
+{
+    void *library = dlopen(kind == DEVICE_ROCM ? "librccl.so.1" : "libnccl.so.2", RTLD_NOW | RTLD_LOCAL);
+    if (!library)
+        return fail(err, "several GPUs need %s: %s", kind == DEVICE_ROCM ? "RCCL" : "NCCL", dlerror());
+#define LOOK_UP(result, name, ...)                                                                           \
+    if (!((name) = (result(*)(__VA_ARGS__))dlsym(library, #name)))                                           \
+        return fail(err, "the collectives' library lacks " #name);
+    FOR_EACH_NCCL_FUNCTION(LOOK_UP)
+    return true;
+}
+
+static bool check(int status, const char *action, error *err)
+{
+    return status == ncclSuccess ||
+           fail(err, "NCCL failed to %s: %s; NCCL_DEBUG=WARN says more", action, ncclGetErrorString(status));
+}
+
+static int queue(void *handle, const collective *call, void *stream)
+{
+    size_t count = call->n_bytes / (size_t)dtype_bytes(call->type);
+    int type = call->type == DTYPE_F32 ? ncclFloat32 : ncclBfloat16;
+    if (call->kind == COLLECTIVE_GATHER)
+        return ncclAllGather(call->in, call->out, call->n_bytes, ncclUint8, handle, stream);
+    return (call->kind == COLLECTIVE_SUM ? ncclAllReduce : ncclReduceScatter)(call->in, call->out, count,
+                                                                              type, ncclSum, handle, stream);
+}
+
+static void run(communicator *base, const collective *calls, int32_t n_calls, void *stream)
+{
+    nccl_communicator *c = (nccl_communicator *)base;
+    if (c->is_abandoned)
+        return;
+    int status = ncclGroupStart();
+    for (int32_t i = 0; i < n_calls && status == ncclSuccess; i++)
+        status = queue(c->handle, &calls[i], stream);
+    int ending = ncclGroupEnd();
+    error err;
+    if (!check(status == ncclSuccess ? ending : status, "exchange a tensor", &err))
+        base->on_failure(base->user, err.message);
+}
+
+static void abandon(communicator *base)
+{
+    nccl_communicator *c = (nccl_communicator *)base;
+    if (!atomic_exchange(&c->is_abandoned, true))
+        ncclCommAbort(c->handle);
+}
+
+bool nccl_make_id(device_kind kind, nccl_id *id, error *err)
+{
+    return open_library(kind, err) && check(ncclGetUniqueId(id), "start a group", err);
+}
+
+communicator *nccl_join(device_kind kind, communicator setup, nccl_id id, error *err)
+{
+    void *handle = NULL;
+    if (!open_library(kind, err) ||
+        !check(ncclCommInitRank(&handle, setup.n_ranks, id, setup.rank), "join a group", err))
+        return NULL;
+    nccl_communicator *c = xcalloc(1, sizeof *c);
+    setup.run = run, setup.abandon = abandon;
+    c->base = setup;
+    c->handle = handle;
+    return &c->base;
+}
+
+void communicator_free(communicator *c)
+{
+    if (c)
+        c->abandon(c);
+    if (c && c->release)
+        c->release(c);
+    free(c);
+}

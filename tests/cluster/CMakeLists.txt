@@ -1,0 +1,2 @@
+add_executable(handover_speed handover_speed.c)
+target_link_libraries(handover_speed PRIVATE glim_core)

@@ -1,0 +1,116 @@
+"""Every parallel layout gives what one rank does. Pass -s to see the errors.
+
+On the CPU the activations are float32, so that a sum that is missing or counted twice cannot hide in rounding.
+"""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache as remembered
+from itertools import combinations, product
+from statistics import fmean
+
+import pytest
+
+from support import TINY
+from support.cases import alternatives, generate, tolerances
+from support.expected import MODELS, all_cases, text_cases
+from support.layouts import deployed
+
+pytestmark = pytest.mark.heavy
+
+LAYOUTS = ["tp2", "tp4", "dp2", "tp2-ep", "tp4-dp2-ep", "hosts:tp2-dp2-ep", "tp2>tp2", "tp2>tp4"]
+CACHES = ["auto", "bfloat16", "fp8"]
+TABLE = [
+    (layout, cache, MODELS[(i + j) % 2], (i // 2 + j) % 3 == 0)
+    for (i, layout), (j, cache) in product(enumerate(LAYOUTS), enumerate(CACHES))
+]
+# Ranks that share a GPU take turns on it, so there each exchange takes milliseconds.
+ON_A_GPU = [
+    ("tp2", "auto", "tiny-flash", True),
+    ("tp2", "fp8", "tiny-dsa", False),
+    ("tp4-dp2-ep", "auto", "tiny-flash", False),
+    ("dp2-ep", "fp8", "tiny-dsa", True),
+    ("tp2>tp1", "fp8", "tiny-flash", True),
+]
+SHORT_CASES = ["chat-france", "two-plus-two", "needle-40", "needle-230"]
+SIZES = [
+    "--max-model-len",
+    34 * 64,
+    "--max-num-seqs",
+    8,
+    "--num-gpu-blocks-override",
+    128,
+    "--max-num-batched-tokens",
+    512,
+]
+DRAFTS = [
+    "--speculative-config",
+    json.dumps({"method": "mtp", "num_speculative_tokens": 2, "adaptive": False}),
+]
+
+
+def pytest_generate_tests(metafunc):
+    if "layout" in metafunc.fixturenames:
+        is_cpu = metafunc.config.getoption("--device") == "cpu"
+        metafunc.parametrize(("layout", "cache", "model", "drafts"), TABLE if is_cpu else ON_A_GPU)
+
+
+def test_the_table_has_every_pair_of_settings():
+    values = [LAYOUTS, CACHES, MODELS, [False, True]]
+    for a, b in combinations(range(len(values)), 2):
+        assert {(row[a], row[b]) for row in TABLE} == set(product(values[a], values[b]))
+
+
+def at_once(function, cases):
+    with ThreadPoolExecutor(len(cases)) as pool:
+        return dict(zip(cases, pool.map(function, cases.values()), strict=True))
+
+
+@pytest.fixture(scope="module")
+def cases_of_one_rank(glim):
+    """The text cases, with one rank's best five under that cache in place of transformers'."""
+
+    @remembered
+    def make(model, cache):
+        with glim.serve(TINY / model, *SIZES, "--dtype", "float32", "--kv-cache-dtype", cache) as server:
+            rows = at_once(lambda case: alternatives(server, case), text_cases(model))
+        return {
+            name: case
+            | {
+                "top_logprobs": [
+                    [(int(key[9:]), x) for key, x in list(row.items())[:5]] for row in rows[name]
+                ]
+            }
+            for name, case in text_cases(model).items()
+        }
+
+    return make
+
+
+def test_a_layout_answers_every_case(glim, cases_of_one_rank, layout, cache, model, drafts):
+    """Guards against experts' partial sums that are never combined, and state that is resharded wrongly."""
+    flags = [*SIZES, "--kv-cache-dtype", cache, *(DRAFTS if drafts else [])]
+    if glim.device != "cpu":
+        cases = {
+            name: case for name, case in all_cases(model).items() if name in [*SHORT_CASES, "picture-red"]
+        }
+        tolerance = tolerances(glim.device, model, "bfloat16")[0]
+    else:
+        flags += ["--dtype", "float32"]
+        cases, tolerance = (
+            (all_cases(model), 0.001) if cache == "auto" else (cases_of_one_rank(model, cache), 0.01)
+        )
+    with deployed(glim, TINY / model, layout, flags) as (front, servers):
+        errors = at_once(lambda case: generate(front, case, rounds_to_fp8=glim.device != "cpu"), cases)
+        # Alone, it leaves any other group idle; and it finds its prefix cached.
+        hits = servers[0].metric("prefix_cache_hits_total")
+        errors["again"] = generate(front, cases["needle-40"], rounds_to_fp8=glim.device != "cpu")
+        assert servers[0].metric("prefix_cache_hits_total") > hits
+        if drafts:
+            assert servers[-1].metric("spec_decode_num_accepted_tokens_total") > 0
+        if ">" in layout:
+            assert servers[1].metric("handovers_fetched_total") >= len(errors)
+        if layout == "tp2":
+            assert "one_shot" in servers[0].log
+    print(f"\n{layout} {cache} {model}: worst {max(errors.values()):.5f}, mean {fmean(errors.values()):.5f}")
+    assert max(errors.values()) <= tolerance, errors
