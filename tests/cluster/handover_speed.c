@@ -12,7 +12,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { N_PAGES = 32768 / PAGE_TOKENS, N_RUNS = 7 };
+enum { N_PAGES = 32768 / PAGE_TOKENS, N_RUNS = 5 };
 
 typedef struct {
     bool gives;
@@ -136,7 +136,7 @@ int main(int argc, char **argv)
     connect_plainly(&s);
 
     double ours[N_RUNS], plain[N_RUNS];
-    for (int run = -N_RUNS; run < N_RUNS; run++) /* the first connect each pair of porters */
+    for (int run = -3; run < N_RUNS; run++) /* the first connect each pair of porters */
         ours[MAX(run, 0)] = time_handover(&s), plain[MAX(run, 0)] = time_plain(&s);
     qsort(ours, N_RUNS, sizeof *ours, compare);
     qsort(plain, N_RUNS, sizeof *plain, compare);

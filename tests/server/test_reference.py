@@ -27,7 +27,9 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture
 def check(glim, model, dtype):
-    answer = partial(generate, rounds_to_fp8=glim.device == "cuda")
+    """The pictures' prompts are judged last, so that a tie in their routing hides no other result."""
+    answer, picture_errors = partial(generate, rounds_to_fp8=glim.device == "cuda"), [(0, "")]
+    output_tolerance, prompt_tolerance = tolerances(glim.device, model, dtype)
 
     def run(server, label, *, at_once, ballast=()):
         cases = list(all_cases(model).values())
@@ -35,26 +37,25 @@ def check(glim, model, dtype):
         work = [(answer, case) for case in [*ballast, *cases]] + [(score, case) for case in cases]
         with ThreadPoolExecutor(len(work) if at_once else 1) as pool:
             errors = list(pool.map(lambda item: item[0](server, item[1]), work))
-        worst_output, worst_prompt = (
-            max(
+        outputs, prompts = [], []
+        for (step, case), error in zip(work, errors, strict=True):
+            is_picture = case["name"].startswith("picture")
+            (outputs if step is answer else picture_errors if is_picture else prompts).append(
                 (error, case["name"])
-                for (step, case), error in zip(work, errors, strict=True)
-                if step is kind
             )
-            for kind in (answer, score)
-        )
+        worst_output, worst_prompt = max(outputs), max(prompts)
         state = server.http.get("/health").json()
         print(
             f"\n{model} {glim.device} {dtype} {label}: output error {worst_output[0]:.5f} ({worst_output[1]}),"
             f" prompt error {worst_prompt[0]:.5f} ({worst_prompt[1]}), {state['preemptions']} preemptions"
         )
-        output_tolerance, prompt_tolerance = tolerances(glim.device, model, dtype)
         assert worst_output[0] <= output_tolerance, worst_output
         assert worst_prompt[0] <= prompt_tolerance, worst_prompt
         assert (state["free_pages"], state["free_slots"]) == (state["pages"], state["slots"])
         return state
 
-    return run
+    yield run
+    assert max(picture_errors)[0] <= prompt_tolerance, max(picture_errors)
 
 
 @pytest.mark.heavy
