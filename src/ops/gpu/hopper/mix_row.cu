@@ -213,7 +213,8 @@ const char *unfit_summing(const void *untyped, const op_context *context)
 {
     const int MOST_ROWS_AT_ONCE = 8;
     const auto &args = *static_cast<const sum_mix_args *>(untyped);
-    const char *reason = unfit(&args.mix, context);
+    const char *reason = unless_hopper(context);
+    reason = reason ? reason : unfit(&args.mix, context);
     return reason                                ? reason
            : args.mix.n_rows > MOST_ROWS_AT_ONCE ? "too many rows"
                                                  : unfit_inboxes(&args, context->activations);
