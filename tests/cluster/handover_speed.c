@@ -137,7 +137,7 @@ int main(int argc, char **argv)
 
     double ours[N_RUNS], plain[N_RUNS];
     for (int run = -3; run < N_RUNS; run++) /* the first connect each pair of porters */
-        ours[MAX(run, 0)] = time_handover(&s), plain[MAX(run, 0)] = time_plain(&s);
+        ours[MAX(run, 0)] = time_handover(&s), plain[MAX(run, 0)] = run >= -1 ? time_plain(&s) : 0;
     qsort(ours, N_RUNS, sizeof *ours, compare);
     qsort(plain, N_RUNS, sizeof *plain, compare);
     if (!s.gives)

@@ -67,6 +67,7 @@ def test_four_bit_weights_are_sliced(glim, tmp_path, scheme, layout):
         assert ("the routed experts are dealt out whole" in server.log) == (scheme == "int4-128")
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(("model", "kind"), [("tiny-flash", Type.Q5_1), ("tiny-dsa", Type.Q4_K)])
 def test_a_gguf_is_sliced_between_its_blocks(glim, tmp_path, model, kind):
     made = GgufModel(model, lambda _: kind)
