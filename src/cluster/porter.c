@@ -209,7 +209,7 @@ static bool give(porter *p, const depot *d, const consignment *goods, const int3
                  error *err)
 {
     welcome offer = {HANDOVER_GRANTED, goods->n_pages, p->chunk_bytes, layout_heads(d->state->layout)};
-    order_form form;
+    order_form form = {0};
     if (!is_heard(socket_send(socket, &offer, sizeof offer) && socket_receive(socket, &form, sizeof form),
                   err))
         return false;
@@ -325,7 +325,7 @@ static bool ask(int socket, const depot *d, const consignment *goods, welcome *o
 static bool take(porter *p, const depot *d, const consignment *goods, const int32_t *pages, int socket,
                  tally *t, error *err)
 {
-    welcome offer;
+    welcome offer = {0};
     span address = ucx_address(p->port);
     if (address.length > MAX_ADDRESS_BYTES)
         return fail(err, "UCX's address has %zu bytes; UCX_NET_DEVICES can leave it fewer devices",

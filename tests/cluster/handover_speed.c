@@ -1,6 +1,7 @@
 /* usage: handover_speed cpu|cuda
  * Times the handover of a Flash prompt of 32,768 tokens between two processes, and one plain UCX message of
- * as many bytes between the same two. UCX_TLS chooses the transports. */
+ * as many bytes between the same two. UCX_TLS chooses the transports. Over TCP, GPU memory needs large
+ * segments, such as 2M for UCX_TCP_TX_SEG_SIZE and UCX_TCP_RX_SEG_SIZE. */
 #include "cli/bench_workloads.h"
 #include "cluster/courier.h"
 #include "model/forward.h"
