@@ -123,7 +123,9 @@ static bool end_conversation(porter *p, int socket, bool ok)
 
 static bool is_heard(bool ok, error *err)
 {
-    return ok || fail(err, "the other server has hung up, or said nothing for %.0f s", PATIENCE_SECONDS);
+    if (!ok)
+        fail(err, "the other server has hung up, or said nothing for %.0f s", PATIENCE_SECONDS);
+    return ok;
 }
 
 static parcel begin_parcel(const porter *p, const depot *d, const consignment *goods, const int32_t *pages,
@@ -181,7 +183,7 @@ static bool is_sound(const order_form *form, const welcome *offer)
               form->chunk_bytes % 16 == 0 && form->address_bytes > 0 &&
               form->address_bytes <= MAX_ADDRESS_BYTES;
     for (int kind = 0; kind < N_STATE_KINDS; kind++)
-        ok &= lies_within(form->wanted.of[kind], offer->held.of[kind]);
+        ok = ok && lies_within(form->wanted.of[kind], offer->held.of[kind]);
     return ok;
 }
 
