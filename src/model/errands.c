@@ -21,7 +21,7 @@ struct errand_runner {
 
 static size_t row_bytes(const errand_runner *r)
 {
-    return (size_t)r->config->hidden_size * (size_t)dtype_bytes(dispatcher_activations(r->ops));
+    return (size_t)hidden_row_bytes(r->config, r->ops);
 }
 
 static void run_experts(const errand_runner *r, int32_t layer, int32_t n_rows)

@@ -3,6 +3,11 @@
 
 #include "model/weights.h"
 
+static inline int64_t hidden_row_bytes(const model_config *config, const dispatcher *ops)
+{
+    return (int64_t)config->hidden_size * dtype_bytes(dispatcher_activations(ops));
+}
+
 /* All but the rows' own pointers. */
 static inline experts_args experts_of(const model_config *config, const expert_set *set, int32_t n_experts,
                                       int32_t n_rows)
@@ -22,7 +27,7 @@ static inline void queue_experts(dispatcher *ops, const model_config *config, ex
                                  int32_t max_rows)
 {
     int32_t most = ROUND_UP(max_rows, config->rank.n_groups);
-    int64_t row_bytes = (int64_t)config->hidden_size * dtype_bytes(dispatcher_activations(ops));
+    int64_t row_bytes = hidden_row_bytes(config, ops);
     for (int64_t first = 0; first < all.n_rows && all.n_experts > 0; first += most) {
         experts_args some = all;
         some.n_rows = (int32_t)MIN(most, all.n_rows - first);

@@ -196,7 +196,7 @@ static bool time_misses(host_experts *h, const workspace *w, error *err)
         ids[i] = NO_EXPERT;
     device_upload(h->dev, w->router.absent_ids, ids, (size_t)top_k * sizeof *ids);
     free(ids);
-    size_t row_bytes = (size_t)h->config->hidden_size * (size_t)dtype_bytes(dispatcher_activations(h->ops));
+    size_t row_bytes = (size_t)hidden_row_bytes(h->config, h->ops);
     device_set_bytes(h->dev, w->x, 0, row_bytes);
     device_set_bytes(h->dev, w->output, 0, row_bytes);
     device_set_bytes(h->dev, w->router.shares, 0, (size_t)top_k * sizeof *w->router.shares);

@@ -28,7 +28,7 @@ static void route_rows(const forward_pass *pass, const moe_weights *w)
 
 static int32_t row_bytes(const forward_pass *pass)
 {
-    return pass->config->hidden_size * dtype_bytes(dispatcher_activations(pass->ops));
+    return (int32_t)hidden_row_bytes(pass->config, pass->ops);
 }
 
 /* Buffers are null while planning. */
