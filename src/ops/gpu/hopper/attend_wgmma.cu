@@ -19,7 +19,7 @@ constexpr int THREADS = 3 * WARPGROUP, WEIGHING_THREADS = 2 * WARPGROUP;
 constexpr int HEADS = 64, KEYS = PAGE_TOKENS, RANK = 512, ROPE = 64;
 constexpr int PANEL_COLUMNS = SWIZZLE_BYTES / sizeof(bf16), LATENT_PANELS = RANK / PANEL_COLUMNS;
 constexpr int N_STAGES = 3;
-constexpr int MAX_SPLITS = 64, MAX_SPLIT_WAVES = 4;
+constexpr int FEW_SPLITS = 8, MAX_SPLITS = 36, MAX_SPLIT_WAVES = 4;
 constexpr int MERGE_THREADS = RANK / 4;
 
 enum { AMONG_ALL = 1, AMONG_SCORERS, AMONG_WEIGHERS };
@@ -420,27 +420,34 @@ __global__ void __launch_bounds__(THREADS, 1) attend_listed(const __grid_constan
 
 /* ---- Splits ---- */
 
-/* A block for each row and head. A split without keys has a total of zero, and zeros as its result. */
+/* A block for each row and head. A split without keys has a total of zero, and zeros as its result. The lanes
+ * share out the splits' weights, and all of a thread's loads are in flight at once. */
+template <int N_SPLITS>
 __global__ void __launch_bounds__(MERGE_THREADS) merge_splits(const __grid_constant__ attend_params p)
 {
-    __shared__ float log_totals[MAX_SPLITS];
     int64_t n_heads = p.args.n_heads, first = blockIdx.x * p.n_splits * n_heads + blockIdx.y;
+    int lane = threadIdx.x % LANES;
     release_next();
     await_inputs();
-    if ((int)threadIdx.x < p.n_splits)
-        log_totals[threadIdx.x] = p.log_totals[first + threadIdx.x * n_heads];
-    __syncthreads();
-    float peak = -FLT_MAX, total = 0, sums[4] = {};
-    for (int split = 0; split < p.n_splits; split++)
-        peak = fmaxf(peak, log_totals[split]);
-#pragma unroll 16
-    for (int split = 0; split < p.n_splits; split++) {
-        uint2 values =
-            reinterpret_cast<const uint2 *>(p.results + (first + split * n_heads) * RANK)[threadIdx.x];
-        float weight = fast_exp2(log_totals[split] - peak);
-        total += weight;
-        sums[0] += weight * low_bf16(values.x), sums[1] += weight * high_bf16(values.x);
-        sums[2] += weight * low_bf16(values.y), sums[3] += weight * high_bf16(values.y);
+    auto log_total = [&](int split) {
+        return split < p.n_splits ? p.log_totals[first + split * n_heads] : -INFINITY;
+    };
+    float weights[] = {log_total(lane), log_total(LANES + lane)};
+    uint2 values[N_SPLITS] = {};
+#pragma unroll
+    for (int split = 0; split < N_SPLITS; split++)
+        if (split < p.n_splits)
+            values[split] =
+                reinterpret_cast<const uint2 *>(p.results + (first + split * n_heads) * RANK)[threadIdx.x];
+    float peak = fmaxf(lanes_max(fmaxf(weights[0], weights[1])), -FLT_MAX);
+    for (float &weight : weights)
+        weight = fast_exp2(weight - peak);
+    float total = lanes_sum(weights[0] + weights[1]), sums[4] = {};
+#pragma unroll
+    for (int split = 0; split < N_SPLITS; split++) {
+        float weight = shuffle(weights[split / LANES], split % LANES);
+        sums[0] += weight * low_bf16(values[split].x), sums[1] += weight * high_bf16(values[split].x);
+        sums[2] += weight * low_bf16(values[split].y), sums[3] += weight * high_bf16(values[split].y);
     }
     float factor = total == 0 ? 0 : 1 / total;
     bf16 *out = static_cast<bf16 *>(p.args.out) + (blockIdx.x * n_heads + blockIdx.y) * RANK;
@@ -494,7 +501,8 @@ void run(const void *untyped, const op_context *context)
     else
         launch_attention<false>(p, context);
     if (p.n_splits > 1)
-        launch(merge_splits, {dim3(args.batch.n_rows, args.n_heads), MERGE_THREADS}, p, context);
+        launch(p.n_splits <= FEW_SPLITS ? merge_splits<FEW_SPLITS> : merge_splits<MAX_SPLITS>,
+               {dim3(args.batch.n_rows, args.n_heads), MERGE_THREADS}, p, context);
 }
 
 const char *unfit(const void *untyped, const op_context *context)
