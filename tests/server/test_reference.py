@@ -95,6 +95,8 @@ def test_with_drafts(glim, model, dtype, check):
 def test_with_half_of_the_experts_in_host_memory(glim, model, dtype, check):
     """Between them, the two models take each way to a missed expert, with drafts and without."""
     flags = ["--missed-experts", "cpu" if (model == "tiny-flash") == (dtype == "bfloat16") else "gpu"]
+    # Experts move only between steps, so the long prompts, which bring most of the uses, must take several.
+    flags += ["--max-num-batched-tokens", 256]
     if model == "tiny-dsa":
         flags += ["--speculative-config", '{"method": "mtp", "num_speculative_tokens": 2, "adaptive": false}']
     with glim.serve(
