@@ -88,8 +88,8 @@ static bool is_of_the_mtp_layer(const loaded_model *model, const route_args *rou
 static void count_experts(void *user, op_id op, const void *args)
 {
     script *s = user;
-    const route_args *route = args;
-    if (op != OP_ROUTE || is_of_the_mtp_layer(s->model, route))
+    const route_args *route = op == OP_MOE ? &((const moe_args *)args)->route : args;
+    if ((op != OP_ROUTE && op != OP_MOE) || is_of_the_mtp_layer(s->model, route))
         return;
     device *dev = dispatcher_device(s->model->ops);
     size_t n_ids = (size_t)route->batch.n_rows * (size_t)route->top_k;

@@ -37,14 +37,14 @@ static bool plan_the_rest(dispatcher *ops, error *err)
         op_collect(ops, &(collect_args){.n_rows = n_rows});
         op_sum(ops, &(sum_args){.n_rows = n_rows});
         op_gather(ops, &(gather_args){.n_rows = n_rows});
+        op_reorder(ops, &(reorder_args){n_rows, 4096, FORMAT_Q8_0, NULL});
         op_pack(ops, &(pack_args){.n_vectors = n_rows});
     }
     for (int32_t i = 0; i < 2 * 64; i++) {
         sum_mix_args fused = {
             {1 + i / 2, {.n_streams = i % 2 ? 1 : 4, .width = 4096}, .projection.format = FORMAT_BF16},
             {.n_vectors = 64 * 512}};
-        if (dispatcher_fits(ops, OP_SUM_MIX, &fused))
-            op_sum_mix(ops, &fused);
+        dispatcher_try(ops, OP_SUM_MIX, &fused);
     }
     return dispatcher_end_planning(ops, err);
 }

@@ -73,10 +73,8 @@ void run_residual(const forward_pass *pass, residual_view residual, const mix_we
         .norm_eps = pass->config->norm_eps,
     };
     sum_mix_args fused = {mix, pass->links->inboxes};
-    if (is_partial && dispatcher_fits(pass->ops, OP_SUM_MIX, &fused)) {
-        op_sum_mix(pass->ops, &fused);
+    if (is_partial && dispatcher_try(pass->ops, OP_SUM_MIX, &fused))
         return;
-    }
     sum_output(pass, is_partial);
     op_mix(pass->ops, &mix);
 }

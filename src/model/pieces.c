@@ -141,6 +141,11 @@ static bool read_padded(const piece *p, row_range r, uint8_t *out, error *err)
     return true;
 }
 
+bool piece_needs_reordering(const piece *p)
+{
+    return p->kind == PIECE_ROWS && format_is_quantised(p->tensor->format);
+}
+
 bool read_piece(const piece *p, const mla_config *mla, void *out, error *err)
 {
     const model_tensor *t = p->tensor;

@@ -20,5 +20,7 @@ typedef struct {
 
 /* Appends the pieces of a placed tensor. */
 void cut_tensor(piece_list *pieces, const model_tensor *t, const mla_config *mla);
-/* Writes n_bytes as the device holds them. */
+/* Whether it is quantised rows, which are read in file order. */
+bool piece_needs_reordering(const piece *p);
+/* Writes n_bytes, which are otherwise as the device holds them. */
 bool read_piece(const piece *p, const mla_config *mla, void *out, error *err);

@@ -6,11 +6,11 @@
 #include "model/blocks.h"
 #include "model/expert_rows.h"
 
-static void route_rows(const forward_pass *pass, const moe_weights *w)
+static route_args routing_of(const forward_pass *pass, const moe_weights *w)
 {
     const moe_config *c = &pass->config->moe;
     const router_buffers *b = &pass->buffers->router;
-    route_args routing = {
+    return (route_args){
         .batch = pass->batch,
         .logits = b->logits,
         .bias = w->router_bias,
@@ -21,9 +21,6 @@ static void route_rows(const forward_pass *pass, const moe_weights *w)
         .normalise = c->normalise,
         .scale = c->scale,
     };
-    op_linear(pass->ops,
-              &(linear_args){pass->batch.n_rows, 1, {dense_to_f32(w->router, pass->buffers->x, b->logits)}});
-    op_route(pass->ops, &routing);
 }
 
 static int32_t row_bytes(const forward_pass *pass)
@@ -67,12 +64,22 @@ static void *gather_rows(const forward_pass *pass, experts_args *routed)
 }
 
 /* If every rank has all of it, only the first's may count. */
+static bool runs_shared_expert(const model_config *c)
+{
+    return c->is_split[SPLIT_SHARED] || c->rank.index == 0;
+}
+
+static mlp_args shared_expert_of(const forward_pass *pass, const mlp_weights *w, void *out)
+{
+    return (mlp_args){pass->batch.n_rows,        pass->buffers->x, out, w->gate, w->up, w->down,
+                      pass->config->swiglu_limit};
+}
+
 static void run_shared_expert(const forward_pass *pass, const mlp_weights *w, void *out)
 {
-    const model_config *c = pass->config;
-    if (c->is_split[SPLIT_SHARED] || c->rank.index == 0)
-        op_mlp(pass->ops, &(mlp_args){pass->batch.n_rows, pass->buffers->x, out, w->gate, w->up, w->down,
-                                      c->swiglu_limit});
+    mlp_args shared = shared_expert_of(pass, w, out);
+    if (runs_shared_expert(pass->config))
+        op_mlp(pass->ops, &shared);
     else
         fill_rows(pass, out, 0, pass->batch.n_rows, row_bytes(pass), 0);
 }
@@ -85,7 +92,13 @@ void run_experts(const forward_pass *pass, int32_t layer, const moe_weights *w, 
     experts_args routed = experts_of(c, &w->resident, c->moe.n_own, pass->batch.n_rows);
     routed.x = pass->buffers->x, routed.out = pass->buffers->output, routed.ids = b->ids,
     routed.shares = b->shares;
-    route_rows(pass, w);
+    moe_args whole = {routing_of(pass, w), w->router, shared_expert_of(pass, shared, routed.out), routed};
+    bool is_all_here = has_all && !pass->host_experts && !config_exchanges_rows(c) && runs_shared_expert(c);
+    if (is_all_here && routed.n_rows == 1 && dispatcher_try(pass->ops, OP_MOE, &whole))
+        return;
+
+    op_linear(pass->ops, &(linear_args){routed.n_rows, 1, {dense_to_f32(w->router, routed.x, b->logits)}});
+    op_route(pass->ops, &whole.route);
     void *own_out = config_exchanges_rows(c) ? gather_rows(pass, &routed) : routed.out;
 
     if (pass->host_experts)

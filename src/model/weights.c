@@ -281,10 +281,11 @@ static void close_checkpoint(weights_source *source)
 static bool fill_home(const weights_source *source, const tensor_home *home, dispatcher *ops, device *owner,
                       error *err)
 {
+    dispatcher *gpu = device_describe(owner)->kind == DEVICE_CPU ? NULL : ops;
     if (!source->files)
         fill_dummy_tensors(&home->tensors, ops, home->memory,
                            home == &source->on_host ? source->on_device.tensors.count : 0);
-    else if (!load_tensors(&home->tensors, &source->config.mla, owner, home->memory, err))
+    else if (!load_tensors(&home->tensors, &source->config.mla, gpu, home->memory, err))
         return false;
     write_expert_tables(home, owner);
     return true;

@@ -234,18 +234,31 @@ static bool read_choice(const dispatcher *d, span item, naming *namings, error *
     return is_known || refuse_name(d, name, first, end, err);
 }
 
+static naming closest_naming(const dispatcher *d, op_id op, const naming *namings)
+{
+    naming closest = NOT_NAMED;
+    for (int32_t i = d->first[op]; i < d->first[op + 1]; i++)
+        closest = MAX(closest, namings[i]);
+    return closest;
+}
+
 static void drop_unnamed(dispatcher *d, const naming *namings)
 {
+    naming closest[N_OPS];
+    for (op_id op = 0; op < N_OPS; op++)
+        closest[op] = closest_naming(d, op, namings);
+    /* Or else the fusion would run in place of what was asked for. */
+    static const op_id moe_parts[] = {OP_LINEAR, OP_ROUTE, OP_MLP, OP_EXPERTS};
+    for (size_t i = 0; i < COUNT_OF(moe_parts); i++)
+        closest[OP_MOE] = MAX(closest[OP_MOE], closest[moe_parts[i]]);
+
     int32_t n_kept = 0;
     for (int op = 0; op < N_OPS; op++) {
         int32_t first = d->first[op], end = d->first[op + 1];
-        naming closest = NOT_NAMED;
-        for (int32_t i = first; i < end; i++)
-            closest = MAX(closest, namings[i]);
-        d->is_forced[op] = closest != NOT_NAMED;
+        d->is_forced[op] = closest[op] != NOT_NAMED;
         d->first[op] = n_kept;
         for (int32_t i = first; i < end; i++)
-            if (namings[i] == closest)
+            if (namings[i] == closest[op])
                 d->candidates[n_kept++] = d->candidates[i];
     }
     d->first[N_OPS] = n_kept;
@@ -450,7 +463,7 @@ void dispatcher_run(dispatcher *d, op_id op, const void *args)
     const kernel *k = dispatcher_choose(d, op, args, &err);
     if (!k)
         die("%s", err.message);
-    INVARIANT(op == OP_FILL || d->context.counters);
+    INVARIANT(op == OP_FILL || op == OP_REORDER || d->context.counters);
     size_t scratch_bytes = scratch_needed(d, k, args);
     if (scratch_bytes > d->scratch_bytes)
         die("%s on %s needs %zu bytes of scratch for %d rows, but %zu were planned", op_name(op), k->name,
@@ -462,4 +475,14 @@ void dispatcher_run(dispatcher *d, op_id op, const void *args)
         k->run(args, &d->context);
     if (d->observer)
         d->observer(d->observer_user, op, args);
+}
+
+bool dispatcher_try(dispatcher *d, op_id op, const void *args)
+{
+    bool fits = dispatcher_fits(d, op, args);
+    if (fits)
+        dispatcher_run(d, op, args);
+    else if (d->mode == MODE_PLANNING)
+        note_objections(d, op, args);
+    return fits;
 }

@@ -41,6 +41,9 @@ bool dispatcher_fits(const dispatcher *d, op_id op, const void *args);
  * kernel fits, or that need more scratch than was planned, are a broken invariant. */
 void dispatcher_run(dispatcher *d, op_id op, const void *args);
 
+/* Runs a fusion if some kernel takes it. If none does, the caller runs its parts. */
+bool dispatcher_try(dispatcher *d, op_id op, const void *args);
+
 #define OP_FUNCTION(ID, name)                                                                                \
     static inline void op_##name(dispatcher *d, const name##_args *args)                                     \
     {                                                                                                        \
@@ -81,7 +84,7 @@ const candidate *dispatcher_candidates(const dispatcher *d, op_id op, int32_t *c
 /* The device memory that dispatcher_allocate() takes for the plan so far. */
 size_t dispatcher_planned_bytes(const dispatcher *d);
 
-/* Allocates scratch and counters, in place of any earlier ones. Only op_fill() works before this. */
+/* Allocates scratch and counters, in place of any earlier ones. Only fill and reorder work before this. */
 bool dispatcher_allocate(dispatcher *d, error *err);
 
 /* ---- Profiling ---- */

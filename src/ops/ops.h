@@ -224,6 +224,15 @@ typedef struct {
     bool is_in_host_memory; /* the matrices and their tables, which a GPU should then read only once */
 } experts_args;
 
+/* For one row: route.logits = x . router^T, and then the three operations, which have the same x and `out`.
+ * It is a fusion: where no kernel takes it, or a kernel of one of its parts is forced, run the parts. */
+typedef struct {
+    route_args route;
+    matrix router;
+    mlp_args shared;
+    experts_args routed;
+} moe_args;
+
 /* Experts that the host's CPU runs while the device goes on. All of it is in memory that both can reach. */
 typedef enum { ERRAND_NONE, ERRAND_ASKED, ERRAND_DONE } errand_state;
 
@@ -669,7 +678,14 @@ HOST_DEVICE uint8_t *unpacked_vector(const pack_args *args, int64_t vector)
            run % args->item_runs * args->run_stride + vector % args->run_vectors * 16;
 }
 
-/* ---- Synthetic data ---- */
+/* ---- Making weights. These need no scratch. ---- */
+
+/* In place, from the order of weights/file_order.h to the one that kernels read. */
+typedef struct {
+    int32_t n_rows, n_in;
+    weight_format format; /* quantised */
+    void *rows;
+} reorder_args;
 
 /* Uniform values in [low, high), a function of seed and index alone, rounded to the format.
  * FP8 values are codes, without scales. A quantised format gets whole rows of random codes, with scales that
@@ -692,6 +708,7 @@ typedef struct {
     X(MLP, mlp)                                                                                              \
     X(ROUTE, route)                                                                                          \
     X(EXPERTS, experts)                                                                                      \
+    X(MOE, moe)                                                                                              \
     X(PLACE, place)                                                                                          \
     X(COLLECT, collect)                                                                                      \
     X(KDA, kda)                                                                                              \
@@ -703,6 +720,7 @@ typedef struct {
     X(STORE_KV, store_kv)                                                                                    \
     X(GQA, gqa)                                                                                              \
     X(SAMPLE, sample)                                                                                        \
+    X(REORDER, reorder)                                                                                      \
     X(FILL, fill)                                                                                            \
     X(JOIN, join)                                                                                            \
     X(FEED, feed)                                                                                            \

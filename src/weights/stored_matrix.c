@@ -1,5 +1,6 @@
 #include "weights/stored_matrix.h"
 
+#include "weights/file_order.h"
 #include "weights/packing.h"
 
 #include <math.h>
@@ -44,14 +45,17 @@ static const uint8_t *in_band(const band *b, const stored_matrix *m, int64_t row
 /* GGUF's blocks, and formats that have none. */
 static bool read_blocks(const stored_matrix *m, row_range r, uint8_t *rows, error *err)
 {
-    int64_t first = m->rows_before + r.first, row_bytes = format_stored_bytes(m->format, whole_inputs(m));
-    if (!format_is_quantised(m->format) && m->n_other_in == 0)
+    int64_t first = m->rows_before + r.first, whole_bytes = format_stored_bytes(m->format, whole_inputs(m));
+    int64_t own_bytes = format_stored_bytes(m->format, m->n_in),
+            row_bytes = format_row_bytes(m->format, m->n_in);
+    if (m->n_other_in == 0 && own_bytes == row_bytes)
         return stored_read(m->values, first * row_bytes, (size_t)(r.count * row_bytes), rows, err);
     band values;
-    bool ok = read_band(&values, m->values, row_bytes, first, r.count, err);
-    for (int64_t i = 0; ok && i < r.count; i++)
-        pack_gguf_row(rows + i * format_row_bytes(m->format, m->n_in), m->format, in_band(&values, m, i),
-                      m->n_in);
+    bool ok = read_band(&values, m->values, whole_bytes, first, r.count, err);
+    for (int64_t i = 0; ok && i < r.count; i++, rows += row_bytes) {
+        memcpy(rows, in_band(&values, m, i), (size_t)own_bytes);
+        memset(rows + own_bytes, 0, (size_t)(row_bytes - own_bytes));
+    }
     free(values.bytes);
     return ok;
 }
@@ -67,13 +71,16 @@ static bool read_nibbles(const stored_matrix *m, row_range r, uint8_t *rows, err
     bool ok = read_band(&codes, m->values, whole_inputs(m) / 2, r.first, r.count, err) &&
               read_band(&scales, m->scales, n_groups * scale_bytes, r.first, r.count, err) &&
               read_band(&zeros, m->zeros, 4 * n_groups, first_word, n_words, err);
-    for (int64_t i = 0; ok && i < r.count; i++) {
-        uint8_t *to = rows + i * format_row_bytes(m->format, m->n_in);
-        if (is_nvfp4)
-            pack_nvfp4_row(to, in_band(&codes, m, i), in_band(&scales, m, i), m->n_in);
-        else
-            pack_int4_row(to, m->format, in_band(&codes, m, i), in_band(&scales, m, i),
-                          in_band(&zeros, m, (r.first + i) / 8 - first_word), r.first + i, m->n_in);
+    row_layout layout = row_layout_of(m->format, m->n_in);
+    for (int64_t i = 0; ok && i < r.count; i++, rows += layout.row_bytes) {
+        memcpy(rows, in_band(&codes, m, i), (size_t)layout.fine_at);
+        memcpy(rows + layout.fine_at, in_band(&scales, m, i), (size_t)(layout.zeros_at - layout.fine_at));
+        memset(rows + layout.zeros_at, 0, (size_t)(layout.row_bytes - layout.zeros_at));
+        /* A group's zero points are packed eight rows to a word. */
+        const uint8_t *words = in_band(&zeros, m, (r.first + i) / 8 - first_word);
+        for (int64_t group = 0; words && group < m->n_in / format_block_values(m->format); group++)
+            rows[layout.zeros_at + group / 2] |= nibble_of(words, 8 * group + (r.first + i) % 8)
+                                                 << group % 2 * 4;
     }
     free(codes.bytes);
     free(scales.bytes);
@@ -122,6 +129,7 @@ bool stored_matrix_read_floats(const stored_matrix *m, row_range r, float *value
     void *rows = xcalloc((size_t)whole.count, (size_t)format_row_bytes(m->format, m->n_in));
     float *scales = xcalloc((size_t)format_scale_count(m->format, whole.count, m->n_in) + 1, sizeof *scales);
     bool ok = stored_matrix_read(m, whole, rows, err) && stored_matrix_read_scales(m, whole, scales, err);
+    reorder_rows(rows, m->format, whole.count, m->n_in);
     for (int32_t i = 0; ok && i < r.count; i++)
         decode_matrix_row(values + (int64_t)i * m->n_in,
                           &(matrix){m->format, whole.count, m->n_in, rows, scales}, n_skipped + i);

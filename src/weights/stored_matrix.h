@@ -27,7 +27,7 @@ typedef struct {
     int32_t first, count;
 } row_range;
 
-/* As the data of a `matrix` of those rows. */
+/* As the data of a `matrix` of those rows, except that quantised ones are in file order. */
 bool stored_matrix_read(const stored_matrix *m, row_range r, void *rows, error *err);
 /* As that matrix's scales. */
 bool stored_matrix_read_scales(const stored_matrix *m, row_range r, float *scales, error *err);

@@ -10,6 +10,7 @@ import pytest
 
 from support import shared_path
 from support.checkpoints import write_checkpoint
+from support.gguf_models import SyntheticFlash
 from support.released import FLASH_LAYERS, listed_tensors, shortened_flash
 
 SHARED_INDEXERS = {"indexer": [0, 1, *range(2, 78, 4), 78]}
@@ -68,17 +69,27 @@ def read_through(path):
             pass
 
 
-def test_start_up_from_the_page_cache_takes_5_s_and_10_gb_a_second(glim, tmp_path):
+def write_fp8(folder):
+    return write_checkpoint(folder, *shortened_flash(9, 3), 16)
+
+
+def write_gguf(folder):
+    folder.mkdir()
+    return SyntheticFlash(18, is_hollow=True).write(folder / "flash.gguf", split_max_size=3 << 30)
+
+
+@pytest.mark.parametrize("write", [write_fp8, write_gguf])
+def test_start_up_from_the_page_cache_takes_5_s_and_10_gb_a_second(glim, tmp_path, write):
     if glim.device == "cpu":
         pytest.skip("it needs a GPU with 64 GB")
-    config, tensors = shortened_flash(9, 3)
-    n_gb = sum(t.n_bytes for t in tensors.values()) / 1e9
+    folder = tmp_path / "flash"
+    model = write(folder)
+    n_gb = sum(path.stat().st_size for path in folder.iterdir()) / 1e9
     assert n_gb > 40
-    folder = write_checkpoint(tmp_path / "flash", config, tensors, 16)
     with ThreadPoolExecutor(16) as pool:
         list(pool.map(read_through, folder.iterdir()))
     start = time.monotonic()
-    with glim.serve(folder, "--skip-tokenizer-init") as server:
+    with glim.serve(model, "--skip-tokenizer-init") as server:
         server.post("/v1/completions", prompt=[1, 2, 3], max_tokens=1)
         seconds = time.monotonic() - start
     shutil.rmtree(folder)

@@ -55,10 +55,11 @@ static const kernel few = {OP_MLP, "test/few", 30, few_unfit, NULL, count_run};
 static const kernel middle = {OP_MLP, "test/middle", 20, middle_unfit, middle_scratch, use_scratch};
 static const kernel many = {OP_MLP, "test/many", 10, many_unfit, NULL, count_run};
 static const kernel filler = {OP_FILL, "test/fill", 99, NULL, NULL, count_run};
+static const kernel fusion = {OP_MOE, "fused/row", 0, NULL, NULL, count_run};
 
 static dispatcher *made_up_dispatcher(dtype type)
 {
-    static const kernel *const kernels[] = {&many, &filler, &few, &middle, NULL};
+    static const kernel *const kernels[] = {&many, &filler, &few, &middle, &fusion, NULL};
     device_backend *backend = copy_of(rig.dev->backend, sizeof *backend);
     const device_backend *original = rig.dev->backend;
     backend->kernels = kernels;
@@ -210,6 +211,25 @@ TEST(forcing_leaves_an_operation_only_the_kernels_named_for_it)
     assert_ptr_equal(choice_when_forced("mlp=test/many,mlp=test/few", FEW_ROWS + 1, &err), &many);
 }
 
+static bool fuses_when_forced(const char *choices)
+{
+    error err;
+    dispatcher *d = made_up_dispatcher(DTYPE_BF16);
+    succeed(dispatcher_force(d, choices, &err), &err);
+    bool fuses = dispatcher_fits(d, OP_MOE, &(moe_args){.route.batch.n_rows = 1});
+    dispatcher_free(d);
+    return fuses;
+}
+
+TEST(a_fusion_gives_way_to_a_part_that_is_named_more_closely)
+{
+    assert_true(fuses_when_forced("fill=test/fill"));
+    assert_true(fuses_when_forced("test,fused"));
+    assert_true(fuses_when_forced("mlp=test/few,moe=fused/row"));
+    assert_false(fuses_when_forced("test"));
+    assert_false(fuses_when_forced("mlp=test/few,fused"));
+}
+
 TEST(a_forced_kernel_that_does_not_fit_fails_the_plan_with_its_reason)
 {
     error err;
@@ -232,6 +252,7 @@ int main(void)
         RIGGED(planning_runs_nothing_and_finds_where_kernels_change),
         RIGGED(more_scratch_than_was_planned_ends_the_process),
         RIGGED(forcing_leaves_an_operation_only_the_kernels_named_for_it),
+        RIGGED(a_fusion_gives_way_to_a_part_that_is_named_more_closely),
         RIGGED(a_forced_kernel_that_does_not_fit_fails_the_plan_with_its_reason),
         RIGGED(fill_needs_no_plan),
         RIGGED(each_profile_sums_its_own_calls_by_kernel),

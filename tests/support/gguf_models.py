@@ -7,6 +7,7 @@ import ctypes
 import functools
 import json
 import math
+import os
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -53,7 +54,7 @@ def quantise(values: Floats, kind: Type) -> NDArray[Any]:
 
 @functools.cache
 def _name_maps() -> list[Any]:
-    return [gguf.get_tensor_name_map(x, 8) for x in (gguf.MODEL_ARCH.GLM_DSA, gguf.MODEL_ARCH.KIMI_LINEAR)]
+    return [gguf.get_tensor_name_map(x, 45) for x in (gguf.MODEL_ARCH.GLM_DSA, gguf.MODEL_ARCH.KIMI_LINEAR)]
 
 
 def _gguf_name(name: str) -> str:
@@ -194,9 +195,13 @@ class GgufModel:
 
 
 class SyntheticFlash(GgufModel):
-    """Flash's first layers at their real widths, in the formats of the benchmark's flash-q3."""
+    """Flash's first layers at their real widths, in the formats of the benchmark's flash-q3.
 
-    def __init__(self, n_layers: int) -> None:
+    A hollow one has holes in its file, in place of its quantised matrices.
+    """
+
+    def __init__(self, n_layers: int, *, is_hollow: bool = False) -> None:
+        self._is_hollow = is_hollow
         config, listed = shortened_flash(n_layers, 1, is_bf16=True)
         c = text_config(config)
         self.architecture = "glm5-next"
@@ -227,7 +232,20 @@ class SyntheticFlash(GgufModel):
 
     def _invent(self, name: str, shape: tuple[int, ...], kind: Type) -> None:
         spread = 1 if "embed_tokens" in name else (0.25 if "down_proj" in name else 1) / shape[-1] ** 0.5
-        self.tensors[_gguf_name(name)] = _random_blocks(shape, kind, spread), kind
+        is_hole = self._is_hollow and kind != Type.F32
+        self.tensors[_gguf_name(name)] = (
+            _hole(shape, kind) if is_hole else _random_blocks(shape, kind, spread),
+            kind,
+        )
+
+
+class _Hole(np.ndarray[Any, np.dtype[np.uint8]]):
+    def tofile(self, file: Any, *_: Any, **__: Any) -> None:
+        file.truncate(file.seek(self.nbytes, os.SEEK_CUR))
+
+
+def _hole(shape: tuple[int, ...], kind: Type) -> NDArray[Any]:
+    return np.broadcast_to(np.uint8(0), gguf.quant_shape_to_byte_shape(shape, kind)).view(_Hole)
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-/* Feed-forward blocks on the CPU: mlp, route and experts. Nothing is rounded before an operation's end. */
+/* Feed-forward blocks on the CPU: mlp, route, experts and moe. Only their results are rounded. */
 #include "ops/cpu/product.h"
 #include "ops/cpu/ranking.h"
 #include "ops/cpu/rows.h"
@@ -227,3 +227,25 @@ static void experts_run(const void *args, const op_context *context)
 }
 
 const kernel cpu_experts = {OP_EXPERTS, "cpu/reference", 0, NULL, experts_scratch_bytes, experts_run};
+
+/* ---- All of them, for one row ---- */
+
+static size_t moe_scratch_bytes(const void *args, const op_context *context)
+{
+    const moe_args *a = args;
+    size_t for_blocks =
+        MAX(mlp_scratch_bytes(&a->shared, context), experts_scratch_bytes(&a->routed, context));
+    return MAX(for_blocks, route_scratch_bytes(&a->route, context));
+}
+
+static void moe_run(const void *args, const op_context *context)
+{
+    const moe_args *a = args;
+    projection router = dense_projection(a->router, a->shared.x, (float *)a->route.logits, DTYPE_F32);
+    project(&router, 1, context->activations, context);
+    route_run(&a->route, context);
+    mlp_run(&a->shared, context);
+    experts_run(&a->routed, context);
+}
+
+const kernel cpu_moe = {OP_MOE, "cpu/reference", 0, NULL, moe_scratch_bytes, moe_run};

@@ -332,3 +332,52 @@ EXPERTS_CASE(wgmma_iq3_ragged, TWIN_REAL, WGMMA, 700, FORMAT_IQ3_XXS, 512, 256, 
 EXPERTS_CASE(wgmma_nvfp4_few_rows_each, TWIN_LARGE, WGMMA, 300, FORMAT_NVFP4, 384, 128, 50, 4)
 EXPERTS_CASE(wgmma_iq2_flash_8192, TWIN_TIMED, WGMMA, 8192, FORMAT_IQ2_XS, 4096, 2048, 288, 8)
 EXPERTS_CASE(wgmma_nvfp4_flash_8192, TWIN_TIMED, WGMMA, 8192, FORMAT_NVFP4, 4096, 2048, 288, 8)
+
+static void check_moe(twin *t, twin_role role, block_shape shape)
+{
+    moe_args args = {.router = twin_matrix(t, BF16, shape.n_experts, shape.width)};
+    args.route = (route_args){TWIN_BATCH(t, {9, 1, role}), .n_experts = shape.n_experts, .top_k = shape.top_k,
+                              .normalise = true, .scale = 2.5F};
+    args.route.logits = twin_blank(t, FORMAT_F32, shape.n_experts);
+    args.route.bias = twin_random(t, FORMAT_F32, shape.n_experts, -0.5F, 0.5F);
+    args.route.ids = twin_blank_ints(t, shape.top_k);
+    args.route.shares = twin_blank(t, FORMAT_F32, shape.top_k);
+    /* Logits stay where their sigmoids differ, and a limit as low still clamps often. */
+    args.shared =
+        (mlp_args){1, exact_rows(t, 1, shape.width, 8), twin_blank(t, BF16, shape.width), .limit = 1};
+    args.shared.gate = twin_matrix(t, shape.format, shape.inner, shape.width);
+    args.shared.up = twin_matrix(t, shape.format, shape.inner, shape.width);
+    args.shared.down = twin_matrix(t, shape.format, shape.width, shape.inner);
+    args.routed = (experts_args){1,
+                                 shape.n_experts,
+                                 shape.top_k,
+                                 args.shared.x,
+                                 args.shared.out,
+                                 args.route.ids,
+                                 args.route.shares,
+                                 .limit = args.shared.limit};
+    args.routed.gate = twin_experts(t, shape.format, shape.n_experts, shape.inner, shape.width);
+    args.routed.up = twin_experts(t, shape.format, shape.n_experts, shape.inner, shape.width);
+    args.routed.down = twin_experts(t, shape.format, shape.n_experts, shape.width, shape.inner);
+    twin_set_work(t, 3 * (shape.top_k + 1) * matrix_bytes(args.shared.gate) + matrix_bytes(args.router), 0);
+    twin_run(t, OP_MOE, "hopper/row", &args, sizeof args);
+    twin_expect_close(t, "logits", args.route.logits, 1e-5);
+    twin_expect_equal(t, "ids", args.route.ids);
+    twin_expect_close(t, "shares", args.route.shares, 1e-5);
+    twin_expect_close(t, "out", args.shared.out, TWO_ROUNDINGS);
+}
+
+#define MOE_CASE(name, size, role, ...)                                                                      \
+    TWIN_CASE(moe_##name, size)                                                                              \
+    {                                                                                                        \
+        check_moe(t, role, (block_shape){FP8, __VA_ARGS__});                                                 \
+    }
+
+MOE_CASE(shortest_rows, TWIN_SMALL, TWIN_GENERATING, 640, 128, 37, 11)
+MOE_CASE(two_rows_in_a_span, TWIN_SMALL, TWIN_GENERATING, 1152, 256, 4, 2)
+MOE_CASE(long_rows, TWIN_SMALL, TWIN_PROMPT, 384, 1024, 3, 1)
+MOE_CASE(padding_row, TWIN_SMALL, TWIN_PADDING, 128, 128, 5, 2)
+MOE_CASE(flash, TWIN_REAL, TWIN_GENERATING, 4096, 2048, 16, 8)
+MOE_CASE(flash_quarter, TWIN_LARGE, TWIN_GENERATING, 4096, 512, 40, 8)
+MOE_CASE(dsa_eighth, TWIN_LARGE, TWIN_GENERATING, 6144, 256, 288, 8)
+MOE_CASE(dsa, TWIN_LARGE, TWIN_GENERATING, 6144, 2048, 9, 8)

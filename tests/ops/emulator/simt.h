@@ -10,6 +10,7 @@
 #define __forceinline__ inline
 #define __grid_constant__
 #define __launch_bounds__(...)
+#define __maxnreg__(count)
 #define __align__(n) __attribute__((aligned(n)))
 /* Kernels are the only thread-local storage of their library, which lets threads.cc find all of it. */
 #define __shared__ thread_local

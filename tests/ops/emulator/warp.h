@@ -27,9 +27,10 @@ inline uint32_t pack_f16(float low, float high)
     return f16_bits(low) | f16_bits(high) << 16;
 }
 
-inline uint32_t fp8x2_to_f16x2(uint16_t codes)
+inline uint2 fp8x4_to_f16x4(uint32_t codes)
 {
-    return pack_f16(fp8_to_float((uint8_t)codes), fp8_to_float((uint8_t)(codes >> 8)));
+    auto value = [&](int i) { return fp8_to_float((uint8_t)(codes >> 8 * i)); };
+    return {pack_f16(value(0), value(1)), pack_f16(value(2), value(3))};
 }
 
 inline uint32_t opaque(uint32_t value)

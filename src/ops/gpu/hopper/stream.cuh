@@ -23,10 +23,8 @@ DEVICE int lane_group()
 
 DEVICE void add_four_fp8(float (&sums)[4], uint32_t low, uint32_t high, uint32_t b0, uint32_t b1)
 {
-    mma_f16(sums,
-            {fp8x2_to_f16x2((uint16_t)low), fp8x2_to_f16x2((uint16_t)high),
-             fp8x2_to_f16x2((uint16_t)(low >> 16)), fp8x2_to_f16x2((uint16_t)(high >> 16))},
-            b0, b1);
+    uint2 upper = fp8x4_to_f16x4(low), lower = fp8x4_to_f16x4(high);
+    mma_f16(sums, {upper.x, lower.x, upper.y, lower.y}, b0, b1);
 }
 
 /* 16 bytes of two weight rows, times the inputs that they cover. */
@@ -73,19 +71,29 @@ DEVICE T *shared_at(int offset)
     return reinterpret_cast<T *>(shared_memory<uint8_t>() + offset);
 }
 
-/* A warp's values, with the largest brought to 2^14 or just above. `scale` undoes that. */
-DEVICE uint4 scale_to_f16(uint4 packed, float &scale)
+/* Makes a warp's BF16 values F16, with the largest brought to 2^14 or just above. Returns what undoes that.
+ */
+template <int N>
+DEVICE float scale_to_f16(uint4 (&packed)[N])
 {
-    float v[8], largest = 0x1p-112F;
-    unpack_bf16x8(packed, v);
+    float values[N][8], largest = 0x1p-112F;
 #pragma unroll
-    for (float value : v)
-        largest = fmaxf(largest, fabsf(value));
+    for (int i = 0; i < N; i++) {
+        unpack_bf16x8(packed[i], values[i]);
+#pragma unroll
+        for (float value : values[i])
+            largest = fmaxf(largest, fabsf(value));
+    }
     uint32_t exponent = warp_max(__float_as_uint(largest)) >> 23;
     float factor = __uint_as_float((2 * 127 + 14 - exponent) << 23);
-    scale = __uint_as_float((exponent - 14) << 23);
-    return make_uint4(pack_f16(v[0] * factor, v[1] * factor), pack_f16(v[2] * factor, v[3] * factor),
-                      pack_f16(v[4] * factor, v[5] * factor), pack_f16(v[6] * factor, v[7] * factor));
+#pragma unroll
+    for (int i = 0; i < N; i++) {
+        const float *v = values[i];
+        packed[i] =
+            make_uint4(pack_f16(v[0] * factor, v[1] * factor), pack_f16(v[2] * factor, v[3] * factor),
+                       pack_f16(v[4] * factor, v[5] * factor), pack_f16(v[6] * factor, v[7] * factor));
+    }
+    return __uint_as_float((exponent - 14) << 23);
 }
 
 /* Deals the inputs' vectors to whole warps. A lane's vector may lie past the end of its row. */
@@ -120,10 +128,10 @@ DEVICE void finish_inputs(const stream_plan &plan, const stream_job &job)
     if constexpr (IS_FP8)
         for_own_inputs(job, [&](int row, int i) {
             uint4 *vectors = shared_at(plan.input_offset(row));
-            float scale;
-            uint4 scaled = scale_to_f16(i < row_vectors ? vectors[i] : make_uint4(0, 0, 0, 0), scale);
+            uint4 scaled[] = {load_16_bytes_if(i < row_vectors, vectors + i)};
+            float scale = scale_to_f16(scaled);
             if (i < row_vectors)
-                vectors[i] = scaled,
+                vectors[i] = scaled[0],
                 reinterpret_cast<float *>(vectors + row_vectors)[i / (FP8_BLOCK / 8)] = scale;
         });
     __syncthreads();

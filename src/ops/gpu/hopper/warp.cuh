@@ -27,11 +27,17 @@ DEVICE uint32_t pack_f16(float low, float high)
     return pair;
 }
 
-DEVICE uint32_t fp8x2_to_f16x2(uint16_t codes)
+/* Splitting the word here spares a shift. */
+DEVICE uint2 fp8x4_to_f16x4(uint32_t codes)
 {
-    uint32_t pair;
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
-    return pair;
+    uint2 pairs;
+    asm("{\n.reg .b16 low, high;\n"
+        "mov.b32 {low, high}, %2;\n"
+        "cvt.rn.f16x2.e4m3x2 %0, low;\n"
+        "cvt.rn.f16x2.e4m3x2 %1, high;\n}"
+        : "=r"(pairs.x), "=r"(pairs.y)
+        : "r"(codes));
+    return pairs;
 }
 
 /* Keeps the compiler from rearranging the arithmetic on either side. */
