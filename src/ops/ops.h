@@ -360,7 +360,8 @@ typedef struct {
 
 /* Lists the positions that each row attends to, in rising order: the best top_k / pool complete pools
  * by sum over heads of weight * relu(query . key), ties to the lowest, and then the open pool's tokens.
- * A padding row lists none. Entries past a row's count are unspecified. */
+ * A padding row lists none. Entries past a row's count are unspecified. A page may hold any power of two of
+ * keys, as vLLM's do. */
 typedef struct {
     batch_view batch;
     const void *queries;  /* [n_rows, n_heads, width] */

@@ -56,6 +56,7 @@ void run(const void *untyped, const op_context *context)
                              .first_row = 0,
                              .n_rows = args.batch.n_rows,
                              .pool_shift = __builtin_ctz(args.pool),
+                             .page_shift = __builtin_ffs(args.cache.rows_per_page) - 1,
                              .n_best = args.top_k / args.pool,
                              .max_keys = max_keys_to_score(args),
                              .merits = static_cast<uint32_t *>(context->scratch)};

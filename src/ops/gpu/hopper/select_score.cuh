@@ -51,7 +51,7 @@ DEVICE void store_score(const score_params &p, uint32_t *merits, int key, int n_
 /* Finding a key takes two steps, so that the first can run a chunk or a tile ahead. */
 DEVICE int page_of(const select_pass &pass, int first_page, int key)
 {
-    return pass.args.batch.pages[first_page + ((unsigned)key << pass.pool_shift) / PAGE_TOKENS];
+    return pass.args.batch.pages[first_page + (key >> pass.page_shift)];
 }
 
 DEVICE const uint4 *key_in_page(const select_pass &pass, int page, int key)

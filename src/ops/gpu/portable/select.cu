@@ -17,6 +17,7 @@ select_pass lay_out(const select_args &args, scratch_carver &scratch)
     select_pass pass = {.args = args,
                         .n_rows = args.batch.n_rows,
                         .pool_shift = __builtin_ctz(args.pool),
+                        .page_shift = __builtin_ffs(args.cache.rows_per_page) - 1,
                         .n_best = args.top_k / args.pool};
     int n_keys = args.batch.max_length / args.pool;
     if (pass.n_best == 0 || n_keys <= pass.n_best)

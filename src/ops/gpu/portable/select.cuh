@@ -16,6 +16,7 @@ struct select_pass {
     select_args args;
     int32_t first_row, n_rows;
     int32_t pool_shift; /* log2(args.pool) */
+    int32_t page_shift; /* log2(args.cache.rows_per_page) */
     int32_t n_best;     /* keys to select */
     int32_t max_keys;   /* that a row may have to score, in whole tiles; 0 if none needs scores */
     float *scores;      /* [n_rows, max_keys] */

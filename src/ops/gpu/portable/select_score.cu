@@ -54,7 +54,7 @@ struct cached_keys {
 #pragma unroll
         for (int r = 0; r < LANE_ROWS; r++) {
             int key = min(first + tile_row(r), end - 1), in_page = key & (cache.rows_per_page - 1);
-            int page = pages[(key << pass.pool_shift) / PAGE_TOKENS];
+            int page = pages[key >> pass.page_shift];
             const uint8_t *row = cache.base + page * cache.page_bytes + in_page * cache.row_bytes;
 #pragma unroll
             for (int i = 0; i < LOADS; i++) {
