@@ -205,6 +205,28 @@ TWIN_CASE(linear_stream_widens_every_fp8_code, TWIN_SMALL)
     twin_expect_equal(t, "out", args.parts[0].out);
 }
 
+/* Row i holds code i, among zeros. gfx942's own conversions would take 0x80 for the only NaN. */
+TWIN_CASE(portable_widens_all_256_fp8_codes, TWIN_SMALL)
+{
+    enum { N_CODES = 256, WIDTH = 128 };
+    matrix weight = twin_matrix(t, FP8, N_CODES, WIDTH);
+    for (int32_t i = 0; i < N_CODES * WIDTH; i++)
+        ((uint8_t *)weight.data)[i] = i % WIDTH == i / WIDTH % WIDTH ? (uint8_t)(i / WIDTH) : 0;
+    for (int32_t block = 0; block < N_CODES / FP8_BLOCK; block++)
+        ((float *)weight.scales)[block] = 1;
+    bf16 *x = twin_blank(t, BF16, WIDTH);
+    for (int32_t i = 0; i < WIDTH; i++)
+        x[i] = bf16_from_float(1);
+    linear_args args = {1, 1, {{weight, x, twin_blank(t, FORMAT_F32, N_CODES), WIDTH, N_CODES, 0, 0, true}}};
+    twin_run(t, OP_LINEAR, PORTABLE, &args, sizeof args);
+    const float *out = twin_fetch(t, args.parts[0].out);
+    for (int32_t code = 0; code < N_CODES; code++) {
+        float expected = fp8_to_float((uint8_t)code);
+        twin_expect(t, isnan(expected) ? isnan(out[code]) : out[code] == expected,
+                    "code %d became %g, not %g", code, out[code], expected);
+    }
+}
+
 /* Such inputs are far below the range of F16. */
 TWIN_CASE(linear_stream_keeps_small_inputs, TWIN_SMALL)
 {

@@ -3,6 +3,12 @@
 
 #include "ops/gpu/math.cuh"
 
+/* The top bit of each of four codes that is a NaN, which widen_fp8() would take for 480. */
+DEVICE uint32_t nan_codes(uint32_t four)
+{
+    return ((four & 0x7F7F7F7FU) + 0x01010101U) & 0x80808080U;
+}
+
 /* Eight codes times their scale. In a cache that is exact, and a NaN shows in the scale. */
 DEVICE uint4 widen_fp8(uint32_t first_four, uint32_t last_four, float scale)
 {

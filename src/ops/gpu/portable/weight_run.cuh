@@ -73,8 +73,11 @@ struct weight_run<FORMAT_FP8_BLOCK> {
     DEVICE uint4 octet(const row_layout &, int index, const uint32_t *) const
     {
         const uint4 &four_words = codes[index / 2];
-        return index % 2 ? widen_fp8(four_words.z, four_words.w, scale)
-                         : widen_fp8(four_words.x, four_words.y, scale);
+        uint32_t first = index % 2 ? four_words.z : four_words.x,
+                 last = index % 2 ? four_words.w : four_words.y;
+        /* A NaN code spoils its row's products whatever the others are, so it may spoil those too. */
+        return widen_fp8(first, last,
+                         nan_codes(first) | nan_codes(last) ? __uint_as_float(0x7FC00000U) : scale);
     }
 };
 
