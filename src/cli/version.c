@@ -33,6 +33,18 @@ static void print_cublas_version(void *function)
     printf("%zu.%zu.%zu", version / 10000, version / 100 % 100, version % 100);
 }
 
+static void print_nccl_version(void *function)
+{
+    int version = 0;
+    ((int (*)(int *))function)(&version);
+    printf("%d.%d.%d", version / 10000, version / 100 % 100, version % 100);
+}
+
+static void print_ucx_version(void *function)
+{
+    fputs(((const char *(*)(void))function)(), stdout);
+}
+
 static void print_optional_libraries(void)
 {
     static const struct {
@@ -41,6 +53,9 @@ static void print_optional_libraries(void)
     } libraries[] = {
         {"libcurl", "libcurl.so.4", "curl_version", print_curl_version},
         {"cuBLASLt", "libcublasLt.so.13", "cublasLtGetVersion", print_cublas_version},
+        {"NCCL", "libnccl.so.2", "ncclGetVersion", print_nccl_version},
+        {"RCCL", "librccl.so.1", "ncclGetVersion", print_nccl_version},
+        {"UCX", "libucp.so.0", "ucp_get_version_string", print_ucx_version},
     };
     for (size_t i = 0; i < COUNT_OF(libraries); i++) {
         printf("%s%s ", i == 0 ? "opened on use: " : ", ", libraries[i].name);
