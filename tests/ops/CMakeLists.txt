@@ -49,6 +49,10 @@ if(GLIM_CUDA)
   add_executable(twins_gpu suite/main.c suite/evict.cu)
   target_compile_options(twins_gpu PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_options};${gencodes}>")
   target_link_libraries(twins_gpu PRIVATE twin_suite glim_host glim_gpu)
+
+  add_executable(faulty_gpu_glim faulty_gpu.c ${PROJECT_SOURCE_DIR}/src/cli/main.c)
+  target_link_libraries(faulty_gpu_glim PRIVATE glim_host glim_gpu)
+  target_link_options(faulty_gpu_glim PRIVATE LINKER:--wrap=hopper_attend_wgmma,--wrap=portable_attend)
 endif()
 
 add_executable(expert_speed expert_speed.c)
