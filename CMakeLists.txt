@@ -147,6 +147,7 @@ target_link_libraries(glim PRIVATE glim_host glim_gpu)
 
 if(NOT GLIM_SANITIZE AND NOT GLIM_SANITIZE_THREADS)
   include(cmake/install.cmake)
+  include(cmake/plugin.cmake)
 endif()
 
 if(GLIM_TESTS)

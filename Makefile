@@ -7,7 +7,7 @@ endif
 JOBS ?= $(shell nproc)
 export CMAKE_GENERATOR ?= $(if $(shell command -v ninja),Ninja,Unix Makefiles)
 
-.PHONY: glim everything rocm dist configure test test-gpu lint format clean
+.PHONY: glim everything rocm plugin dist configure test test-gpu lint format clean
 
 glim: configure
 	cmake --build $(BUILD) --parallel $(JOBS) --target glim
@@ -18,6 +18,9 @@ everything: configure
 
 rocm:
 	$(MAKE) glim BUILD=$(BUILD)-rocm CMAKE_FLAGS="$(CMAKE_FLAGS) -DGLIM_ROCM=ON"
+
+plugin: configure
+	cmake --build $(BUILD) --parallel $(JOBS) --target plugin
 
 dist:
 	$(MAKE) configure BUILD=$(BUILD)-dist GPUS="$(or $(GPUS),all)"
