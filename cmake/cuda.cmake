@@ -28,3 +28,6 @@ foreach(source ${gpu_sources})
   set_property(SOURCE ${source} PROPERTY COMPILE_OPTIONS ${targets} --frandom-seed=${source} -Xcudafe=${path}
                                                          -Xcicc=${path})
 endforeach()
+
+include(cmake/declarations.cmake)
+check_declarations(NCCL nccl.h nccl_declarations.cc)

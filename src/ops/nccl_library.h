@@ -1,5 +1,6 @@
 /* The part of NCCL that glim uses, which RCCL has under the same names. The library is opened on first use,
- * so no build needs its header. Handles are pointers, and enums are ints. */
+ * so no build needs its header; a test holds these declarations against it. Handles are pointers, and enums
+ * are ints. */
 #pragma once
 
 #include "ops/communicator.h"
