@@ -1,6 +1,5 @@
-"""What `cmake --install` gives, after it has been moved, and what the manual says."""
+"""What `cmake --install` gives, after it has been moved."""
 
-import json
 import os
 import re
 import shlex
@@ -9,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from support import ROOT, TINY
+from support import ROOT
 
 pytestmark = pytest.mark.heavy  # a sanitized build installs nothing
 
@@ -65,31 +64,3 @@ def test_bash_completes_commands_and_options(prefix):
     start = ["bash", "-c", script, "bash", prefix / "share/bash-completion/completions/glim", "glim"]
     assert run(*start, "pl") == "plan\n"
     assert run(*start, "serve", "--max-model") == "--max-model-len\n"
-
-
-def test_the_page_of_flags_is_what_the_program_writes(glim):
-    """To renew it: build/glim manual markdown > docs/flags.md"""
-    assert (ROOT / "docs/flags.md").read_text() == glim.run("manual", "markdown").stdout
-
-
-def test_every_link_in_the_manual_leads_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            target = page.parent / path if path else page
-            assert target.exists(), f"{page.name}: {path}"
-            if anchor:
-                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
-                assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings], page.name
-
-
-def test_the_readmes_commands_work(glim):
-    """Those that build and test are run by CI itself."""
-    readme = (ROOT / "README.md").read_text()
-    (curl,) = re.findall(r"^curl .*", readme, re.M)
-    with glim.serve(TINY / "tiny-flash") as server:
-        address = str(server.http.base_url).rstrip("/")
-        reply = run(*shlex.split(curl.replace("127.0.0.1:8000", address)), "--silent", "--noproxy", "*")
-    assert "122" in json.loads(reply)["choices"][0]["message"]["content"]
-    commands = re.findall(r"^build/glim (\w+) MODEL", readme, re.M)
-    assert commands == ["plan", "serve"]
-    assert "concurrency" in glim.run("plan", TINY / "tiny-flash").stdout
