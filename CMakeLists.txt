@@ -7,6 +7,7 @@ option(GLIM_TESTS "Build the tests" OFF)
 option(GLIM_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 option(GLIM_SANITIZE_THREADS "Build with ThreadSanitizer" OFF)
 option(GLIM_FUZZ "Build tests/fuzz with libFuzzer; see scripts/fuzz" OFF)
+option(GLIM_BRIEF "Build only what a few cases under QEMU need; see scripts/test" OFF)
 option(GLIM_WERROR "Treat warnings as errors" OFF)
 set(GLIM_XGRAMMAR_ARCHIVE "" CACHE FILEPATH "XGrammar's source package, to build without fetching it")
 
@@ -109,7 +110,11 @@ target_compile_options(glim_host PRIVATE -fopenmp)
 target_link_libraries(glim_host PUBLIC ${EVENT_EXTRA} ${EVENT_CORE} ${JSON_C} ${PCRE2}
                                        ${UTF8PROC} ${YAML} ${CRYPTO} ${JPEG} ${PNG} ${ZLIB}
                                        ${WEBP_DEMUX} ${WEBP} ${GOMP} m dl pthread)
-target_link_libraries(glim_host INTERFACE glim_xgrammar)
+if(GLIM_BRIEF)
+  include(cmake/brief.cmake)
+else()
+  target_link_libraries(glim_host INTERFACE glim_xgrammar)
+endif()
 
 file(GLOB page_files CONFIGURE_DEPENDS src/server/page/*)
 set_source_files_properties(src/server/page.c PROPERTIES OBJECT_DEPENDS "${page_files}"
