@@ -87,7 +87,7 @@ void reply_release(reply *r)
     free(r->prompt_scores);
 }
 
-static void record_event(void *user, const glim_event *event)
+void reply_record(void *user, const glim_event *event)
 {
     reply *r = user;
     INVARIANT(!r->finish);
@@ -109,6 +109,11 @@ static void record_event(void *user, const glim_event *event)
     r->n_cached = event->n_cached_tokens;
     if (r->after_event)
         r->after_event(r);
+}
+
+static void record_and_count(void *user, const glim_event *event)
+{
+    reply_record(user, event);
     if (event->finish)
         sem_post(&finished);
 }
@@ -124,7 +129,7 @@ static void submit_all(void *user, const glim_event *event)
     reply_list list = *(reply_list *)user;
     for (reply *r = list.replies; r < list.replies + list.count; r++) {
         glim_error err;
-        r->id = glim_submit(r->engine, &r->request, record_event, r, &err);
+        r->id = glim_submit(r->engine, &r->request, record_and_count, r, &err);
         if (!r->id)
             die("%s", err.message);
     }

@@ -48,8 +48,10 @@ reply reply_to_ids(glim_engine *engine, const token_list *prompt, int32_t max_to
 reply reply_to_text(glim_engine *engine, const char *prompt, int32_t max_tokens);
 void reply_release(reply *r);
 
-/* Submits them all between two steps, in order, and waits for their final events. An event that breaks
- * the promises of glim.h ends the process. */
+/* The callback of a request whose `user` is a reply. An event that breaks the promises of glim.h ends the
+ * process. */
+void reply_record(void *user, const glim_event *event);
+/* Submits them all between two steps, in order, and waits for their final events. */
 void run_together(reply *replies, size_t count);
 
 void assert_same_tokens(const reply *a, const reply *b);

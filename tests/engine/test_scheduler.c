@@ -1,5 +1,6 @@
 /* The scheduler and its batches, with no device. A model of a few lines stands in for one: it keeps tokens
  * in pages and a running hash in the slot, and its next token depends on all of both. */
+#include "audit.h"
 #include "base/log.h"
 #include "engine/batch.h"
 #include "engine/scheduler.h"
@@ -229,53 +230,20 @@ static void apply_step(world *w, const step *done, const int32_t *results)
     }
 }
 
-/* How many holders each item should have. Slots are followed by snapshots, and preceded by NO_SLOT. */
-typedef struct {
-    int32_t pages[MAX_PAGES], slots[1 + MAX_SLOTS + MAX_SNAPSHOTS];
-} holders;
-
-static void audit_pool(const pool *p, const int32_t *n_holders)
-{
-    int32_t n_free = 0;
-    for (int32_t id = 0; id < p->size; id++) {
-        assert_int_equal(p->items[id].n_holders, n_holders[id]);
-        assert_true(!p->items[id].has_key || pool_find(p, &p->items[id].key) == id);
-        n_free += n_holders[id] == 0;
-    }
-    assert_int_equal(p->n_free, n_free);
-}
-
-/* Everything is held by exactly those that use it, and the sequences that run are the oldest. */
+/* The sequences that run are the oldest. */
 static void audit(const world *w)
 {
-    static const holders nobody;
-    const scheduler *s = &w->scheduler;
-    holders expected = {0};
-    int32_t *slots = expected.slots + 1, n_running = 0, n_waiting = 0;
+    int32_t n_running = 0, n_waiting = 0;
     for (const job *j = w->jobs; j < w->jobs + w->n_jobs; j++) {
         if (!j->is_live)
             continue;
         bool is_waiting = j->seq.slot == NO_SLOT;
-        assert_true(is_waiting ? j->seq.n_pages == 0 : n_waiting == 0 && slots[j->seq.slot] == 0);
+        assert_true(is_waiting || n_waiting == 0);
         (*(is_waiting ? &n_waiting : &n_running))++;
-        slots[j->seq.slot]++;
-        slots[j->seq.turn_snapshot]++;
-        for (int32_t i = 0; i < j->seq.n_pages; i++)
-            expected.pages[j->seq.pages[i]]++;
     }
-    for (int32_t i = 0; w->in_flight && i < w->in_flight->n_items; i++) {
-        slots[w->in_flight->items[i].inner_snapshot]++;
-        slots[w->in_flight->items[i].end_snapshot]++;
-    }
-    audit_pool(&s->slots, slots);
-    audit_pool(&s->cache.pages.device, expected.pages);
-    audit_pool(&s->cache.snapshots.device, slots + s->slots.size);
-    audit_pool(&s->cache.pages.host, nobody.pages);
-    audit_pool(&s->cache.snapshots.host, nobody.slots);
-    assert_in_range(s->cache.n_provisional, 0,
-                    s->cache.snapshots.device.size - s->cache.snapshots.device.n_free);
-    assert_int_equal(n_running, s->running.length);
-    assert_int_equal(n_waiting, s->waiting.length);
+    assert_int_equal(n_running, w->scheduler.running.length);
+    assert_int_equal(n_waiting, w->scheduler.waiting.length);
+    audit_scheduler(&w->scheduler, w->in_flight);
 }
 
 /* One turn of the engine's loop. Returns the step that it planned. */
