@@ -3,6 +3,7 @@
 #include "base/log.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
 
 void lane_publish_stats(lane *l)
 {
@@ -91,6 +92,28 @@ bool mail_is_empty(const mail *m)
     return !m->first && m->cancelled.length == 0 && m->notices.length == 0;
 }
 
+static int compare_ids(const void *a, const void *b)
+{
+    glim_request_id first = *(const glim_request_id *)a, second = *(const glim_request_id *)b;
+    return (first > second) - (first < second);
+}
+
+/* One pass over the queues serves all, since a client that leaves may cancel thousands at the end of a long
+ * one. */
+static void cancel_all(lane *l, glim_request_id *ids, size_t n_ids)
+{
+    const sequence_queue *queues[] = {&l->scheduler.running, &l->scheduler.parked, &l->scheduler.waiting};
+    qsort(ids, n_ids, sizeof *ids, compare_ids);
+    for (size_t i = 0, n_left = n_ids; i < COUNT_OF(queues); i++)
+        for (sequence *seq = queues[i]->first, *next; seq && n_left > 0; seq = next) {
+            next = seq->next;
+            if (!bsearch(&seq->id, ids, n_ids, sizeof *ids, compare_ids))
+                continue;
+            end_early(l, seq, GLIM_FINISH_CANCELLED, NULL);
+            n_left--;
+        }
+}
+
 void lane_read_mail(lane *l, mail *m)
 {
     for (request *r = m->first, *next; r; r = next) {
@@ -100,11 +123,8 @@ void lane_read_mail(lane *l, mail *m)
         else
             scheduler_add(&l->scheduler, &r->seq);
     }
-    for (size_t i = 0; i < m->cancelled.length / sizeof(glim_request_id); i++) {
-        sequence *seq = scheduler_find(&l->scheduler, ((const glim_request_id *)m->cancelled.data)[i]);
-        if (seq)
-            end_early(l, seq, GLIM_FINISH_CANCELLED, NULL);
-    }
+    if (m->cancelled.length > 0)
+        cancel_all(l, (glim_request_id *)m->cancelled.data, m->cancelled.length / sizeof(glim_request_id));
     for (size_t i = 0; i < m->notices.length / sizeof(rank_notice); i++)
         lane_take_notice(l, (const rank_notice *)m->notices.data + i);
     free_mail(m);
@@ -115,7 +135,7 @@ void lane_read_mail(lane *l, mail *m)
 void lane_start_step(lane *l, const step *next, step_fit fit)
 {
     double now = monotonic_seconds();
-    order_write(&l->outgoing, next, fit, &l->model->config);
+    order_write(&l->outgoing, next, fit, &l->model->config, &l->latest_picture);
     crew_tell(l->model, l->group, CREW_FORWARD, buffer_span(&l->outgoing));
     for (int32_t i = next->n_generating; i < next->n_items; i++) {
         glim_times *times = &request_of(next->items[i].seq)->times;

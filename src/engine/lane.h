@@ -32,6 +32,7 @@ typedef struct {
         double at;
         int32_t n_drafts;
     } latest_results;
+    prefix_key latest_picture; /* see order_write() */
     buffer outgoing, answer;
 } lane;
 

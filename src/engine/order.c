@@ -26,6 +26,7 @@ typedef struct {
     order order;
     order_header *done;
     carver parts;
+    prefix_key latest_picture;
 } scribe;
 
 /* Its place among the parts, which follow the lists. */
@@ -63,13 +64,16 @@ static void write_pictures(scribe *s, const step_item *item, int32_t first_row)
         int32_t start = seq->pictures[i].position, from = MAX(start, item->position);
         ordered_picture run = {from - start, MIN(start + grid_tokens(original->grid), end) - from,
                                first_row + from - item->position, next_part(s)};
-        picture *copy = carve(&s->parts, 1, sizeof *copy + original->n_bytes);
+        bool is_kept = memcmp(&original->digest, &s->latest_picture, sizeof s->latest_picture) == 0;
+        size_t n_bytes = is_kept ? 0 : original->n_bytes;
+        picture *copy = carve(&s->parts, 1, sizeof *copy + n_bytes);
+        s->latest_picture = original->digest;
         int32_t index = s->done->n_picture_runs++;
         if (!s->order.bytes)
             continue;
         s->order.picture_runs[index] = run;
-        copy->digest = original->digest, copy->grid = original->grid, copy->n_bytes = original->n_bytes;
-        memcpy(copy->pixels, original->pixels, original->n_bytes);
+        copy->digest = original->digest, copy->grid = original->grid, copy->n_bytes = n_bytes;
+        memcpy(copy->pixels, original->pixels, n_bytes);
     }
 }
 
@@ -90,7 +94,8 @@ static void write_items(scribe *s, const step *planned, int32_t vocab_size)
     }
 }
 
-void order_write(buffer *out, const step *planned, step_fit fit, const model_config *config)
+void order_write(buffer *out, const step *planned, step_fit fit, const model_config *config,
+                 prefix_key *latest_picture)
 {
     order_header header = {batch_count(planned, fit.n_padding, config->max_drafts),
                            fit.uses_graphs,
@@ -101,16 +106,17 @@ void order_write(buffer *out, const step *planned, step_fit fit, const model_con
                            .n_copies = planned->n_copies};
     header.counts.n_exchanged_rows = fit.n_exchanged_rows,
     header.counts.n_exchanged_seqs = fit.n_exchanged_seqs;
-    scribe measuring = {.done = &header};
+    scribe measuring = {.done = &header, .latest_picture = *latest_picture};
     write_items(&measuring, planned, config->vocab_size);
 
     buffer_truncate(out, 0);
     uint8_t *bytes = buffer_extend(out, order_at(NULL, &header).n_listed_bytes + measuring.parts.n_bytes);
     scribe writing = {order_at(memcpy(bytes, &header, sizeof header), &header),
-                      .done = &(order_header){.n_admissions = 0}};
+                      .done = &(order_header){.n_admissions = 0}, .latest_picture = *latest_picture};
     writing.parts.base = bytes + writing.order.n_listed_bytes;
     batch_write(writing.order.batch_block, planned, header.counts);
     for (int32_t i = 0; i < planned->n_copies; i++)
         writing.order.copies[i] = planned->copies[i];
     write_items(&writing, planned, config->vocab_size);
+    *latest_picture = writing.latest_picture;
 }

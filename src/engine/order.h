@@ -25,6 +25,8 @@ typedef struct {
     size_t biases_at, counts_at; /* the second is 0 without penalties */
 } admission;
 
+/* A picture has no pixels if it is that of the group's previous run, in this step or an earlier one, since a
+ * tower always keeps its latest. */
 typedef struct {
     int32_t first_token, n_tokens, first_row; /* as in picture_rows */
     size_t picture_at;
@@ -42,6 +44,8 @@ typedef struct {
     size_t n_listed_bytes; /* up to the parts that those two point to */
 } order;
 
-/* Replaces what `out` holds. */
-void order_write(buffer *out, const step *planned, step_fit fit, const model_config *config);
+/* Replaces what `out` holds. `latest_picture` starts zeroed, and is kept from each of a group's orders to the
+ * next. */
+void order_write(buffer *out, const step *planned, step_fit fit, const model_config *config,
+                 prefix_key *latest_picture);
 order order_read(span bytes);

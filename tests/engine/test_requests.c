@@ -2,6 +2,9 @@
 #include "replies.h"
 
 #include <math.h>
+#include <semaphore.h>
+#include <stdlib.h>
+#include <time.h>
 
 static const char MODEL[] = "tiny/tiny-flash";
 static const char FRANCE[] = "The user asks about France.</think>The capital of France is Paris.";
@@ -176,6 +179,73 @@ static void test_closing_cancels_what_is_unfinished(void **state)
     assert_int_equal(n_cancelled, 3);
 }
 
+typedef struct {
+    glim_request asked;
+    int32_t n_requests, n_left;
+    double seconds; /* of the engine's thread, from the first cancellation to the last */
+    sem_t has_ended;
+} exodus;
+
+static double thread_seconds(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+static void count_leaver(void *user, const glim_event *event)
+{
+    exodus *e = user;
+    INVARIANT(event->finish == GLIM_FINISH_CANCELLED);
+    if (e->n_left-- == e->n_requests)
+        e->seconds = thread_seconds();
+    if (e->n_left == 0) {
+        e->seconds = thread_seconds() - e->seconds;
+        sem_post(&e->has_ended);
+    }
+}
+
+/* On the engine's thread, so that none gets to run. */
+static void come_and_leave(void *user, const glim_event *event)
+{
+    (void)event;
+    exodus *e = user;
+    glim_error err;
+    glim_request_id *ids = xcalloc((size_t)e->n_requests, sizeof *ids);
+    for (int32_t i = 0; i < e->n_requests; i++)
+        ids[i] = glim_submit(engine, &e->asked, count_leaver, e, &err);
+    for (int32_t i = e->n_requests - 1; i >= 0; i--)
+        glim_cancel(engine, ids[i]);
+    free(ids);
+}
+
+static double seconds_to_cancel(int32_t n_requests)
+{
+    double least = INFINITY;
+    for (int run = 0; run < 3; run++) {
+        exodus e = {glim_request_defaults(engine), n_requests, .n_left = n_requests};
+        e.asked.prompt = &(int32_t){1}, e.asked.n_prompt = 1, e.asked.max_tokens = 1;
+        glim_request nothing = e.asked;
+        nothing.max_tokens = 0;
+        glim_error err;
+        sem_init(&e.has_ended, 0, 0);
+        assert_true(glim_submit(engine, &nothing, come_and_leave, &e, &err));
+        sem_wait(&e.has_ended);
+        sem_destroy(&e.has_ended);
+        least = fmin(least, e.seconds);
+    }
+    return least;
+}
+
+/* The fault: each cancellation searches the queue, while every stream waits. */
+static void test_cancelling_ten_times_the_queue_takes_about_ten_times_as_long(void **state)
+{
+    (void)state;
+    double usual = seconds_to_cancel(1600), tenfold = seconds_to_cancel(16000);
+    print_message("%.1f ms, and %.1f times that\n", 1e3 * usual, tenfold / usual);
+    assert_true(tenfold < 40 * usual);
+}
+
 static void expect_refusal(const glim_request *asked, const char *words)
 {
     glim_error err;
@@ -250,6 +320,7 @@ int main(void)
         cmocka_unit_test(test_no_output_only_scores_the_prompt),
         cmocka_unit_test(test_requests_without_a_seed_differ),
         cmocka_unit_test(test_closing_cancels_what_is_unfinished),
+        cmocka_unit_test(test_cancelling_ten_times_the_queue_takes_about_ten_times_as_long),
         cmocka_unit_test(test_invalid_requests_are_refused_by_name),
     };
     return cmocka_run_group_tests(tests, open_engine, close_engine);
