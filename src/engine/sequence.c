@@ -16,8 +16,9 @@ void sequence_init(sequence *seq, const int32_t *prompt, int32_t n_prompt, int32
         .slot = NO_SLOT,
         .turn_snapshot = NO_SLOT,
     };
-    seq->tokens = xcalloc((size_t)seq->max_length, sizeof *seq->tokens);
-    seq->pages = xcalloc((size_t)pages_for(sequence_max_rows(seq)), sizeof *seq->pages);
+    /* Neither these nor the keys are cleared, so that only the part that is used becomes resident. */
+    seq->tokens = xmalloc((size_t)seq->max_length * sizeof *seq->tokens);
+    seq->pages = xmalloc((size_t)pages_for(sequence_max_rows(seq)) * sizeof *seq->pages);
     memcpy(seq->tokens, prompt, (size_t)n_prompt * sizeof *prompt);
 }
 
@@ -64,7 +65,7 @@ static prefix_key with_pictures(const sequence *seq, prefix_key before, int32_t 
 
 void sequence_enable_caching(sequence *seq, span salt, int32_t lookahead)
 {
-    seq->keys = xcalloc((size_t)pages_for(seq->max_length), sizeof *seq->keys);
+    seq->keys = xmalloc((size_t)pages_for(seq->max_length) * sizeof *seq->keys);
     seq->salt_key = prefix_key_of_salt(salt);
     seq->lookahead = lookahead;
     sequence_keys(seq, sequence_known_pages(seq));

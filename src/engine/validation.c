@@ -11,6 +11,9 @@
 /* Stop conditions are checked for every token, on the thread that all requests share. */
 enum { MAX_STOP_STRINGS = 64, MAX_STOP_BYTES = 1024 };
 
+/* Each of a request's thousands of samples would hash it. */
+enum { MAX_SALT_BYTES = 1024 };
+
 static const float MAX_PENALTY = 2, MAX_BIAS = 100;
 /* Scaling a logit by more than this, or by less than its inverse, could overflow. */
 static const float MAX_REPETITION_PENALTY = 1e6F;
@@ -133,6 +136,12 @@ static bool validate_stops(const glim_request *asked, const glim_model *model, g
     return validate_ids("stop_token_ids", asked->stop_token_ids, asked->n_stop_token_ids, model, err);
 }
 
+static bool validate_salt(glim_text salt, glim_error *err)
+{
+    return salt.length <= MAX_SALT_BYTES ||
+           refuse(err, "cache_salt", "cache_salt may have %d bytes, not %zu", MAX_SALT_BYTES, salt.length);
+}
+
 static bool validate_pictures(const glim_request *asked, const glim_model *model, glim_error *err)
 {
     size_t end = 0;
@@ -168,6 +177,6 @@ bool validate_request(const glim_request *asked, const glim_model *model, glim_e
            validate_penalties(asked, err) && validate_logit_bias(asked, model, err) &&
            validate_reasoning(asked, model, err) && validate_logprobs("logprobs", asked->logprobs, err) &&
            validate_logprobs("prompt_logprobs", asked->prompt_logprobs, err) &&
-           validate_stops(asked, model, err) && validate_pictures(asked, model, err) &&
-           validate_placing(asked, model, err);
+           validate_stops(asked, model, err) && validate_salt(asked->cache_salt, err) &&
+           validate_pictures(asked, model, err) && validate_placing(asked, model, err);
 }

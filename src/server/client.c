@@ -1,5 +1,7 @@
 #include "server/client.h"
 
+#include "server/connections.h"
+
 #include <event2/buffer.h>
 #include <event2/bufferevent.h>
 #include <event2/event.h>
@@ -9,7 +11,7 @@
 #include <string.h>
 #include <sys/socket.h>
 
-enum { MAX_UNREAD_BYTES = 256 << 10, MAX_PIPELINED_BYTES = 64 << 10, MAX_DIRECT_BYTES = 4 << 10 };
+enum { MAX_UNREAD_BYTES = 256 << 10, MAX_DIRECT_BYTES = 4 << 10 };
 
 static const struct timeval timeout = {.tv_sec = CLIENT_TIMEOUT_SECONDS};
 
@@ -43,9 +45,8 @@ static struct bufferevent *socket_of(const client *c)
     return evhttp_connection_get_bufferevent(evhttp_request_get_connection(c->request));
 }
 
-static void on_close(struct evhttp_connection *connection, void *argument)
+static void on_close(void *argument)
 {
-    (void)connection;
     client *c = argument;
     /* evhttp detaches an unanswered request from a connection that fails, and leaves it to us. */
     if (!evhttp_request_get_connection(c->request))
@@ -57,7 +58,7 @@ static void on_close(struct evhttp_connection *connection, void *argument)
 void client_hold(client *c, struct evhttp_request *request, void (*on_change)(void *user), void *user)
 {
     *c = (client){.request = request, .on_change = on_change, .user = user};
-    evhttp_connection_set_closecb(evhttp_request_get_connection(request), on_close, c);
+    connection_watch(request, on_close, c);
 
     /* evhttp has stopped reading, and so would not see the client leave. Read on, but without its read
      * callback, which ends the process if a pipelined request arrives in this state. */
@@ -67,7 +68,6 @@ void client_hold(client *c, struct evhttp_request *request, void (*on_change)(vo
     void *argument;
     bufferevent_getcb(socket, NULL, &on_write, &on_event, &argument);
     bufferevent_setcb(socket, NULL, on_write, on_event, argument);
-    bufferevent_setwatermark(socket, EV_READ, 0, MAX_PIPELINED_BYTES);
     bufferevent_set_timeouts(socket, NULL, &timeout);
     bufferevent_enable(socket, EV_READ);
 }
@@ -78,9 +78,8 @@ static struct evhttp_request *release(client *c)
     struct evhttp_request *request = c->request;
     struct bufferevent *socket = socket_of(c);
     bufferevent_disable(socket, EV_READ);
-    bufferevent_setwatermark(socket, EV_READ, 0, 0);
     bufferevent_set_timeouts(socket, &timeout, &timeout);
-    evhttp_connection_set_closecb(evhttp_request_get_connection(request), NULL, NULL);
+    connection_watch(request, NULL, NULL);
     c->request = NULL;
     return request;
 }

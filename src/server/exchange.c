@@ -272,7 +272,11 @@ static void cancel(exchange *x)
 static void log_outcome(const exchange *x)
 {
     usage used = job_usage(&x->job);
-    if (x->failure.status)
+    /* The cause of a bad request may quote it. */
+    if (x->failure.status == HTTP_BADREQUEST)
+        log_info("%s POST %s 400%s%s", x->peer.text, x->route, x->failure.param ? ", for " : "",
+                 x->failure.param ? x->failure.param : "");
+    else if (x->failure.status)
         log_info("%s POST %s %d: %s", x->peer.text, x->route, x->failure.status, x->failure.cause.message);
     else
         log_info("%s POST %s %s: %zu prompt tokens, %zu generated, %zu cached, %.3f s", x->peer.text,

@@ -19,6 +19,8 @@ typedef struct {
     bool limits_images;
     int max_images;           /* in one request, if limits_images */
     int32_t max_queued;       /* sequences that may wait; by default, any number */
+    int32_t max_connections;  /* with a request under way; by default, as many as descriptors allow */
+    double max_request_gib;   /* of all requests under way or arriving; by default, any amount */
     int32_t shutdown_timeout; /* seconds that requests get to finish after SIGTERM */
     int32_t step_timeout;     /* seconds; see watchdog_for() */
     bool disable_access_log;

@@ -35,6 +35,13 @@ static bool write_metrics(const service *s, buffer *out, refusal *why)
     return true;
 }
 
+static bool write_version(const service *s, buffer *out, refusal *why)
+{
+    (void)s, (void)why;
+    buffer_printf(out, "{\"version\":\"%s\"}", glim_version());
+    return true;
+}
+
 static bool write_models(const service *s, buffer *out, refusal *why)
 {
     (void)why;
@@ -61,10 +68,13 @@ typedef struct {
     const dialect *dialect;
     const char *content_type; /* of an answer that is not JSON */
     bool is_public;           /* for probes, scrapers and browsers, which have no key */
+    bool answers_post;        /* as it does GET */
 } route;
 
 static const route routes[] = {
     {"/health", .answer = write_health, .is_public = true},
+    {"/ping", .answer = write_health, .is_public = true, .answers_post = true},
+    {"/version", .answer = write_version, .is_public = true},
     {"/metrics", .answer = write_metrics, .is_public = true,
      .content_type = "text/plain; version=0.0.4; charset=utf-8"},
     {"/v1/models", .answer = write_models},
@@ -121,10 +131,11 @@ static bool admit(const service *s, struct evhttp_request *request, const route 
         return fail(&why->cause,
                     "a valid API key is needed, as a Bearer token in Authorization or in x-api-key");
     }
-    if (evhttp_request_get_command(request) &
-        (r->dialect ? EVHTTP_REQ_POST : EVHTTP_REQ_GET | EVHTTP_REQ_HEAD))
+    enum evhttp_cmd_type method = evhttp_request_get_command(request);
+    if (method == EVHTTP_REQ_POST ? r->dialect || r->answers_post
+                                  : !r->dialect && method & (EVHTTP_REQ_GET | EVHTTP_REQ_HEAD))
         return true;
-    const char *methods = r->dialect ? "POST" : "GET, HEAD";
+    const char *methods = r->dialect ? "POST" : r->answers_post ? "GET, HEAD, POST" : "GET, HEAD";
     evhttp_add_header(headers, "Allow", methods);
     why->status = HTTP_BADMETHOD;
     return fail(&why->cause, "%s takes only %s", r->path, methods);
@@ -145,7 +156,8 @@ static bool read_replica(const service *s, struct evhttp_request *request, int32
     return true;
 }
 
-static bool dispatch(exchange_set *set, struct evhttp_request *request, const route *r, refusal *why)
+static bool dispatch(exchange_set *set, struct evhttp_request *request, const route *r, bool has_room,
+                     refusal *why)
 {
     const service *s = set->service;
     bool is_origin_allowed = access_admit_origin(request, s->options.allowed_origins);
@@ -159,6 +171,10 @@ static bool dispatch(exchange_set *set, struct evhttp_request *request, const ro
     }
     if (!admit(s, request, r, why) || (r->answer && !r->answer(s, &body, why)))
         return false;
+    if (r->dialect && !has_room) {
+        why->status = STATUS_TOO_MANY;
+        return fail(&why->cause, "too many requests are under way (--max-connections); try again later");
+    }
     if (r->dialect) {
         int32_t replica = 0;
         if (!read_replica(s, request, &replica, why))
@@ -173,13 +189,13 @@ static bool dispatch(exchange_set *set, struct evhttp_request *request, const ro
     return true;
 }
 
-void route_request(exchange_set *set, struct evhttp_request *request, const refusal *closed)
+void route_request(exchange_set *set, struct evhttp_request *request, bool has_room, const refusal *closed)
 {
     const route *r = find_route(path_of(request));
     refusal why = {0};
     if (closed)
         why = *closed;
-    else if (dispatch(set, request, r, &why))
+    else if (dispatch(set, request, r, has_room, &why))
         return;
     buffer body = {0};
     (r && r->dialect ? r->dialect->write_error : openai_write_error)(&body, &why);

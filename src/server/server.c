@@ -1,9 +1,10 @@
-/* The event loop, its connections, and stopping. */
+/* The event loop, its listening socket, and stopping. */
 #include "server/server.h"
 
 #include "base/common.h"
 #include "base/log.h"
 #include "server/client.h"
+#include "server/connections.h"
 #include "server/routes.h"
 #include "server/watchdog.h"
 
@@ -13,10 +14,8 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
-enum { MAX_BODY_BYTES = 32 << 20, MAX_HEADER_BYTES = 64 << 10 };
 /* Each grammar gets a thread of its own, within reason, so that a slow one holds up no other. They yield to
  * the threads that everyone waits for. */
 enum { MAX_WORKERS = 4, MAX_COMPILERS = 64, COMPILER_NICENESS = 5 };
@@ -30,6 +29,7 @@ typedef struct {
     service service;
     struct event_base *loop;
     struct evhttp *http;
+    connection_set *connections;
     struct event *signals[COUNT_OF(stop_signals)];
     struct event *each_second, *deadline;
     exchange_set exchanges;
@@ -41,22 +41,13 @@ typedef struct {
     bool is_overdue;  /* but no longer waits for those */
 } server;
 
-/* ---- Connections ---- */
+/* ---- Listening ---- */
 
 static void on_request(struct evhttp_request *request, void *argument)
 {
     server *s = argument;
-    route_request(&s->exchanges, request, s->closed.status ? &s->closed : NULL);
-}
-
-/* The usual soft limit of 1,024 descriptors is fewer than the requests that may run at once. */
-static void raise_descriptor_limit(void)
-{
-    struct rlimit limit;
-    if (getrlimit(RLIMIT_NOFILE, &limit) == 0) {
-        limit.rlim_cur = limit.rlim_max;
-        setrlimit(RLIMIT_NOFILE, &limit);
-    }
+    bool has_room = connections_note_request(s->connections, request);
+    route_request(&s->exchanges, request, has_room, s->closed.status ? &s->closed : NULL);
 }
 
 static void resume_accepting(evutil_socket_t fd, short events, void *acceptor)
@@ -82,6 +73,7 @@ static bool open_http(server *s, const listener *l, error *err)
         evconnlistener_new(s->loop, NULL, NULL, LEV_OPT_CLOSE_ON_EXEC, 0, l->socket);
     if (!s->http || !acceptor || !evhttp_bind_listener(s->http, acceptor))
         return fail(err, "cannot serve HTTP at %s", l->url);
+    s->connections = connections_open(s->loop, s->http, &s->service.options);
     evconnlistener_set_error_cb(acceptor, pause_accepting);
     evhttp_set_gencb(s->http, on_request, s);
     evhttp_set_allowed_methods(s->http, EVHTTP_REQ_GET | EVHTTP_REQ_HEAD | EVHTTP_REQ_POST | EVHTTP_REQ_PUT |
@@ -149,7 +141,6 @@ static bool start(server *s, const listener *l, error *err)
     s->loop = event_base_new();
     if (!s->loop)
         return fail(err, "cannot start an event loop");
-    raise_descriptor_limit();
     signal(SIGPIPE, SIG_IGN);
     for (size_t i = 0; i < COUNT_OF(stop_signals); i++) {
         s->signals[i] = evsignal_new(s->loop, stop_signals[i], on_stop_signal, s);
@@ -172,6 +163,7 @@ static void dismantle(server *s)
         return;
     if (s->http)
         evhttp_free(s->http);
+    connections_close(s->connections);
     worker_pool_close(s->exchanges.workers);
     worker_pool_close(s->exchanges.compilers);
     inbox_close(s->exchanges.inbox);

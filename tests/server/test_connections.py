@@ -11,11 +11,17 @@ from http.client import HTTPResponse
 import pytest
 
 from support import TINY
-
-ROUTE = "/v1/completions"
-ENDLESS = {"prompt": [1, 2, 3], "max_tokens": 30000, "ignore_eos": True}
-SUM = {"prompt": "2+2=", "temperature": 0}
-ONE_AT_A_TIME = ["--max-num-seqs", 1, "--max-num-batched-tokens", 8, "--max-model-len", "32K"]
+from support.connections import (
+    ENDLESS,
+    ONE_AT_A_TIME,
+    ROUTE,
+    SUM,
+    encode,
+    is_idle,
+    read_json,
+    send,
+    wait_for_state,
+)
 
 
 @pytest.fixture(scope="module")
@@ -23,41 +29,6 @@ def narrow(glim):
     """A server on which a second request must wait, and a long prompt takes thousands of steps."""
     with glim.serve(TINY / "tiny-flash", *ONE_AT_A_TIME) as running:
         yield running
-
-
-def encode(request, version="1.1"):
-    body = json.dumps(request)
-    head = (
-        f"POST {ROUTE} HTTP/{version}\r\nHost: test\r\nConnection: keep-alive\r\nContent-Length: {len(body)}"
-    )
-    return f"{head}\r\n\r\n{body}".encode()
-
-
-def send(server, data):
-    connection = socket.create_connection(("127.0.0.1", server.port), timeout=60)
-    connection.sendall(data)
-    return connection
-
-
-def read_json(connection):
-    reply = HTTPResponse(connection)
-    reply.begin()
-    with reply:
-        return json.load(reply)
-
-
-def wait_for_state(server, holds):
-    deadline = time.monotonic() + 20
-    while not holds(state := server.http.get("/health").json()):
-        assert time.monotonic() < deadline, state
-        time.sleep(0.01)
-    return state
-
-
-def is_idle(state):
-    return (state["running"], state["waiting"], state["free_pages"], state["free_slots"]) == (
-        (0, 0, state["pages"], state["slots"])
-    )
 
 
 def leave(server, connection):
@@ -142,23 +113,6 @@ def test_a_stalled_reader_is_not_queued_for_and_loses_nothing(glim):
         *events, _ = re.findall(r"data: (.*)\n\n", reply.read().decode())
     assert sum(len(json.loads(event)["choices"][0]["token_ids"]) for event in events) == n_tokens
     assert len(events) < n_tokens / 2
-
-
-def test_a_full_queue_refuses_with_429_until_it_has_room(glim):
-    chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
-    with glim.serve(TINY / "tiny-dsa", *ONE_AT_A_TIME, "--max-num-queued-seqs", 1) as server:
-        blocker = send(server, encode(ENDLESS))
-        wait_for_state(server, lambda state: state["running"] == 1)
-        with blocker, send(server, encode(SUM)) as queued:
-            wait_for_state(server, lambda state: state["waiting"] == 1)
-            for route, kind in [("chat/completions", "RateLimitError"), ("messages", "rate_limit_error")]:
-                reply = server.http.post(f"/v1/{route}", json=chat)
-                assert (reply.status_code, reply.json()["error"]["type"]) == (429, kind)
-                assert "--max-num-queued-seqs" in reply.json()["error"]["message"]
-            assert server.post("/tokenize", prompt="2+2=")["count"] > 0
-            blocker.close()
-            assert read_json(queued)["choices"][0]["text"] == "4"
-        assert server.post(ROUTE, **SUM)["choices"][0]["text"] == "4"
 
 
 def test_sigterm_lets_accepted_requests_finish_and_refuses_new_ones(glim):

@@ -121,5 +121,5 @@ def test_a_mixed_load_gets_only_right_answers_and_leaves_nothing_held(glim, mode
     print(f"\n{done.total()} requests, {dict(done)}; {state['preemptions']} preemptions; {sizes} MB")
     assert done["ask"] and done["stream"]
     # A short load has not reached its peak by half time, and sanitizers hold on to freed memory.
-    if SECONDS >= 60 and not re.search(rb"__[at]san_init", Path(glim.command[-1]).read_bytes()):
+    if SECONDS >= 60 and not glim.is_sanitized:
         assert sizes[1] < sizes[0] + 1

@@ -53,10 +53,11 @@ def test_every_route_but_the_probes_needs_the_key(guarded):
     for route in ["/v1/messages", "/v1/messages/count_tokens"]:
         reply = status_with(guarded, "POST", route, {})
         assert (reply.status_code, reply.json()["error"]["type"]) == (401, "authentication_error")
-    assert [status_with(guarded, "GET", route, {}).status_code for route in ["/health", "/metrics"]] == [
-        200,
-        200,
-    ]
+    for route in ["/health", "/ping", "/version", "/metrics"]:
+        assert status_with(guarded, "GET", route, {}).status_code == 200
+    assert (
+        status_with(guarded, "POST", "/ping", {}).json().keys() == guarded.http.get("/health").json().keys()
+    )
     guarded.wait_for_log(r"127\.0\.0\.1 POST /v1/messages 401")
 
 
@@ -115,6 +116,7 @@ def test_cached_tokens_are_reported_and_a_salt_keeps_them_apart(guarded):
 
 def test_the_fingerprint_names_the_build_and_the_layout(glim, server):
     version = glim.run("--version").stdout.split()[1]
+    assert server.http.get("/version").json() == {"version": version}
     request = {"messages": user("Hi"), "max_tokens": 1}
     for reply in [
         server.post(CHAT, **request),
@@ -122,6 +124,35 @@ def test_the_fingerprint_names_the_build_and_the_layout(glim, server):
         server.post(TEXT, prompt="2+2="),
     ]:
         assert re.fullmatch(rf"glim-{version}-\S+-tp1-pp1-dp1", reply["system_fingerprint"])
+
+
+def test_the_log_holds_no_prompt_answer_or_secret(guarded):
+    start, secret = len(guarded.log), "owl"
+    request = {"messages": user(f"Repeat: {secret}"), "cache_salt": secret, "temperature": 0}
+    assert secret in guarded.post(CHAT, **request)["choices"][0]["message"]["content"]
+    spoiled = [
+        {"messages": [{"role": secret, "content": secret}]},
+        {
+            "messages": [
+                {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": secret}}]}
+            ]
+        },
+        {
+            "messages": user(
+                [{"type": "image_url", "image_url": {"url": f"http://{secret}.invalid/{secret}"}}]
+            )
+        },
+        {"structured_outputs": {"regex": f"({secret}"}},
+        {"structured_outputs": {"json": {"$ref": f"#/{secret}"}}},
+        {"logit_bias": {secret: 1}},
+    ]
+    for fields in spoiled:
+        assert guarded.http.post(CHAT, json=request | fields).status_code == 400
+    assert guarded.http.post(CHAT, content=f'{{"messages": {secret}').status_code == 400
+    guarded.http.get(f"/v1/models?key={secret}", headers={"Authorization": f"Bearer {secret}"})
+    guarded.wait_for_log(f"(?s)(POST {CHAT} .*){{{len(spoiled) + 2}}}", start)
+    guarded.wait_for_log("GET /v1/models 401", start)
+    assert secret not in guarded.log[start:]
 
 
 def scrape(server):

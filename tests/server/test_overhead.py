@@ -21,7 +21,7 @@ N_CLIENTS, N_TOKENS = 256, 48
 
 @pytest.fixture(scope="module")
 def wide(glim):
-    if b"__asan_init" in Path(glim.command[-1]).read_bytes():
+    if glim.is_sanitized:
         pytest.skip("times mean nothing under sanitizers")
     with glim.serve(TINY / "tiny-dsa", "--max-num-seqs", N_CLIENTS, "--max-model-len", 256) as running:
         yield running

@@ -179,19 +179,14 @@ def claiming(width, height):
     return file[:12] + header + struct.pack(">I", zlib.crc32(header)) + file[33:]
 
 
-def peak_kib(server):
-    with open(f"/proc/{server.process.pid}/status") as status:
-        return int(re.search(r"VmHWM:\s+(\d+)", status.read())[1])
-
-
 def test_bad_files_are_refused_by_name_and_cost_no_memory(seeing):
     assert colour_of(seeing, plain("red")) == "red"
-    before = peak_kib(seeing)
+    before = seeing.peak_megabytes()
     assert "claims 50000 x 50000 pixels, but the limit is 100000000" in refusal(
         seeing, image_part(claiming(50000, 50000))
     )
     assert "PNG image cannot be read" in refusal(seeing, image_part(claiming(9000, 9000)))
-    assert peak_kib(seeing) - before < 64 << 10
+    assert seeing.peak_megabytes() - before < 64
     for kind in ("PNG", "JPEG", "WEBP"):
         file = encoded(random_picture(200, 200), kind)
         for length in (20, len(file) // 2, len(file) - 20):

@@ -49,6 +49,8 @@ BAD_IN_ANY_DIALECT = [
     ("min_tokens", -1, "-1"),
     ("min_tokens", 3, ""),
     ("cache_salt", "", "empty"),
+    ("cache_salt", "s" * 1025, "1024 bytes"),
+    ("logit_bias", dict.fromkeys(range(1025), 1), "1024"),
 ]
 BAD_IN_COMPLETIONS = [
     ("n", 0, "0"),
@@ -58,6 +60,9 @@ BAD_IN_COMPLETIONS = [
     ("max_tokens", 2**40, str(2**40)),
     ("stop", [1], "string"),
     ("stop", [""], "bytes"),
+    ("stop", ["s" * 1025], "1024 bytes"),
+    ("stop", ["s"] * 65, "64"),
+    ("stop_token_ids", [1] * 1025, "1024"),
     ("stop_token_ids", [10**6], "position 0"),
     ("stream_options", {"include_usage": 1}, "include_usage"),
     ("prompt_logprobs", 21, "20"),

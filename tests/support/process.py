@@ -97,6 +97,11 @@ class Server:
         (value,) = re.findall(rf"^vllm:{name}{{.*}} (\S+)$", self.http.get("/metrics").text, re.M)
         return float(value)
 
+    def peak_megabytes(self) -> float:
+        """The most memory that the process has had resident."""
+        (kilobytes,) = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())
+        return int(kilobytes) / 1024
+
     def stop(self, how: signal.Signals = signal.SIGTERM) -> int:
         """Ends the process, unless it has ended, and returns its exit status."""
         self.process.send_signal(how)
@@ -114,6 +119,11 @@ class Glim:
     command: Sequence[str]
     device: str
     kernels: str | None = None
+
+    @property
+    def is_sanitized(self) -> bool:
+        """Its times and its memory then say nothing about the product's."""
+        return bool(re.search(rb"__[at]san_init", Path(self.command[-1]).read_bytes()))
 
     def run(
         self, *args: object, stdin: str = "", timeout: float = TIMEOUT_S

@@ -56,6 +56,11 @@ const option option_table[] = {
      .help = "The most images in one request, as {\"image\": N}; by default, as many as fit"},
     {"max-num-queued-seqs", COMMAND_SERVE, OPTION_SIZE, FIELD(server.max_queued), "N", "16384", 1, INT32_MAX,
      .help = "Answer 429 while this many sequences wait to run"},
+    {"max-connections", COMMAND_SERVE, OPTION_SIZE, FIELD(server.max_connections), "N", "32768", 1, INT32_MAX,
+     .help = "Answer 429 while this many connections have a request under way"},
+    {"max-request-gb", COMMAND_SERVE, OPTION_REAL, FIELD(server.max_request_gib), "GIB", "4", 0.001, 1e6,
+     .help = "Once all unanswered requests together pass this size, answer 429 to the largest that is still "
+             "arriving"},
     {"shutdown-timeout", COMMAND_SERVE, OPTION_SIZE, FIELD(server.shutdown_timeout), "SECONDS", "25", 0,
      INT32_MAX, .help = "How long requests get to finish after SIGTERM"},
     {"step-timeout", COMMAND_SERVE, OPTION_SIZE, FIELD(server.step_timeout), "SECONDS", NULL, 1, INT32_MAX,
