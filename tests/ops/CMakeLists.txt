@@ -12,6 +12,10 @@ function(add_emulator name)
     file(RELATIVE_PATH path ${PROJECT_SOURCE_DIR} ${source})
     file(CONFIGURE OUTPUT emulated/${path}.cc CONTENT "#include \"${source}\"\n")
     list(APPEND sources ${CMAKE_CURRENT_BINARY_DIR}/emulated/${path}.cc)
+    # Optimising the sanitizers' checks, or a kernel for every format and row count, takes longer than it saves.
+    if(GLIM_SANITIZE OR source MATCHES packed_stream)
+      set_property(SOURCE ${CMAKE_CURRENT_BINARY_DIR}/emulated/${path}.cc PROPERTY COMPILE_OPTIONS -Og)
+    endif()
   endforeach()
 
   # A library of its own, so that its thread-local storage is the kernels' shared memory and nothing else.

@@ -3,6 +3,7 @@
 #include "ops/emulator/threads.h"
 #include "ops/gpu/limits.h"
 
+#include <functional>
 #include <map>
 #include <sys/mman.h>
 #include <utility>
@@ -113,10 +114,17 @@ const device_backend emulated_backend = {
 
 } // namespace
 
-void emulate_launch(dim3 grid, int n_threads, size_t shared_bytes, int cluster_blocks,
-                    const std::function<void()> &kernel)
+void emulator::queue_grid(grid_launch launch, size_t closure_bytes)
 {
-    queue([=] { emulator::run_grid(grid, n_threads, shared_bytes, cluster_blocks, kernel); });
+    struct alignas(CLOSURE_ALIGNMENT) piece {
+        unsigned char bytes[CLOSURE_ALIGNMENT];
+    };
+    std::vector<piece> closure(CEIL_DIV(closure_bytes, sizeof(piece)));
+    memcpy(closure.data(), launch.closure, closure_bytes);
+    queue([=]() mutable {
+        launch.closure = closure.data();
+        run_grid(launch);
+    });
 }
 
 const device_kind gpu_kind = DESCRIPTION.kind;

@@ -32,11 +32,52 @@ void announce_arrival([[maybe_unused]] void *saved)
 #endif
 }
 
+#ifdef __x86_64__
+/* The built-ins would leave a call that never returns, after which the processor mispredicts every return. */
+inline __attribute__((always_inline)) void swap_registers(fiber *from, fiber *to)
+{
+    asm volatile("lea 1f(%%rip), %%rax\n"
+                 "mov %%rax, (%0)\n mov %%rsp, 8(%0)\n mov %%rbp, 16(%0)\n"
+                 "mov 8(%1), %%rsp\n mov 16(%1), %%rbp\n jmp *(%1)\n"
+                 "1:"
+                 : "+D"(from), "+S"(to)
+                 :
+                 : "rax", "rbx", "rcx", "rdx", "r8", "r9", "r10", "r11", "r12", "r13", "r14", "r15", "xmm0",
+                   "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8", "xmm9", "xmm10", "xmm11",
+                   "xmm12", "xmm13", "xmm14", "xmm15", "memory", "cc");
+}
+
+void enter(fiber *from, fiber *to, void (*function)())
+{
+    /* Where a call would have left the stack's pointer, at a return address of 0. */
+    to->registers[0] = (void *)function;
+    to->registers[1] = (char *)to->stack + to->stack_bytes - sizeof(void *);
+    swap_registers(from, to);
+}
+#else
 /* The built-in may not share a function with its __builtin_setjmp(). */
 __attribute__((noipa, no_sanitize_address)) void jump(fiber *to)
 {
     __builtin_longjmp(to->registers, 1);
 }
+
+void swap_registers(fiber *from, fiber *to)
+{
+    if (!__builtin_setjmp(from->registers))
+        jump(to);
+}
+
+void enter(fiber *from, fiber *to, void (*function)())
+{
+    ucontext_t context;
+    getcontext(&context);
+    context.uc_stack = {const_cast<void *>(to->stack), 0, to->stack_bytes};
+    context.uc_link = nullptr;
+    makecontext(&context, function, 0);
+    if (!__builtin_setjmp(from->registers))
+        setcontext(&context);
+}
+#endif
 
 void begin()
 {
@@ -57,19 +98,13 @@ void fiber_create(fiber *f, void (*entry)())
     INVARIANT(stack != MAP_FAILED && mprotect(stack, getpagesize(), PROT_NONE) == 0);
     *f = {{}, stack, stack_bytes};
 
-    ucontext_t context;
-    getcontext(&context);
-    context.uc_stack = {stack, 0, stack_bytes};
-    context.uc_link = nullptr;
-    makecontext(&context, begin, 0);
     newborn = f;
     newborn_entry = entry;
 
-    fiber creator = {};
+    static fiber creator;
     void *saved = nullptr;
     announce_leaving(&saved, &creator, f);
-    if (!__builtin_setjmp(creator.registers))
-        setcontext(&context);
+    enter(&creator, f, begin);
     announce_arrival(saved);
 }
 
@@ -77,7 +112,6 @@ void fiber_switch(fiber *from, fiber *to)
 {
     void *saved = nullptr;
     announce_leaving(&saved, from, to);
-    if (!__builtin_setjmp(from->registers))
-        jump(to);
+    swap_registers(from, to);
     announce_arrival(saved);
 }

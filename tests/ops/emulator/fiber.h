@@ -4,7 +4,7 @@
 #include <cstddef>
 
 struct fiber {
-    void *registers[5]; /* as __builtin_setjmp() keeps them */
+    void *registers[5]; /* at most what __builtin_setjmp() keeps */
     const void *stack;
     size_t stack_bytes;
 };

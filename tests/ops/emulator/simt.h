@@ -66,8 +66,7 @@ T shuffle_xor(T value, int mask)
     /* Plants the assumption that a sum has 32 lanes, to show that the tests notice. It spares large blocks,
      * because the sampler's search would never end. */
     static const bool is_planted = std::is_same_v<T, float> && getenv("GLIM_EMULATOR_SHUFFLES_32");
-    int reach = is_planted && blockDim.x < 256 ? 32 : LANES;
-    return shuffle(value, emulator::lane() ^ mask % reach);
+    return shuffle(value, emulator::lane() ^ (is_planted && blockDim.x < 256 ? mask % 32 : mask));
 }
 
 inline uint64_t ballot(bool vote)

@@ -65,7 +65,8 @@ struct gpu_block {
     int n_running, n_waiting, n_votes, last_tally;
     gpu_thread threads[MAX_THREADS];
     gpu_warp warps[MAX_THREADS / LANES];
-    std::vector<gpu_thread *> ready; /* the last runs first */
+    gpu_thread *ready[MAX_THREADS]; /* the last runs first */
+    int n_ready;
     std::vector<unsigned char> dynamic_shared;
     std::vector<unsigned char> static_shared; /* kept here while another block of the cluster runs */
 };
@@ -74,7 +75,7 @@ gpu_block blocks[MAX_CLUSTER_BLOCKS];
 std::span<gpu_block> cluster;
 gpu_block *block;
 gpu_thread *thread;
-const std::function<void()> *running_kernel;
+const grid_launch *running_launch;
 fiber host;
 std::minstd_rand dice;
 
@@ -104,7 +105,7 @@ std::span<unsigned char> find_static_shared()
 
 /* ---- Taking turns ---- */
 
-void wake_warp(gpu_block &b, int warp, thread_state waiting)
+UNCHECKED void wake_warp(gpu_block &b, int warp, thread_state waiting)
 {
     /* An odd step visits every lane. */
     unsigned roll = dice(), step = roll / LANES | 1;
@@ -112,7 +113,7 @@ void wake_warp(gpu_block &b, int warp, thread_state waiting)
         unsigned index = warp * LANES + (roll + i * step) % LANES;
         if (index < blockDim.x && b.threads[index].state == waiting) {
             b.threads[index].state = thread_state::ready;
-            b.ready.push_back(&b.threads[index]);
+            b.ready[b.n_ready++] = &b.threads[index];
         }
     }
 }
@@ -126,12 +127,11 @@ void wake_block(gpu_block &b, thread_state waiting)
         wake_warp(b, order[i], waiting);
 }
 
-void run_next(fiber *from)
+UNCHECKED void run_next(fiber *from)
 {
     fiber *to = &host;
-    if (!block->ready.empty()) {
-        thread = block->ready.back();
-        block->ready.pop_back();
+    if (block->n_ready > 0) {
+        thread = block->ready[--block->n_ready];
         threadIdx.x = thread->index;
         to = &thread->context;
     }
@@ -139,12 +139,12 @@ void run_next(fiber *from)
         fiber_switch(from, to);
 }
 
-gpu_warp &own_warp()
+UNCHECKED gpu_warp &own_warp()
 {
     return block->warps[thread->index / LANES];
 }
 
-void release_warp(gpu_warp &warp, int index)
+UNCHECKED void release_warp(gpu_warp &warp, int index)
 {
     if (warp.n_running < LANES)
         for (int lane = 0; lane < LANES; lane++)
@@ -157,7 +157,7 @@ void release_warp(gpu_warp &warp, int index)
 }
 
 /* Barriers do not wait for threads that have returned, so returning can open one too. */
-void stop(thread_state state)
+UNCHECKED void stop(thread_state state)
 {
     thread->state = state;
     gpu_warp &warp = own_warp();
@@ -177,7 +177,7 @@ void thread_main()
         thread->has_awaited_inputs = false;
         thread->n_copy_groups = 0;
         thread->copies.clear();
-        (*running_kernel)();
+        running_launch->run(running_launch->closure);
         require(thread->has_awaited_inputs, "it returned without await_inputs()");
         own_warp().n_running--;
         block->n_running--;
@@ -264,9 +264,9 @@ bool is_within(int64_t count, int64_t most)
 
 } // namespace
 
-void run_grid(dim3 grid, int n_threads, size_t shared_bytes, int cluster_blocks,
-              const std::function<void()> &kernel)
+void run_grid(const grid_launch &launch)
 {
+    auto [grid, n_threads, shared_bytes, cluster_blocks, run, closure] = launch;
     if (!is_within(grid.x, INT32_MAX) || !is_within(grid.y, MAX_GRID_SIDE) ||
         !is_within(grid.z, MAX_GRID_SIDE) || !is_within(n_threads, MAX_THREADS) ||
         !is_within(cluster_blocks, MAX_CLUSTER_BLOCKS) || grid.x % cluster_blocks != 0 ||
@@ -277,7 +277,7 @@ void run_grid(dim3 grid, int n_threads, size_t shared_bytes, int cluster_blocks,
     blockDim = dim3(n_threads);
     threadIdx = dim3(0, 0, 0);
     cluster = std::span(blocks, cluster_blocks);
-    running_kernel = &kernel;
+    running_launch = &launch;
 
     std::vector<dim3> firsts;
     for (unsigned z = 0; z < grid.z; z++)
@@ -327,18 +327,16 @@ void cluster_barrier()
 void let_others_run(int n_tries)
 {
     require(n_tries < MAX_TRIES, "deadlock: what it waits for never comes");
-    block->ready.insert(block->ready.begin(), thread);
+    std::copy_backward(block->ready, block->ready + block->n_ready, block->ready + block->n_ready + 1);
+    block->ready[0] = thread;
+    block->n_ready++;
     run_next(&thread->context);
 }
 
-lane_bytes *offer()
+UNCHECKED const lane_bytes *exchange(const lane_bytes &offer)
 {
-    return &own_warp().offers[own_warp().side][lane()];
-}
-
-const lane_bytes *exchange()
-{
-    const lane_bytes *offers = own_warp().offers[own_warp().side];
+    lane_bytes *offers = own_warp().offers[own_warp().side];
+    offers[thread->index % LANES] = offer;
     own_warp().n_waiting++;
     stop(thread_state::at_warp_barrier);
     return offers;

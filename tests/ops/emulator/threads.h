@@ -3,13 +3,16 @@
 
 #include <cstdint>
 #include <cstring>
-#include <functional>
+#include <type_traits>
 
 #ifdef GLIM_AMD
 constexpr int LANES = 64;
 #else
 constexpr int LANES = 32;
 #endif
+
+/* For the emulator's busiest code, where it touches no memory but its own. */
+#define UNCHECKED __attribute__((no_sanitize("address", "undefined")))
 
 struct dim3 {
     unsigned x, y, z;
@@ -21,15 +24,25 @@ struct dim3 {
 
 extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 
-/* In device.cc: runs the grid now, or adds it to the graph that is being captured. */
-void emulate_launch(dim3 grid, int n_threads, size_t shared_bytes, int cluster_blocks,
-                    const std::function<void()> &kernel);
-
 namespace emulator
 {
 
-void run_grid(dim3 grid, int n_threads, size_t shared_bytes, int cluster_blocks,
-              const std::function<void()> &kernel);
+/* Not a std::function, whose header would take most kernels longer to compile than they do themselves. */
+struct grid_launch {
+    dim3 grid;
+    int n_threads;
+    size_t shared_bytes;
+    int cluster_blocks;
+    void (*run)(const void *closure);
+    const void *closure;
+};
+
+constexpr size_t CLOSURE_ALIGNMENT = 64;
+
+/* In device.cc: runs the grid now, or adds it, with a copy of its closure, to the graph that is being
+ * captured. */
+void queue_grid(grid_launch launch, size_t closure_bytes);
+void run_grid(const grid_launch &launch);
 
 /* The rest is for the running thread. */
 
@@ -53,13 +66,12 @@ inline int lane()
 }
 
 struct alignas(16) lane_bytes {
-    unsigned char bytes[32];
+    uint32_t words[8];
 };
 
-/* The running lane's place in the next exchange. */
-lane_bytes *offer();
-/* Waits for the warp. The result lasts until the next exchange; a lane that has returned offers poison. */
-const lane_bytes *exchange();
+/* Shows the bytes to the warp, and waits for it. The result lasts until the next exchange; a lane that has
+ * returned offers poison. */
+const lane_bytes *exchange(const lane_bytes &offer);
 
 template <typename T>
 struct lane_values {
@@ -73,11 +85,20 @@ struct lane_values {
 
 /* Shows a value to the warp, and returns every lane's. */
 template <typename T>
-lane_values<T> share(const T &value)
+UNCHECKED lane_values<T> share(const T &value)
 {
     static_assert(sizeof value <= sizeof(lane_bytes));
-    memcpy(offer(), &value, sizeof value);
-    return {exchange()};
+    lane_bytes offer = {};
+    memcpy(&offer, &value, sizeof value);
+    return {exchange(offer)};
 }
 
 } // namespace emulator
+
+template <typename Closure>
+void emulate_launch(dim3 grid, int n_threads, size_t shared_bytes, int cluster_blocks, const Closure &kernel)
+{
+    static_assert(std::is_trivially_copyable_v<Closure> && alignof(Closure) <= emulator::CLOSURE_ALIGNMENT);
+    auto run = [](const void *closure) { (*static_cast<const Closure *>(closure))(); };
+    emulator::queue_grid({grid, n_threads, shared_bytes, cluster_blocks, run, &kernel}, sizeof kernel);
+}

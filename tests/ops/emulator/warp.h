@@ -53,17 +53,6 @@ inline int add_quad_dot(int sum, uint32_t quad, uint32_t first_pair, uint32_t se
     return sum;
 }
 
-inline float dot_of_f16_pairs(uint32_t x, uint32_t y)
-{
-    return f16_to_float((uint16_t)x) * f16_to_float((uint16_t)y) +
-           f16_to_float((uint16_t)(x >> 16)) * f16_to_float((uint16_t)(y >> 16));
-}
-
-inline void mma_f16(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1)
-{
-    mma_bf16<dot_of_f16_pairs>(c, a, b0, b1);
-}
-
 inline void cluster_barrier()
 {
     emulator::cluster_barrier();
