@@ -1,6 +1,8 @@
 # Sourced by the other scripts: moves to the project's root, and installs what is missing.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
+# Containers often set this, and every Python process would then compile all that it imports anew.
+unset PYTHONDONTWRITEBYTECODE
 
 heading() {
     printf '\n== %s\n' "$1"

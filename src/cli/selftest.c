@@ -21,6 +21,7 @@ typedef struct {
     dispatcher *ops;
     kernel_record records[MAX_KERNELS];
     int32_t n_records, n_failed;
+    bool stops_at_a_failure;
     buffer failures; /* a line each */
 } selftest;
 
@@ -37,7 +38,7 @@ static bool is_offered(void *user, const kernel *k)
     return record_of(user, k) != NULL;
 }
 
-/* Returns false once the GPU is lost. */
+/* Returns false if no more are to run. */
 static bool run_case(selftest *t, const twin_bench *bench, const twin_case *c)
 {
     for (int32_t variant = 0, n_variants = 1; variant < n_variants; variant++) {
@@ -55,7 +56,7 @@ static bool run_case(selftest *t, const twin_bench *bench, const twin_case *c)
         t->n_failed++;
         buffer_printf(&t->failures, "%s on %s:%s\n", c->name,
                       result.kernel ? result.kernel->name : "no kernel", result.details);
-        if (result.verdict == CASE_LOST_THE_GPU)
+        if (result.verdict == CASE_LOST_THE_GPU || t->stops_at_a_failure)
             return false;
     }
     return true;
@@ -126,7 +127,7 @@ bool vouch_for_device(const glim_options *options, error *err)
     if (!dev)
         return false;
     const device_info *info = device_describe(dev);
-    selftest t = {0};
+    selftest t = {.stops_at_a_failure = true};
     bool ok = true;
     if (info->kind != DEVICE_CPU && info->arch != PROVEN_ARCH) {
         log_info("glim has never run on a GPU like %s, so it tests its kernels first", info->name);
