@@ -15,7 +15,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-enum { SILENT_BEATS = 15, LAST_SECONDS = 10, MAX_COMPARED = 512 };
+enum { SILENT_BEATS = 15, LAST_SECONDS = 10, MAX_COMPARED = 512, PIECE_BYTES = 4 << 20 };
 static const uint64_t MAX_PAYLOAD_BYTES = (uint64_t)1 << 32;
 
 typedef enum { PULSE_BEAT, PULSE_NOTICE, PULSE_FAILURE, PULSE_FAREWELL } pulse_kind;
@@ -177,6 +177,7 @@ static bool read_pulse(cluster *c, int32_t peer)
         return false;
     }
     p.notice.cause[sizeof p.notice.cause - 1] = 0;
+    p.notice.has_failed = *(const uint8_t *)&p.notice.has_failed != 0; /* any byte may have come */
     if (p.kind == PULSE_NOTICE)
         cluster_notify(c, &p.notice);
     if (p.kind == PULSE_FAILURE) {
@@ -259,8 +260,13 @@ bool cluster_receive(cluster *c, int32_t peer, int32_t *kind, buffer *payload)
     if (!socket_receive(socket, &header, sizeof header) || header.n_bytes > MAX_PAYLOAD_BYTES)
         return lose_peer(c, peer);
     *kind = (int32_t)header.kind;
-    return socket_receive(socket, buffer_extend(payload, header.n_bytes), header.n_bytes) ||
-           lose_peer(c, peer);
+    /* Memory is taken for what comes, and not for what is promised. */
+    do {
+        size_t n_bytes = MIN(header.n_bytes - payload->length, PIECE_BYTES);
+        if (!socket_receive(socket, buffer_extend(payload, n_bytes), n_bytes))
+            return lose_peer(c, peer);
+    } while (payload->length < header.n_bytes);
+    return true;
 }
 
 static bool receive_exactly(cluster *c, int32_t peer, void *to, size_t n_bytes)

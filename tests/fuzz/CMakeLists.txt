@@ -1,11 +1,17 @@
 # With GLIM_FUZZ, which needs Clang for C, a libFuzzer program. Otherwise it only replays files.
-add_executable(fuzz main.c files.c requests.c)
+add_executable(fuzz main.c cluster.c files.c network.c requests.c)
 target_link_libraries(fuzz PRIVATE glim_core)
 if(GLIM_FUZZ)
   set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
   foreach(target fuzz glim_host)
     target_compile_options(${target} PRIVATE -g1 -O1 -fsanitize=fuzzer-no-link ${sanitizers})
   endforeach()
+  # Debian installs only one Clang's OpenMP at a time, and the linter needs another's. GCC's header will do.
+  execute_process(COMMAND gcc -print-file-name=include OUTPUT_VARIABLE gcc_headers OUTPUT_STRIP_TRAILING_WHITESPACE)
+  target_compile_options(glim_host PRIVATE -fno-openmp -idirafter${gcc_headers})
   target_compile_definitions(fuzz PRIVATE GLIM_FUZZ)
-  set_target_properties(fuzz PROPERTIES LINKER_LANGUAGE C LINK_OPTIONS "-fsanitize=fuzzer;-fopenmp;${sanitizers}")
+  set_target_properties(fuzz PROPERTIES LINKER_LANGUAGE C LINK_OPTIONS "-fsanitize=fuzzer;${sanitizers}")
 endif()
+foreach(name alarm lobby_next monotonic_seconds signal socket_connect socket_listen usleep) # see network.c
+  target_link_options(fuzz PRIVATE LINKER:--wrap=${name})
+endforeach()

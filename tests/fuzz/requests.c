@@ -1,9 +1,11 @@
 /* Requests in each dialect, and the model's output on its way to a reply, with tiny-flash's tokenizer and
  * template. */
 #include "base/common.h"
+#include "engine/engine.h"
 #include "engine/output_text.h"
 #include "fuzz/targets.h"
 #include "server/dialect.h"
+#include "server/handovers.h"
 
 static const dialect *const dialects[] = {&openai_chat,        &anthropic_messages,     &openai_responses,
                                           &openai_completions, &anthropic_count_tokens, &vllm_tokenize,
@@ -17,9 +19,8 @@ static const service *the_service(void)
     if (s.engine)
         return &s;
     error err;
-    glim_error cause;
     glim_options options = {MODEL, .device = GLIM_DEVICE_CPU, .max_model_len = 2048, .max_num_seqs = 1};
-    glim_engine *engine = glim_open(&options, &cause);
+    glim_engine *engine = engine_lead(&options, &(deployment){.handovers.takes = true}, &err);
     chat_template *template = chat_template_open(MODEL, &(chat_options){0}, &err);
     INVARIANT(engine && template &&
               service_open(&s, engine, template, &(server_options){.model_id = "m"}, &err));
@@ -76,7 +77,8 @@ static void serve(const dialect *d, span body, span generated)
     job j;
     job_init(&j, the_service());
     json_object *parsed = json_parse_object(body, &why.cause);
-    if (!parsed || !d->read(&j, parsed, &why) || (d->write_update && !job_lay_out(&j, &why))) {
+    if (!parsed || !d->read(&j, parsed, &why) ||
+        (d->write_update && !(handovers_read(&j, parsed, &why) && job_lay_out(&j, &why)))) {
         d->write_error(&out, &why);
         expect_json(&out);
     } else if (j.n_choices <= FEW_CHOICES && j.request.prompt_logprobs == GLIM_NO_LOGPROBS) {

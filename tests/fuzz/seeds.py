@@ -1,6 +1,7 @@
 """usage: python -m fuzz.seeds FOLDER, from tests/. Writes each fuzzer's first inputs to FOLDER/TARGET."""
 
 import json
+import struct
 import sys
 import tempfile
 from pathlib import Path
@@ -16,6 +17,8 @@ from support.pictures import data_url, encoded, random_picture
 from support.tools import ANTHROPIC_TOOLS, CHAT_TOOLS, RESPONSES_TOOLS
 
 CHAT, ANTHROPIC, RESPONSES, COMPLETIONS, COUNT, TOKENIZE, DETOKENIZE = range(7)
+SIGNED, PADDED = 1, 2  # as in network.h
+CALLED, CALLING = b"\0", b"\1"
 
 
 def small_tokenizer():
@@ -110,6 +113,7 @@ def requests():
         "call_id": "1",
         "output": [{"type": "input_image", "image_url": url}],
     }
+    ticket = {"id": "0" * 16, "token": "0" * 32, "sources": [{"host": "127.0.0.1", "port": 1}]}
     bodies = [
         (CHAT, case["request"]) for case in all_cases("tiny-flash").values() if len(case["prompt_ids"]) < 200
     ]
@@ -135,11 +139,47 @@ def requests():
             {"input": [said, call, output], "instructions": "s", "tools": RESPONSES_TOOLS, "stream": True},
         ),
         (COMPLETIONS, {"prompt": [[1, 2], [3]], "logprobs": 2} | steering),
+        (
+            COMPLETIONS,
+            {"prompt": "a", "kv_transfer_params": {"do_remote_prefill": True, "tickets": [ticket]}},
+        ),
         (COUNT, {"messages": turns}),
         (TOKENIZE, {"prompt": "a", "return_token_strs": True}),
         (DETOKENIZE, {"tokens": [1, 2]}),
     ]
     return [bytes([dialect]) + json.dumps(body | {"model": "m"}).encode() for dialect, body in bodies]
+
+
+def part(data=b"", flags=0):
+    return struct.pack("<BH", flags, len(data)) + data
+
+
+def musters():
+    """A greeting ends with a rank and a line, which differ here from rank 2's first."""
+    lines = [part(bytes(104) + struct.pack("<ii", i // 4, i % 4), SIGNED) for i in range(8)]
+    return [CALLED + part() + b"".join(lines), CALLED + 2 * lines[0], CALLING + 4 * part(bytes(16), PADDED)]
+
+
+def ranks():
+    commands = struct.pack("<qQ", 0, 512) + bytes(512) + struct.pack("<qQ", 2, 3) + b"abc"
+    return [
+        part(commands) + part(b"".join(struct.pack("<qQ?519s", kind, 5, True, b"why") for kind in kinds))
+        for kinds in [(0, 1, 3), (2,)]
+    ]
+
+
+def handovers():
+    """The heads are the first, the count and the whole number, for each kind of state."""
+
+    def heads(first, count):
+        return struct.pack("<18i", *(0, 1, 1) * 2, first, count, 4, 0, 1, 1, *(first, count, 4) * 2)
+
+    form = bytes(120) + struct.pack("<Qii", 9, 4096, 8) + heads(2, 1) + b"anywhere"
+    welcomes = [bytes(16) + struct.pack("<iii", 0, 2, 4096) + heads(first, 2) for first in (0, 2)]
+    return [
+        CALLED + part(form, PADDED) + part(form, SIGNED | PADDED),
+        CALLING + b"".join(part(welcome, PADDED) for welcome in welcomes),
+    ]
 
 
 def write_seeds(folder):
@@ -160,6 +200,9 @@ def write_seeds(folder):
         "image": pictures(),
         "jinja": templates,
         "request": requests(),
+        "muster": musters(),
+        "rank": ranks(),
+        "handover": handovers(),
         "output": [case["output_text"].encode()[:300] for case in all_cases("tiny-flash").values()]
         + [
             b'</think><tool_call>f<arg_key>o</arg_key><arg_value>{"a": [1]}</arg_value><arg_key>s</arg_key><arg_value>"'
