@@ -15,7 +15,7 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 from huggingface_hub import try_to_load_from_cache
 
-from support import TINY
+from support import TINY, Glim
 from support.gguf_models import GgufModel
 from support.hub import COMMIT, MODEL, MockHub, digest_of
 
@@ -212,6 +212,18 @@ def test_disk_space_is_checked_first(hub, load):
     hub.overrides[SHARDS[1]] = {"size": 1 << 44}
     load(fails_with="the download needs 17.6 TB, but the disk of")
     assert not {name for name, _ in hub.downloads} & set(SHARDS)
+
+
+def test_a_disk_that_fills_up_leaves_no_whole_looking_file(glim, hub, repo, load):
+    """A limit on the size of files fails a write as a full disk does."""
+    limited = Glim(
+        ["bash", "-c", 'trap "" XFSZ; ulimit -f 512; exec "$@"', "bash", *glim.command], glim.device
+    )
+    result = limited.run("chat", MODEL, "--device", glim.device, *SMALL)
+    assert (result.returncode, "File too large" in result.stderr) == (1, True), result.stderr
+    assert not snapshot(repo).keys() & set(SHARDS)
+    load()
+    assert_whole(repo)
 
 
 def test_a_second_process_waits_for_the_lock_and_fetches_nothing_twice(hub, repo, load):
