@@ -18,6 +18,12 @@ bool span_equal(span a, span b)
     return a.length == b.length && (a.length == 0 || memcmp(a.data, b.data, a.length) == 0);
 }
 
+span span_without_byte_order_mark(span text)
+{
+    bool has_mark = text.length >= 3 && memcmp(text.data, "\xEF\xBB\xBF", 3) == 0;
+    return has_mark ? (span){text.data + 3, text.length - 3} : text;
+}
+
 void *buffer_extend(buffer *b, size_t n_bytes)
 {
     if (!b->data || b->capacity - b->length <= n_bytes) {
@@ -86,8 +92,8 @@ bool buffer_read_file(buffer *b, const char *path, size_t max_bytes, error *err)
     size_t total = 0, n_read;
     do {
         n_read = fread(block, 1, sizeof block, file);
-        size_t mark_bytes = total == 0 && n_read >= 3 && memcmp(block, "\xEF\xBB\xBF", 3) == 0 ? 3 : 0;
-        buffer_append(b, block + mark_bytes, n_read - mark_bytes);
+        span text = total == 0 ? span_without_byte_order_mark((span){block, n_read}) : (span){block, n_read};
+        buffer_append(b, text.data, text.length);
         total += n_read;
     } while (n_read == sizeof block && total <= max_bytes);
     int cause = ferror(file) ? errno : 0;

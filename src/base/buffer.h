@@ -13,6 +13,8 @@ typedef struct {
 
 span span_of(const char *text);
 bool span_equal(span a, span b);
+/* Text that was saved on Windows may open with a byte-order mark. */
+span span_without_byte_order_mark(span text);
 
 /* Starts zeroed. After any append, data[length] is a NUL. */
 typedef struct {

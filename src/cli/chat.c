@@ -153,7 +153,8 @@ static bool converse(const settings *s, const local_model *m, conversation *c, e
             break;
         while (length > 0 && (line[length - 1] == '\n' || line[length - 1] == '\r'))
             length--;
-        if (length == 0 || take_turn(s, m, c, (span){line, (size_t)length}, err))
+        span said = span_without_byte_order_mark((span){line, (size_t)length});
+        if (said.length == 0 || take_turn(s, m, c, said, err))
             continue;
         /* A person can try something else, but a script's later turns would lack this one. */
         ok = is_interactive;

@@ -145,7 +145,8 @@ static bool read_job(exchange *x, refusal *why)
     if (x->dialect->write_update && !has_room(x->set->service, why))
         return false;
     span text = {(const char *)evbuffer_pullup(x->body, -1), evbuffer_get_length(x->body)};
-    x->parsed_body = json_parse_object(text.data ? text : span_of(""), &why->cause);
+    x->parsed_body =
+        json_parse_object(text.data ? span_without_byte_order_mark(text) : span_of(""), &why->cause);
     if (!x->parsed_body)
         return error_prefix(&why->cause, "the request's body");
     if (!x->dialect->read(&x->job, x->parsed_body, why))

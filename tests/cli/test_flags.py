@@ -210,6 +210,21 @@ def test_the_command_line_overrides_the_config_file(glim, config):
     assert "more than once" not in server.log
 
 
+def test_a_config_file_and_a_template_may_be_saved_on_windows(glim, tmp_path):
+    folder = tmp_path / "My Files"
+    folder.mkdir()
+    for name, text in [
+        ("chat template.jinja", "{% for m in messages %}\n{{ m.content }}\n{% endfor %}\n"),
+        ("serve.yaml", f"served-model-name: tiny\nchat-template: {folder}/chat template.jinja\n"),
+    ]:
+        (folder / name).write_text(text, encoding="utf-8-sig", newline="\r\n")
+    with glim.serve(FLASH, *SMALL, "--config", folder / "serve.yaml") as server:
+        tokens = server.post("/tokenize", model="tiny", messages=[{"role": "user", "content": "Hi"}])[
+            "tokens"
+        ]
+        assert server.post("/detokenize", tokens=tokens)["prompt"] == "Hi\n"
+
+
 def test_the_config_file_may_name_the_model(glim, config, tmp_path):
     result = glim.run("serve", *config(f"model: {tmp_path}/absent\nport: 0"))
     assert (result.returncode, f"{tmp_path}/absent" in result.stderr) == (1, True)

@@ -126,6 +126,10 @@ def test_chat_remembers_earlier_turns(talk):
     assert (result.returncode, answers[1:]) == (0, ["Your name is Zorb.", "茶🍵 owl"])
 
 
+def test_chat_reads_turns_from_a_file_saved_on_windows(talk):
+    assert talk("\ufeff\r\n你好\r\n").stdout == text_cases("tiny-flash")["greeting"]["output_text"] + "\n"
+
+
 def test_chat_passes_the_effort_to_the_template(talk):
     expected = text_cases("tiny-flash")["low-effort"]["output_text"]
     assert talk("Hello\n", "--reasoning-effort", "low").stdout == expected + "\n"

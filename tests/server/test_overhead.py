@@ -131,6 +131,29 @@ def tools_named(count):
     return [{"type": "function", "function": FUNCTIONS[1] | {"name": f"add_{n}"}} for n in range(count)]
 
 
+def tool_loops(dialect, count):
+    """Turns in which the model calls a tool and gets its result."""
+    turns = []
+    for name in map(str, range(count)):
+        if dialect == "chat":
+            turns.append(
+                {
+                    "role": "assistant",
+                    "tool_calls": [{"id": name, "function": {"name": "f", "arguments": "{}"}}],
+                }
+            )
+            turns.append({"role": "tool", "tool_call_id": name, "content": "ok"})
+        elif dialect == "messages":
+            turns.append(
+                {"role": "assistant", "content": [{"type": "tool_use", "id": name, "name": "f", "input": {}}]}
+            )
+            turns += user([{"type": "tool_result", "tool_use_id": name, "content": "ok"}])
+        else:
+            turns.append({"type": "function_call", "call_id": name, "name": "f", "arguments": "{}"})
+            turns.append({"type": "function_call_output", "call_id": name, "output": "ok"})
+    return [*user("Hi"), *turns]
+
+
 GROWING_REQUESTS = {
     "prompt": lambda scale: {"prompt": "The capital of France is Paris. " * 4000 * scale},
     "unbroken word": lambda scale: {"prompt": "paris" * 20_000 * scale},
@@ -139,16 +162,35 @@ GROWING_REQUESTS = {
     "messages": lambda scale: {
         "messages": [*user("Hi"), {"role": "assistant", "content": "Hello"}] * 500 * scale
     },
+    "tool loops": lambda scale: {"messages": tool_loops("chat", 300 * scale)},
+    "Anthropic's tool loops": lambda scale: {"messages": tool_loops("messages", 300 * scale)},
+    "Codex's tool loops": lambda scale: {"input": tool_loops("responses", 300 * scale)},
+}
+# Nothing counts the tokens of a response, but one is refused only after they have been made.
+OTHER_ROUTES = {
+    "Anthropic's tool loops": ("/v1/messages/count_tokens", "input_tokens"),
+    "Codex's tool loops": ("/v1/responses", "maximum context length"),
 }
 
 
 @pytest.mark.parametrize("kind", GROWING_REQUESTS)
-def test_ten_times_the_input_costs_about_ten_times_the_time(wide, kind):
-    def cost(scale):
-        _, before = cpu_seconds(wide)
-        wide.post("/tokenize", **GROWING_REQUESTS[kind](scale))
-        return cpu_seconds(wide)[1] - before
+def test_ten_times_the_input_costs_about_ten_times_the_time_and_memory(glim, kind):
+    """On a server of its own, whose peak of memory no earlier request has raised."""
+    route, words = OTHER_ROUTES.get(kind, ("/tokenize", "count"))
+    with glim.serve(TINY / "tiny-dsa", "--max-num-seqs", 1, "--max-model-len", 256) as server:
+        at_rest = server.peak_megabytes()
 
-    usual, tenfold = (min(cost(scale) for _ in range(3)) for scale in (1, 10))
-    print(f"\n{kind}: {usual * 1e3:.1f} ms, and {tenfold / usual:.1f} times that")
-    assert tenfold < 30 * usual
+        def cost(scale):
+            _, before = cpu_seconds(server)
+            assert words in server.http.post(route, json=GROWING_REQUESTS[kind](scale)).text
+            return cpu_seconds(server)[1] - before, server.peak_megabytes() - at_rest
+
+        usual, tenfold = (
+            [min(column) for column in zip(*(cost(scale) for _ in range(3)), strict=True)]
+            for scale in (1, 10)
+        )
+    ratios = [more / less for less, more in zip(usual, tenfold, strict=True)]
+    print(
+        f"\n{kind}: {usual[0] * 1e3:.1f} ms and {usual[1]:.1f} MB; then {ratios[0]:.1f} and {ratios[1]:.1f} times those"
+    )
+    assert max(ratios) < 30

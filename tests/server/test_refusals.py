@@ -229,6 +229,11 @@ def test_bodies_that_are_not_json_objects(server, body):
         assert "body" in error_of(server.http.post(route, content=body))["message"]
 
 
+def test_a_body_from_a_file_saved_on_windows_is_read(server):
+    body = json.dumps({"prompt": "2+2=", "temperature": 0}, indent=1).replace("\n", "\r\n")
+    assert server.http.post(TEXT, content=body.encode("utf-8-sig")).json()["choices"][0]["text"] == "4"
+
+
 def test_nesting_is_limited_even_in_a_field_that_is_ignored(server):
     """The fault: a parser recurses as deep as its input says, and overflows its stack."""
 
