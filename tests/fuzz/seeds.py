@@ -163,7 +163,7 @@ def musters():
 def ranks():
     commands = struct.pack("<qQ", 0, 512) + bytes(512) + struct.pack("<qQ", 2, 3) + b"abc"
     return [
-        part(commands) + part(b"".join(struct.pack("<qQ?519s", kind, 5, True, b"why") for kind in kinds))
+        part(commands) + part(b"".join(struct.pack("<qQ?519s", kind, 5, True, 519 * b"?") for kind in kinds))
         for kinds in [(0, 1, 3), (2,)]
     ]
 

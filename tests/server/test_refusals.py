@@ -77,7 +77,6 @@ BAD_IN_COMPLETIONS = [
     ("structured_outputs", {"grammar": "root ::= x"}, "not supported"),
     ("use_beam_search", True, "not supported"),
 ]
-# The fault: a request brings a template, or one of its variables, and so runs code on the server.
 TEMPLATE_IN_A_REQUEST = [
     ("chat_template", "{{ raise_exception('ran') }}", "not supported"),
     (
@@ -90,11 +89,6 @@ TEMPLATE_IN_A_REQUEST = [
 BAD_FIELDS = [
     *[(route, *bad) for route in [TEXT, CHAT, MESSAGES, RESPONSES] for bad in BAD_IN_ANY_DIALECT],
     *[(route, *bad) for route in [TEXT, CHAT] for bad in BAD_IN_COMPLETIONS],
-    *[
-        (route, *bad)
-        for route in [CHAT, MESSAGES, COUNT, RESPONSES, "/tokenize"]
-        for bad in TEMPLATE_IN_A_REQUEST
-    ],
     (TEXT, "prompt", None, ""),
     (TEXT, "prompt", 7, "integer"),
     (TEXT, "prompt", [1, -1], "position 1"),
@@ -183,13 +177,24 @@ def beside_a_good_request(server):
     assert "".join(json.loads(event)["choices"][0]["text"] for event in events[:-1]) == case["output_text"]
 
 
+def assert_refused_by_name(server, route, field, value, words):
+    error = error_of(server.http.post(route, json={"stream": True} | VALID[route] | {field: value}))
+    assert error.get("param", field) == field, error
+    assert field in error["message"], error
+    assert words in error["message"], error
+
+
 def test_bad_fields_are_named(server):
     with beside_a_good_request(server):
-        for route, field, value, words in BAD_FIELDS:
-            error = error_of(server.http.post(route, json={"stream": True} | VALID[route] | {field: value}))
-            assert error.get("param", field) == field, error
-            assert field in error["message"], error
-            assert words in error["message"], error
+        for bad in BAD_FIELDS:
+            assert_refused_by_name(server, *bad)
+
+
+def test_a_request_cannot_bring_a_template_or_its_variables(server):
+    """The fault: it does, and so runs code on the server."""
+    for route in [CHAT, MESSAGES, COUNT, RESPONSES, "/tokenize"]:
+        for bad in TEMPLATE_IN_A_REQUEST:
+            assert_refused_by_name(server, route, *bad)
 
 
 @pytest.mark.parametrize(
@@ -260,6 +265,9 @@ def test_tools_are_limited(server, route):
 def test_size_is_limited(server):
     assert server.http.post(TEXT, json=VALID[TEXT] | {"unknown": "x" * (32 << 20)}).status_code == 413
     assert server.http.post(TEXT, json=VALID[TEXT] | {"unknown": "x" * (1 << 20)}).status_code == 200
+    assert [
+        server.http.get("/health", headers={"x": "x" * (size << 10)}).status_code for size in (65, 63)
+    ] == [400, 200]
 
 
 def test_wrong_routes_and_methods(server):
