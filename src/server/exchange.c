@@ -145,7 +145,8 @@ static bool read_job(exchange *x, refusal *why)
     if (x->dialect->write_update && !has_room(x->set->service, why))
         return false;
     span text = {(const char *)evbuffer_pullup(x->body, -1), evbuffer_get_length(x->body)};
-    x->parsed_body = json_parse_object(text.data ? text : span_of(""), &why->cause);
+    x->parsed_body =
+        json_parse_object(text.data ? span_without_byte_order_mark(text) : span_of(""), &why->cause);
     if (!x->parsed_body)
         return error_prefix(&why->cause, "the request's body");
     if (!x->dialect->read(&x->job, x->parsed_body, why))
@@ -272,7 +273,11 @@ static void cancel(exchange *x)
 static void log_outcome(const exchange *x)
 {
     usage used = job_usage(&x->job);
-    if (x->failure.status)
+    /* The cause of a bad request may quote it. */
+    if (x->failure.status == HTTP_BADREQUEST)
+        log_info("%s POST %s 400%s%s", x->peer.text, x->route, x->failure.param ? ", for " : "",
+                 x->failure.param ? x->failure.param : "");
+    else if (x->failure.status)
         log_info("%s POST %s %d: %s", x->peer.text, x->route, x->failure.status, x->failure.cause.message);
     else
         log_info("%s POST %s %s: %zu prompt tokens, %zu generated, %zu cached, %.3f s", x->peer.text,

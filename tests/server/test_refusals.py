@@ -49,6 +49,8 @@ BAD_IN_ANY_DIALECT = [
     ("min_tokens", -1, "-1"),
     ("min_tokens", 3, ""),
     ("cache_salt", "", "empty"),
+    ("cache_salt", "s" * 1025, "1024 bytes"),
+    ("logit_bias", dict.fromkeys(range(1025), 1), "1024"),
 ]
 BAD_IN_COMPLETIONS = [
     ("n", 0, "0"),
@@ -58,6 +60,9 @@ BAD_IN_COMPLETIONS = [
     ("max_tokens", 2**40, str(2**40)),
     ("stop", [1], "string"),
     ("stop", [""], "bytes"),
+    ("stop", ["s" * 1025], "1024 bytes"),
+    ("stop", ["s"] * 65, "64"),
+    ("stop_token_ids", [1] * 1025, "1024"),
     ("stop_token_ids", [10**6], "position 0"),
     ("stream_options", {"include_usage": 1}, "include_usage"),
     ("prompt_logprobs", 21, "20"),
@@ -72,7 +77,6 @@ BAD_IN_COMPLETIONS = [
     ("structured_outputs", {"grammar": "root ::= x"}, "not supported"),
     ("use_beam_search", True, "not supported"),
 ]
-# The fault: a request brings a template, or one of its variables, and so runs code on the server.
 TEMPLATE_IN_A_REQUEST = [
     ("chat_template", "{{ raise_exception('ran') }}", "not supported"),
     (
@@ -85,11 +89,6 @@ TEMPLATE_IN_A_REQUEST = [
 BAD_FIELDS = [
     *[(route, *bad) for route in [TEXT, CHAT, MESSAGES, RESPONSES] for bad in BAD_IN_ANY_DIALECT],
     *[(route, *bad) for route in [TEXT, CHAT] for bad in BAD_IN_COMPLETIONS],
-    *[
-        (route, *bad)
-        for route in [CHAT, MESSAGES, COUNT, RESPONSES, "/tokenize"]
-        for bad in TEMPLATE_IN_A_REQUEST
-    ],
     (TEXT, "prompt", None, ""),
     (TEXT, "prompt", 7, "integer"),
     (TEXT, "prompt", [1, -1], "position 1"),
@@ -178,13 +177,24 @@ def beside_a_good_request(server):
     assert "".join(json.loads(event)["choices"][0]["text"] for event in events[:-1]) == case["output_text"]
 
 
+def assert_refused_by_name(server, route, field, value, words):
+    error = error_of(server.http.post(route, json={"stream": True} | VALID[route] | {field: value}))
+    assert error.get("param", field) == field, error
+    assert field in error["message"], error
+    assert words in error["message"], error
+
+
 def test_bad_fields_are_named(server):
     with beside_a_good_request(server):
-        for route, field, value, words in BAD_FIELDS:
-            error = error_of(server.http.post(route, json={"stream": True} | VALID[route] | {field: value}))
-            assert error.get("param", field) == field, error
-            assert field in error["message"], error
-            assert words in error["message"], error
+        for bad in BAD_FIELDS:
+            assert_refused_by_name(server, *bad)
+
+
+def test_a_request_cannot_bring_a_template_or_its_variables(server):
+    """The fault: it does, and so runs code on the server."""
+    for route in [CHAT, MESSAGES, COUNT, RESPONSES, "/tokenize"]:
+        for bad in TEMPLATE_IN_A_REQUEST:
+            assert_refused_by_name(server, route, *bad)
 
 
 @pytest.mark.parametrize(
@@ -224,6 +234,11 @@ def test_bodies_that_are_not_json_objects(server, body):
         assert "body" in error_of(server.http.post(route, content=body))["message"]
 
 
+def test_a_body_from_a_file_saved_on_windows_is_read(server):
+    body = json.dumps({"prompt": "2+2=", "temperature": 0}, indent=1).replace("\n", "\r\n")
+    assert server.http.post(TEXT, content=body.encode("utf-8-sig")).json()["choices"][0]["text"] == "4"
+
+
 def test_nesting_is_limited_even_in_a_field_that_is_ignored(server):
     """The fault: a parser recurses as deep as its input says, and overflows its stack."""
 
@@ -250,6 +265,9 @@ def test_tools_are_limited(server, route):
 def test_size_is_limited(server):
     assert server.http.post(TEXT, json=VALID[TEXT] | {"unknown": "x" * (32 << 20)}).status_code == 413
     assert server.http.post(TEXT, json=VALID[TEXT] | {"unknown": "x" * (1 << 20)}).status_code == 200
+    assert [
+        server.http.get("/health", headers={"x": "x" * (size << 10)}).status_code for size in (65, 63)
+    ] == [400, 200]
 
 
 def test_wrong_routes_and_methods(server):
