@@ -70,6 +70,7 @@ typedef struct {
     int32_t host_experts;           /* of each layer's, in host memory; by default, those that do not fit */
     int64_t offload_bytes;          /* the most host memory for experts; negative for none */
     glim_misses missed_experts;
+    bool deterministic; /* no bit of a seeded request's results depends on other requests, or on limits */
 } glim_options;
 
 /* Loads the model, logs the kernels and the memory plan, and starts the thread. Null on failure. */
@@ -99,7 +100,7 @@ typedef struct {
     int32_t host_experts; /* of each layer's routed experts */
     int32_t tensor_parallel_size, data_parallel_size;
     bool has_expert_parallelism, gives_state, takes_state;
-    bool has_prefix_caching, is_on_gpu;
+    bool has_prefix_caching, is_on_gpu, is_deterministic;
     glim_sampling sampling;            /* the checkpoint's defaults */
     const struct tokenizer *tokenizer; /* null with skip_tokenizer */
     int32_t picture_token_id;          /* GLIM_NO_TOKEN for a model that takes no pictures */

@@ -118,9 +118,10 @@ static const sample_request IGNORED_CHOICE = {
     .slot = NO_SLOT, .token = SAMPLE_TOKEN, .n_top = NO_LOGPROBS, .top_p = 1};
 
 /* What the logits of the row before `position` are for. */
-static sample_request request_for(const sequence *seq, int32_t position, int32_t mask)
+static sample_request request_for(const step_item *item, int32_t position, int32_t mask)
 {
-    if (position < seq->n_prompt)
+    const sequence *seq = item->seq;
+    if (position < seq->n_prompt || item->is_replay)
         return (sample_request){.position = position,
                                 .slot = NO_SLOT,
                                 .token = seq->tokens[position],
@@ -185,7 +186,7 @@ static void write_draft_steps(const batch *b, const batch_counts *done, const st
         int32_t slot = is_made ? item->slot : NO_SLOT;
         b->drafts.seqs[at] = (batch_seq){index, 1, position, slot};
         b->drafts.rows[at] = (batch_row){index, position, slot, item ? done->n_pages : 0};
-        b->drafts.requests[at] = is_made ? request_for(item->seq, position + 2, 0) : IGNORED_CHOICE;
+        b->drafts.requests[at] = is_made ? request_for(item, position + 2, 0) : IGNORED_CHOICE;
         b->drafts.requests[at].n_top = NO_LOGPROBS;
     }
 }
@@ -201,7 +202,7 @@ static void write_item(const batch *b, batch_counts *done, const step_item *item
         if (position < end - item->n_outputs)
             continue;
         int32_t n_earlier = round_rows > 0 ? position - item->position : 0;
-        sample_request request = request_for(seq, position + 1, item->mask > 0 ? item->mask + n_earlier : 0);
+        sample_request request = request_for(item, position + 1, item->mask > 0 ? item->mask + n_earlier : 0);
         if (n_earlier > 0)
             request.slot = NO_SLOT;
         write_output(b, done, request);

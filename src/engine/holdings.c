@@ -4,7 +4,7 @@
 static int32_t most_reusable_pages(const sequence *seq)
 {
     bool wants_scores = seq->prompt_n_top != NO_LOGPROBS && seq->n_reached < seq->n_prompt;
-    int32_t n_rows = sequence_known_rows(seq) - 1;
+    int32_t n_rows = sequence_piece_rows(seq) - 1;
     return (wants_scores ? MIN(n_rows, seq->n_reached) : n_rows) / PAGE_TOKENS;
 }
 
@@ -21,7 +21,7 @@ void holdings_begin(prefix_cache *c, sequence *seq, cache_match match)
     seq->n_pages = seq->n_published = match.n_usable;
     seq->n_computed = match.n_usable * PAGE_TOKENS;
     seq->fork_boundary = match.n_known * PAGE_TOKENS;
-    seq->prompt_boundary = (sequence_known_rows(seq) - 1) / PAGE_TOKENS * PAGE_TOKENS;
+    seq->prompt_boundary = (sequence_piece_rows(seq) - 1) / PAGE_TOKENS * PAGE_TOKENS;
     bool has_pages = holdings_grow(c, seq, sequence_known_rows(seq));
     INVARIANT(has_pages);
 }
@@ -49,6 +49,11 @@ void holdings_end(prefix_cache *c, sequence *seq)
     while (seq->n_pages > 0)
         cache_release_page(c, seq->pages[--seq->n_pages]);
     release_turn_snapshot(c, seq, true);
+}
+
+static int32_t most_shared_rows(const sequence *seq)
+{
+    return seq->is_deterministic ? seq->n_prompt : INT32_MAX;
 }
 
 /* ---- Snapshots ---- */
@@ -88,7 +93,7 @@ void holdings_plan_snapshots(prefix_cache *c, step_item *item)
 {
     sequence *seq = item->seq;
     item->inner_snapshot = item->end_snapshot = NO_SLOT;
-    if (!seq->keys)
+    if (!seq->keys || item->position >= most_shared_rows(seq))
         return;
     if (seq->fork_boundary < seq->prompt_boundary)
         plan_snapshot_at(c, item, seq->fork_boundary);
@@ -99,7 +104,8 @@ void holdings_plan_snapshots(prefix_cache *c, step_item *item)
 
 int32_t holdings_round_limit(const prefix_cache *c, const sequence *seq, int32_t position)
 {
-    return seq->keys && c->snapshots.device.size > 0 ? PAGE_TOKENS - position % PAGE_TOKENS : INT32_MAX;
+    bool takes_snapshots = seq->keys && c->snapshots.device.size > 0 && !seq->is_deterministic;
+    return takes_snapshots ? PAGE_TOKENS - position % PAGE_TOKENS : INT32_MAX;
 }
 
 /* `seq` is null if it has stopped running, and so publishes nothing. Nor is there a key for a position that a
@@ -124,7 +130,8 @@ void holdings_publish(prefix_cache *c, const step_item *item)
 {
     sequence *seq = item->seq && item->seq->keys && item->seq->slot != NO_SLOT ? item->seq : NULL;
     if (seq) {
-        int32_t n_full = MIN(MIN(end_of(item), seq->n_computed) / PAGE_TOKENS, sequence_known_pages(seq));
+        int32_t n_rows = MIN(MIN(end_of(item), seq->n_computed), most_shared_rows(seq));
+        int32_t n_full = MIN(n_rows / PAGE_TOKENS, sequence_known_pages(seq));
         const prefix_key *keys = sequence_keys(seq, n_full);
         for (int32_t i = seq->n_published; i < n_full; i++)
             seq->pages[i] = cache_publish_page(c, seq->pages[i], &keys[i]);

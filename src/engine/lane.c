@@ -32,6 +32,7 @@ void lane_init(lane *l, const loaded_model *model, int32_t group, pthread_mutex_
                                  .n_snapshots = plan->n_snapshots,
                                  .n_host_pages = plan->n_host_pages,
                                  .n_host_snapshots = plan->n_host_snapshots});
+    l->scheduler.is_deterministic = model->facts.is_deterministic;
     draft_length_init(&l->scheduler.drafting, options->num_speculative_tokens, options->fixed_draft_length,
                       plan->n_slots);
     lane_publish_stats(l);
@@ -243,7 +244,7 @@ void lane_finish_step(lane *l, const step *done)
         weigh_drafts(l, done, report);
     for (int32_t i = 0; i < done->n_items; i++) {
         const step_item *item = &done->items[i];
-        if (item->seq)
+        if (item->seq && !item->is_replay)
             take_results(l, item, results, count_results(report, done, i));
         results += done->round_rows > 0 ? done->round_rows : item->n_outputs;
     }

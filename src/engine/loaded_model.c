@@ -88,6 +88,7 @@ static bool open_tokenizer(loaded_model *model, const glim_options *options, err
 static runner_limits settle_limits(const glim_options *options, const model_config *config, device_kind kind)
 {
     runner_limits limits = kind == DEVICE_CPU ? CPU_DEFAULTS : GPU_DEFAULTS;
+    limits.is_deterministic = options->deterministic;
     limits.max_length = options->max_model_len > 0 ? options->max_model_len : config->max_positions;
     if (options->max_num_seqs > 0)
         limits.max_seqs = options->max_num_seqs;
@@ -170,6 +171,24 @@ static bool check_forced_experts(const loaded_model *model, int32_t n_absent, er
                 (double)model->supply.offload_bytes / 1e9);
 }
 
+static bool check_determinism(const loaded_model *model, error *err)
+{
+    if (!model->limits.is_deterministic)
+        return true;
+    if (model->site.place.group_size > 1 || model->site.place.n_groups > 1)
+        return fail(
+            err,
+            "deterministic mode needs one rank, since the order of a sum over ranks depends on its size");
+    if (model->handovers.gives || model->handovers.takes)
+        return fail(err,
+                    "deterministic mode allows no handovers, since a lost one is computed in other pieces");
+    if (model->weights->n_absent > 0)
+        return fail(err, "deterministic mode needs all experts on the device, since those in host memory run "
+                         "wherever the traffic has put them");
+    return model->limits.max_rows >= PIECE_ALIGNMENT ||
+           fail(err, "deterministic mode needs max_num_batched_tokens of at least %d", PIECE_ALIGNMENT);
+}
+
 bool model_place_experts(loaded_model *model, const glim_options *options, int64_t host_bytes, error *err)
 {
     int64_t spare = (int64_t)(HOST_UTILIZATION * (double)host_bytes) - options->host_cache_bytes;
@@ -186,8 +205,8 @@ bool model_place_experts(loaded_model *model, const glim_options *options, int64
             return true;
         weights_leave_absent(model->weights, n_absent);
         model->limits.max_seqs = model->needs.n_slots;
-        if (!plan_steps(model, dispatcher_device(model->ops), dispatcher_activations(model->ops), options,
-                        err))
+        if (!check_determinism(model, err) || !plan_steps(model, dispatcher_device(model->ops),
+                                                          dispatcher_activations(model->ops), options, err))
             return false;
     }
 }
@@ -219,7 +238,7 @@ static bool read_model(loaded_model *model, const device_info *info, const glim_
         return false;
     *config = *weights_config(model->weights);
     model->limits = settle_limits(options, config, info->kind);
-    return true;
+    return check_determinism(model, err);
 }
 
 /* Ranks on one device share its memory, and CPU ranks their host's. */
@@ -292,6 +311,7 @@ static void state_facts(loaded_model *model, const device_info *info)
         .gives_state = model->handovers.gives,
         .takes_state = model->handovers.takes,
         .has_prefix_caching = model->plan.has_prefix_caching,
+        .is_deterministic = model->limits.is_deterministic,
         .is_on_gpu = info->kind != DEVICE_CPU,
         .sampling = {config->generation.temperature, config->generation.top_p, config->generation.top_k},
         .tokenizer = model->tokenizer,

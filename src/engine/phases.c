@@ -70,6 +70,9 @@ static void queue_draft(const stage *s, const batch *b, int32_t draft)
 
 void queue_phase(const stage *s, const batch *b, int32_t phase)
 {
+    /* Drafts are only guesses, so their rounding shows in no result. */
+    row_role role = b->counts.n_generating > 0 ? ROLE_GENERATED : ROLE_PROMPT;
+    dispatcher_set_role(s->ops, s->is_deterministic && phase < PHASE_KEEP ? role : NO_ROLE);
     if (phase == PHASE_FORWARD)
         queue_forward(s, b);
     else if (phase == PHASE_CHOOSE)

@@ -24,6 +24,7 @@ typedef struct {
     dispatcher *ops;
     network *net;
     int32_t vocab_size, max_logit_rows, n_slots;
+    bool is_deterministic;
     state_memory state; /* whose slots are followed by the snapshots */
     sample_result *results;
     int32_t

@@ -53,6 +53,7 @@ request *request_create(const glim_request *asked, const glim_model *model,
     request *r = xcalloc(1, sizeof *r);
     sequence_init(&r->seq, asked->prompt, n_prompt, max_tokens);
     sequence_set_pictures(&r->seq, asked->pictures, (int32_t)asked->n_pictures);
+    r->seq.is_deterministic = model->is_deterministic;
     plan_handover(r, asked);
     if (model->has_prefix_caching && !r->seq.awaits_state)
         sequence_enable_caching(&r->seq, (span){asked->cache_salt.data, asked->cache_salt.length},

@@ -61,6 +61,8 @@ static int32_t max_round_rows(const runner *r)
 
 static void plan_step(runner *r, int32_t n_rows, int32_t n_seqs, int32_t n_generating, int32_t max_length)
 {
+    if (r->limits.is_deterministic && n_generating > 0 && n_generating < n_rows)
+        return;
     /* Every step that drafts is followed by batches like those of a plain one of as many sequences. */
     bool is_plain = n_generating == n_seqs && n_rows == n_seqs;
     int32_t n_phases = MIN(PHASE_FIRST_DRAFT + (is_plain ? 2 : 0), count_phases(r->max_drafts));
@@ -110,6 +112,7 @@ runner *runner_create(const model_config *config, const model_weights *weights, 
         .net = network_create(config, weights, ops, links, limits.max_rows, max_logit_rows),
         .vocab_size = config->vocab_size,
         .max_logit_rows = max_logit_rows,
+        .is_deterministic = limits.is_deterministic,
         .state.layout = r->layout,
     };
 
@@ -120,6 +123,7 @@ runner *runner_create(const model_config *config, const model_weights *weights, 
         tower *t = tower_create(&config->tower, &weights->tower, ops,
                                 MIN(config->tower.max_tokens, limits.max_length));
         r->stage.pictures = (batch_pictures){t, r->picture_runs, 0};
+        dispatcher_set_role(ops, limits.is_deterministic ? ROLE_PROMPT : NO_ROLE);
         tower_plan(t);
     }
     if (!dispatcher_end_planning(ops, err)) {

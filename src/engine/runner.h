@@ -9,6 +9,7 @@ typedef struct runner runner;
 
 typedef struct {
     int32_t max_rows, max_seqs, max_length;
+    bool is_deterministic; /* then all rows of a step have one role */
 } runner_limits;
 
 /* Chooses kernels for every step within the limits, and allocates nothing on the device, so the weights

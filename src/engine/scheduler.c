@@ -1,6 +1,7 @@
 #include "engine/scheduler.h"
 
 #include "base/log.h"
+#include "ops/kernel.h"
 #include "ops/sampling.h"
 
 #include <inttypes.h>
@@ -92,10 +93,11 @@ sequence *scheduler_oldest(const scheduler *s)
     return s->running.first ? s->running.first : s->waiting.first;
 }
 
-/* Whether its next row reads the newest generated token, which may still be only on the device. */
+/* Whether its next row reads the newest generated token, which may still be only on the device, or replays an
+ * earlier one. */
 static bool is_generating(const sequence *seq)
 {
-    return seq->n_computed >= seq->n_prompt && seq->n_computed == seq->n_reached &&
+    return seq->n_computed >= seq->n_prompt && (seq->n_computed == seq->n_reached || seq->is_deterministic) &&
            seq->n_computed < sequence_max_rows(seq);
 }
 
@@ -112,7 +114,8 @@ static void add_rows(scheduler *s, step *next, sequence *seq, int32_t n_rows)
 
     int32_t end = item->position + item->n_rows;
     int32_t first_wanted = seq->prompt_n_top == NO_LOGPROBS ? seq->n_prompt - 1 : 0;
-    item->n_outputs = MAX(end - MAX(first_wanted, seq->n_reached), 0);
+    item->is_replay = is_generating(seq) && end <= seq->n_reached;
+    item->n_outputs = MAX(end - MAX(first_wanted, seq->n_reached), item->is_replay);
     next->n_rows += item->n_rows;
     next->n_outputs += item->n_outputs;
     seq->n_computed = end;
@@ -145,9 +148,15 @@ static void plan_generating(scheduler *s, step *next)
     }
 }
 
+static int32_t room_in(const scheduler *s, const step *next)
+{
+    int32_t n_rows = s->max_rows - next->n_rows;
+    return s->is_deterministic ? n_rows / PIECE_ALIGNMENT * PIECE_ALIGNMENT : n_rows;
+}
+
 static void plan_piece(scheduler *s, step *next, sequence *seq)
 {
-    int32_t n_rows = MIN(sequence_known_rows(seq) - seq->n_computed, s->max_rows - next->n_rows);
+    int32_t n_rows = MIN(sequence_piece_rows(seq) - seq->n_computed, room_in(s, next));
     if (n_rows > 0)
         add_rows(s, next, seq, n_rows);
 }
@@ -178,7 +187,7 @@ static bool admit(scheduler *s, sequence *seq)
 static void plan_admissions(scheduler *s, step *next)
 {
     for (sequence *seq;
-         (seq = s->waiting.first) && !seq->awaits_state && next->n_rows < s->max_rows && admit(s, seq);)
+         (seq = s->waiting.first) && !seq->awaits_state && room_in(s, next) > 0 && admit(s, seq);)
         plan_piece(s, next, seq);
 }
 
@@ -262,7 +271,7 @@ static void plan_drafts(scheduler *s, step *next)
     int32_t n_wanted = draft_length_choose(&s->drafting, next->n_items, limit);
     for (step_item *item = next->items; item < next->items + next->n_items; item++) {
         /* The first draft comes from the sequence's last row, and each later one from a row of its own. */
-        bool has_drafts = n_wanted > 0 && takes_drafts(item->seq);
+        bool has_drafts = n_wanted > 0 && !item->is_replay && takes_drafts(item->seq);
         item->n_drafts = item->seq->n_drafts =
             has_drafts ? 1 + reserve_if_free(s, item->seq, n_wanted - 1) : 0;
         next->n_drafts = MAX(next->n_drafts, item->n_drafts);
@@ -274,25 +283,35 @@ static void plan_drafts(scheduler *s, step *next)
 static void number_masks(step *next)
 {
     for (step_item *item = next->items; item < next->items + next->n_items; item++) {
-        if (item->n_outputs == 0 || item->position + item->n_rows < item->seq->masked_from)
+        if (item->n_outputs == 0 || item->is_replay || item->position + item->n_rows < item->seq->masked_from)
             continue;
         item->mask = next->n_masks + 1;
         next->n_masks += next->round_rows > 0 ? item->n_rows : 1;
     }
 }
 
+static void plan_prompts(scheduler *s, step *next, bool may_admit)
+{
+    for (sequence *seq = s->running.first; seq; seq = seq->next)
+        plan_piece(s, next, seq);
+    if (may_admit)
+        plan_admissions(s, next);
+}
+
 const step *scheduler_plan(scheduler *s)
 {
     step *next = &s->steps[s->n_steps % COUNT_OF(s->steps)];
+    const step *latest = &s->steps[(s->n_steps + 1) % COUNT_OF(s->steps)];
     *next = (step){.items = next->items};
     uint64_t n_preemptions = s->n_preemptions;
 
-    plan_generating(s, next);
-    for (sequence *seq = s->running.first; seq; seq = seq->next)
-        plan_piece(s, next, seq);
+    if (s->is_deterministic && latest->n_generating > 0)
+        plan_prompts(s, next, true);
+    if (next->n_items == 0)
+        plan_generating(s, next);
     /* Waiting a step also means that a victim's last token has come before it is admitted again. */
-    if (s->n_preemptions == n_preemptions)
-        plan_admissions(s, next);
+    if (!s->is_deterministic || next->n_items == 0)
+        plan_prompts(s, next, s->n_preemptions == n_preemptions);
 
     if (next->n_items == 0)
         return NULL;
@@ -309,7 +328,7 @@ const step *scheduler_plan(scheduler *s)
 void scheduler_complete(scheduler *s, const step *done)
 {
     for (const step_item *item = done->items; item < done->items + done->n_items; item++) {
-        if (done->round_rows > 0 && item->seq)
+        if (done->round_rows > 0 && item->seq && !item->is_replay)
             item->seq->n_computed = item->seq->n_reached = item->seq->n_known - 1;
         holdings_publish(&s->cache, item);
     }

@@ -11,7 +11,9 @@
  *
  * Where the model drafts, a step is planned once the results of the one before it have come, while the
  * device makes the drafts. A step in which all sequences are generating is then a round, which verifies them.
- * Engine thread only. */
+ *
+ * In deterministic mode, steps of prompts and steps that generate take turns. A preempted sequence computes
+ * its output again as it first did, a row in each step. Engine thread only. */
 #pragma once
 
 #include "engine/draft_length.h"
@@ -32,6 +34,7 @@ typedef struct {
     uint64_t n_steps, n_preemptions;
     uint64_t n_prefix_queries, n_prefix_hits; /* in tokens */
     draft_length drafting;                    /* zeroed, unless the engine sets it up */
+    bool is_deterministic;                    /* likewise; its sequences must be so too */
 } scheduler;
 
 /* A step must have a row for each slot, so that no generating sequence has to wait. */

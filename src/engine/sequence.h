@@ -35,7 +35,8 @@ typedef struct sequence {
      * covers the next page's first token. */
     int32_t lookahead;
 
-    bool awaits_state; /* another server has computed all but its prompt's last row */
+    bool is_deterministic; /* its generated rows are then never computed as a prompt's, nor taken for one's */
+    bool awaits_state;     /* another server has computed all but its prompt's last row */
 
     /* The scheduler's own. */
     bool is_parked, is_new; /* the second from getting a slot until its first step */
@@ -73,6 +74,12 @@ static inline int32_t sequence_max_rows(const sequence *seq)
 static inline int32_t sequence_known_rows(const sequence *seq)
 {
     return MIN(seq->n_known, sequence_max_rows(seq));
+}
+
+/* Those of them that may be computed in pieces, or found in the cache. */
+static inline int32_t sequence_piece_rows(const sequence *seq)
+{
+    return seq->is_deterministic ? MIN(seq->n_prompt, sequence_max_rows(seq)) : sequence_known_rows(seq);
 }
 
 /* Pages whose keys can be made. */

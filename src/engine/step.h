@@ -11,6 +11,7 @@ typedef struct {
     int32_t position, n_rows;
     int32_t n_outputs;
     bool is_admission; /* the sequence has only now got its slot */
+    bool is_replay;    /* a generated row that is computed again, whose result is ignored */
     /* For choosing its next token: which of the step's, counted from 1; or 0. In a round, each further row
      * has the next one. */
     int32_t mask;

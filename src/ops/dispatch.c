@@ -131,6 +131,11 @@ dtype dispatcher_activations(const dispatcher *d)
     return d->context.activations;
 }
 
+void dispatcher_set_role(dispatcher *d, row_role role)
+{
+    d->context.role = role;
+}
+
 static void explain_no_fit(const dispatcher *d, op_id op, const void *args, error *err)
 {
     buffer reasons = {0};

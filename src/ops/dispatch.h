@@ -24,6 +24,9 @@ void dispatcher_free(dispatcher *d);
 device *dispatcher_device(const dispatcher *d);
 dtype dispatcher_activations(const dispatcher *d);
 
+/* Of the operations that follow, planned or run. It starts as NO_ROLE. */
+void dispatcher_set_role(dispatcher *d, row_role role);
+
 const char *op_name(op_id op);
 
 /* Narrows the choice, before planning. `choices` is a list, with commas, of OPERATION=NAME and of bare NAMEs,

@@ -5,9 +5,13 @@
  *
  * GLIM_SIMULATIONS is the number of seeds, and GLIM_FIRST_SEED the first. The last that is printed has
  * failed.
+ *
+ * With GLIM_SIMULATE_ON_GPU, the GPU is real, the models have real widths and every engine is deterministic.
+ * Its value is `kernels`, or `default`.
  */
 #include "audit.h"
 #include "base/log.h"
+#include "ops/kernel.h"
 #include "ops/random.h"
 #include "pretend_courier.h"
 #include "pretend_gpu.h"
@@ -42,6 +46,21 @@ static const char *const CONFIGS[] = {
     "{\"architectures\": [\"GlmMoeDsaForCausalLM\"], \"qk_rope_head_dim\": 8,"
     "\"indexer_types\": [\"full\", \"shared\"]," SHARED_FIELDS "}",
 };
+
+#define WIDE_FIELDS \
+    "\"vocab_size\": 48, \"intermediate_size\": 2048, \"moe_intermediate_size\": 512, \"n_routed_experts\": 8," \
+    "\"num_experts_per_tok\": 3, \"num_attention_heads\": 64, \"kv_lora_rank\": 512, \"index_n_heads\": 32," \
+    "\"index_head_dim\": 128, \"index_topk\": 144, \"num_hidden_layers\": 2, \"first_k_dense_replace\": 1," \
+    "\"num_nextn_predict_layers\": 1, \"max_position_embeddings\": 256," \
+    "\"quantization_config\": {\"quant_method\": \"fp8\", \"weight_block_size\": [128, 128]}"
+
+static const char *const WIDE_CONFIGS[] = {
+    "{\"architectures\": [\"Glm5NextForConditionalGeneration\"], \"hidden_size\": 4096, \"hc_mult\": 4,"
+    "\"index_kpool\": 4, \"linear_num_heads\": 16, \"linear_head_dim\": 128,"
+    "\"layer_types\": [\"linear_attention\", \"deepseek_sparse_attention\"]," WIDE_FIELDS "}",
+    "{\"architectures\": [\"GlmMoeDsaForCausalLM\"], \"hidden_size\": 6144, \"qk_rope_head_dim\": 64,"
+    "\"indexer_types\": [\"full\", \"shared\"]," WIDE_FIELDS "}",
+};
 /* clang-format on */
 
 typedef enum { JOB_PREFILLING, JOB_DUE, JOB_SUBMITTED } job_stage;
@@ -60,7 +79,7 @@ typedef struct {
     uint64_t key;
     device *gpu;
     glim_engine *engine;
-    bool recomputes;
+    bool is_deterministic, recomputes;
     int32_t turns_to_an_arrival; /* on average */
 
     job jobs[N_JOBS];
@@ -72,8 +91,10 @@ typedef struct {
 /* What the seeds have led to, so that the test cannot pass by leading to nothing. */
 static struct {
     uint64_t n_answers, n_cancelled, n_preemptions, n_cached_tokens, n_copies_from_host;
-    uint64_t n_accepted, n_rejected, n_fetched, n_lost, n_unclaimed;
+    uint64_t n_accepted, n_rejected, n_fetched, n_lost, n_unclaimed, n_replayed;
 } seen;
+
+static const char *gpu_kernels_named; /* null without a real GPU */
 
 static world *running; /* null while an engine answers alone */
 
@@ -167,7 +188,7 @@ static void add_job(world *w)
     r->logprobs = 2;
     r->prompt_logprobs = one_in(w, 6) ? 0 : GLIM_NO_LOGPROBS;
     r->cache_salt = (glim_text){"a", one_in(w, 6)};
-    if (r->prompt_logprobs == GLIM_NO_LOGPROBS && one_in(w, 3))
+    if (r->prompt_logprobs == GLIM_NO_LOGPROBS && !w->is_deterministic && one_in(w, 3))
         submit_prefill(w, j);
     else
         submit(w, j);
@@ -187,6 +208,11 @@ static void wake(world *w)
     glim_cancel(w->engine, UINT64_MAX);
 }
 
+static int32_t count_transfers(const world *w)
+{
+    return w->is_deterministic ? 0 : pretend_courier_count(engine_model(w->engine)->courier);
+}
+
 static void act(world *w)
 {
     courier *transfers = engine_model(w->engine)->courier;
@@ -194,12 +220,12 @@ static void act(world *w)
         add_job(w);
     if (w->n_jobs > 0 && one_in(w, 40))
         cancel(w, &w->jobs[pick(w, MAX(w->n_jobs - 6, 0), w->n_jobs - 1)]);
-    if (pretend_courier_count(transfers) > 0 && one_in(w, 6)) {
+    if (count_transfers(w) > 0 && one_in(w, 6)) {
         int32_t index = pick(w, 0, pretend_courier_count(transfers) - 1);
         pretend_courier_end(transfers, w->gpu, index, one_in(w, 16));
     }
     /* Only what is still to come from outside wakes it, so an engine that falls asleep at work hangs. */
-    bool has_more = w->n_jobs < N_JOBS || pretend_courier_count(transfers) > 0;
+    bool has_more = w->n_jobs < N_JOBS || count_transfers(w) > 0;
     for (job *j = w->jobs; j < w->jobs + w->n_jobs; j++) {
         if (j->stage == JOB_DUE && one_in(w, 3))
             submit(w, j);
@@ -215,6 +241,23 @@ static bool is_over(const world *w, const scheduler *s)
         if (!j->reply.finish)
             return false;
     return s->parked.length == 0 && !w->in_flight;
+}
+
+/* The CPU's results would be the same without these promises, but a GPU's would not. */
+static void audit_roles(const scheduler *s, const step *next)
+{
+    INVARIANT(next->n_generating == 0 || next->n_generating == next->n_items);
+    for (const step_item *item = next->items; item < next->items + next->n_items; item++) {
+        int32_t end = item->position + item->n_rows, n_prompt = sequence_piece_rows(item->seq);
+        if (next->n_generating > 0)
+            INVARIANT(item->position >= n_prompt);
+        else
+            INVARIANT(item->position % PIECE_ALIGNMENT == 0 &&
+                      (end == n_prompt || (end < n_prompt && end % PIECE_ALIGNMENT == 0)));
+        seen.n_replayed += item->is_replay;
+    }
+    for (const sequence *seq = s->running.first; seq; seq = seq->next)
+        INVARIANT(seq->n_published * PAGE_TOKENS <= seq->n_prompt);
 }
 
 /* The linker sends the engine's calls of the first two to the others. */
@@ -239,6 +282,8 @@ const step *watched_plan(scheduler *s)
     const step *next = real_plan(s);
     for (int32_t i = 0; next && i < next->n_copies; i++)
         seen.n_copies_from_host += next->copies[i].route == COPY_FROM_HOST;
+    if (next && w->is_deterministic)
+        audit_roles(s, next);
     w->in_flight = next ? next : w->in_flight;
     return next;
 }
@@ -255,28 +300,38 @@ void watched_complete(scheduler *s, const step *done)
 static glim_options model_options(uint64_t seed)
 {
     bool is_rounded = seed / COUNT_OF(CONFIGS) % 3 == 2;
-    return (glim_options){.config_json = CONFIGS[seed % COUNT_OF(CONFIGS)],
-                          .load_format = GLIM_LOAD_DUMMY,
-                          .skip_tokenizer = true,
-                          .dtype = is_rounded ? GLIM_DTYPE_BFLOAT16 : GLIM_DTYPE_FLOAT32,
-                          .cache_dtype = is_rounded ? GLIM_CACHE_FP8 : GLIM_CACHE_AUTO,
-                          .max_model_len = MAX_LENGTH};
+    bool is_on_gpu = gpu_kernels_named != NULL;
+    return (glim_options){
+        .config_json = (is_on_gpu ? WIDE_CONFIGS : CONFIGS)[seed % COUNT_OF(CONFIGS)],
+        .device = is_on_gpu ? GLIM_DEVICE_CUDA : GLIM_DEVICE_CPU,
+        .kernels = is_on_gpu && strcmp(gpu_kernels_named, "default") != 0 ? gpu_kernels_named : NULL,
+        .deterministic = is_on_gpu || seed / COUNT_OF(CONFIGS) % 4 == 3,
+        .load_format = GLIM_LOAD_DUMMY,
+        .skip_tokenizer = true,
+        .dtype = is_rounded || is_on_gpu ? GLIM_DTYPE_BFLOAT16 : GLIM_DTYPE_FLOAT32,
+        .cache_dtype = is_rounded ? GLIM_CACHE_FP8 : GLIM_CACHE_AUTO,
+        .max_model_len = MAX_LENGTH};
 }
 
 static void open_engine(world *w, glim_options options)
 {
     options.max_num_seqs = pick(w, 1, 6);
-    options.max_num_batched_tokens = pick(w, options.max_num_seqs, one_in(w, 3) ? 24 : 300);
+    options.max_num_batched_tokens =
+        pick(w, options.deterministic ? PIECE_ALIGNMENT : options.max_num_seqs, one_in(w, 3) ? 24 : 300);
     options.num_pages = pick(w, 4, 9);
     options.enforce_eager = one_in(w, 4);
     options.disable_prefix_caching = one_in(w, 8);
-    options.host_cache_bytes = options.disable_prefix_caching || one_in(w, 3) ? 0 : pick(w, 2, 12) << 15;
+    options.host_cache_bytes =
+        options.disable_prefix_caching || one_in(w, 3) ? 0 : pick(w, 2, 12) << (gpu_kernels_named ? 20 : 15);
     options.num_speculative_tokens = one_in(w, 2) ? pick(w, 1, GLIM_MAX_DRAFTS) : 0;
     options.fixed_draft_length = true; /* or else the clock would have a say */
     w->recomputes = one_in(w, 2);
     w->turns_to_an_arrival = pick(w, 1, 30);
     error err;
-    deployment where = {.handovers = {.gives = true, .takes = true, .recomputes = w->recomputes}};
+    w->is_deterministic = options.deterministic;
+    deployment where = {.handovers = {.gives = !w->is_deterministic,
+                                      .takes = !w->is_deterministic,
+                                      .recomputes = w->recomputes}};
     if (!(w->engine = engine_open_at(w->gpu, &options, &where, &err)))
         die("%s", err.message);
 }
@@ -330,14 +385,15 @@ static void simulate(uint64_t seed)
 {
     world *w = xcalloc(1, sizeof *w);
     w->key = seed;
-    w->gpu = pretend_gpu_open((size_t)1 << 30);
+    glim_error err;
+    w->gpu = gpu_kernels_named ? device_open(DEVICE_CUDA, &(error){0}) : pretend_gpu_open((size_t)1 << 30);
+    assert_non_null(w->gpu);
     glim_options options = model_options(seed);
     open_engine(w, options);
     run_schedule(w);
     device_close(w->gpu);
 
-    glim_error err;
-    options.device = GLIM_DEVICE_CPU, options.disable_prefix_caching = true;
+    options.disable_prefix_caching = true;
     options.max_num_seqs = 1, options.max_num_batched_tokens = MAX_LENGTH, options.num_pages = 4;
     glim_engine *plain = glim_open(&options, &err);
     assert_non_null(plain);
@@ -358,6 +414,7 @@ static void test_any_schedule_gives_the_answers_of_requests_alone_and_leaks_noth
 {
     (void)state;
     uint64_t first = setting("GLIM_FIRST_SEED", 0), n_seeds = setting("GLIM_SIMULATIONS", USUAL_SEEDS);
+    gpu_kernels_named = getenv("GLIM_SIMULATE_ON_GPU");
     for (uint64_t seed = first; seed < first + n_seeds; seed++) {
         printf("seed %" PRIu64 "\n", seed);
         fflush(stdout);
@@ -373,6 +430,9 @@ static void test_any_schedule_gives_the_answers_of_requests_alone_and_leaks_noth
     REPORT(n_copies_from_host);
     REPORT(n_accepted);
     REPORT(n_rejected);
+    REPORT(n_replayed);
+    if (gpu_kernels_named)
+        return;
     REPORT(n_fetched);
     REPORT(n_lost);
     REPORT(n_unclaimed);

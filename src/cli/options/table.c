@@ -173,6 +173,9 @@ const option option_table[] = {
      .help = "Forces kernels, or tiers such as portable; a bare NAME counts for each operation that has it"},
     {"enforce-eager", ENGINE_COMMANDS, OPTION_SWITCH, FIELD(engine.enforce_eager),
      .help = "Use no CUDA graphs"},
+    {"deterministic", ENGINE_COMMANDS, OPTION_SWITCH, FIELD(engine.deterministic),
+     .variable = "VLLM_BATCH_INVARIANT",
+     .help = "A seeded request gives the same bits whatever else runs; VLLM_BATCH_INVARIANT=1 says the same"},
     {"seed", ENGINE_COMMANDS, OPTION_SEED, FIELD(engine.seed), "N", "0",
      .help = "Decides the seeds of requests that bring none"},
 

@@ -36,7 +36,7 @@ char *settings_own_json(settings *s, const json_object *value)
 
 bool parse_switch(const char *text, bool *is_on)
 {
-    static const char *const spellings[] = {"false", "true", "no", "yes", "off", "on"};
+    static const char *const spellings[] = {"false", "true", "no", "yes", "off", "on", "0", "1"};
     for (size_t i = 0; i < COUNT_OF(spellings); i++) {
         if (strcasecmp(text, spellings[i]) == 0) {
             *is_on = i % 2;

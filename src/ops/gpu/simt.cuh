@@ -23,6 +23,12 @@
 /* The most that a portable kernel may use, static and dynamic together. */
 constexpr size_t PORTABLE_SHARED_BYTES = 64 << 10;
 
+/* Chooses between the code for few rows and for many. A role overrules the count. */
+inline bool has_many_rows(bool by_count, const op_context *context)
+{
+    return context->role == NO_ROLE ? by_count : context->role == ROLE_PROMPT;
+}
+
 struct launch_shape {
     dim3 grid;
     int n_threads;

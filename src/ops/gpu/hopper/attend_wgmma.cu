@@ -456,8 +456,11 @@ __global__ void __launch_bounds__(MERGE_THREADS) merge_splits(const __grid_const
 }
 
 /* The split that finishes first, when starting and ending a block cost about two tiles. */
-int choose_splits(const attend_args &args, int n_sms)
+int choose_splits(const attend_args &args, const op_context *context)
 {
+    if (context->role != NO_ROLE)
+        return context->role == ROLE_PROMPT ? 1 : FEW_SPLITS;
+    int n_sms = context->device->n_cores;
     int n_tiles = CEIL_DIV(MIN(args.max_selected, args.batch.max_length), KEYS);
     int n_lists = args.batch.n_rows * CEIL_DIV(args.n_heads, HEADS), best = 1;
     auto cost = [&](int n) { return CEIL_DIV(n_lists * n, n_sms) * (CEIL_DIV(n_tiles, n) + 2); };
@@ -470,7 +473,9 @@ int choose_splits(const attend_args &args, int n_sms)
 attend_params carve(scratch_carver &scratch, const attend_args &args, const op_context *context)
 {
     size_t most_heads = (size_t)MAX_SPLIT_WAVES * context->device->n_cores * MIN(args.n_heads, HEADS);
-    return {args, choose_splits(args, context->device->n_cores), scratch.take<bf16>(most_heads * RANK),
+    if (context->role == ROLE_GENERATED)
+        most_heads = (size_t)args.batch.n_rows * FEW_SPLITS * args.n_heads;
+    return {args, choose_splits(args, context), scratch.take<bf16>(most_heads * RANK),
             scratch.take<float>(most_heads)};
 }
 

@@ -108,6 +108,8 @@ void run_linear(const void *args, const op_context *context)
 const char *linear_unfit(const void *untyped, const op_context *context)
 {
     const auto &args = *static_cast<const linear_args *>(untyped);
+    if (const char *reason = unless_roleless(context))
+        return reason;
     for (int i = 0; i < args.n_parts; i++)
         if (const char *reason = unfit_stream(args.parts[i].weight, args.n_rows))
             return reason;
@@ -130,6 +132,8 @@ void run_mlp(const void *untyped, const op_context *context)
 const char *mlp_unfit(const void *untyped, const op_context *context)
 {
     const auto &args = *static_cast<const mlp_args *>(untyped);
+    if (const char *reason = unless_roleless(context))
+        return reason;
     const char *reason = unfit_stream(args.gate, args.down, args.n_rows);
     return reason ? reason : unfit_mlp(args.gate, args.up, args.down, context);
 }

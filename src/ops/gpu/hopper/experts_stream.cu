@@ -114,11 +114,17 @@ void launch_jobs(void (*function)(experts_params), experts_params p, stream_plan
     launch(function, {dim3(context->device->n_cores), STREAM_THREADS, plan.shared_bytes()}, p, context);
 }
 
+/* The order of a sum follows from the plan, and that from the rows. */
+int planned_rows(const experts_args &args, const op_context *context)
+{
+    return context->role == NO_ROLE ? MIN(args.n_rows, STREAM_ROWS) : STREAM_ROWS;
+}
+
 /* How many tiles a block makes depends on the routing. */
-stream_plan plan_long_jobs(const matrix &shape, const experts_args &args)
+stream_plan plan_long_jobs(const matrix &shape, const experts_args &args, const op_context *context)
 {
     const int MANY_TILES = 16;
-    return plan_stream(shape, MIN(args.n_rows, STREAM_ROWS), MANY_TILES);
+    return plan_stream(shape, planned_rows(args, context), MANY_TILES);
 }
 
 stream_plan plan_direct_down(const experts_args &args, const op_context *context)
@@ -149,7 +155,7 @@ void run_direct(const void *untyped, const op_context *context)
 {
     scratch_carver scratch = {context->scratch};
     experts_params p = carve(scratch, untyped);
-    launch_jobs(direct_gated, p, plan_long_jobs(p.args.gate.arena, p.args), context);
+    launch_jobs(direct_gated, p, plan_long_jobs(p.args.gate.arena, p.args, context), context);
     launch_jobs(direct_down, p, plan_direct_down(p.args, context), context);
 }
 
@@ -158,20 +164,22 @@ void run_grouped(const void *untyped, const op_context *context)
     scratch_carver scratch = {context->scratch};
     experts_params p = carve(scratch, untyped);
     group_by_expert(p.args, p.groups, context);
-    launch_jobs(grouped_gated, p, plan_long_jobs(p.args.gate.arena, p.args), context);
-    launch_jobs(grouped_down, p, plan_long_jobs(p.args.down.arena, p.args), context);
+    launch_jobs(grouped_gated, p, plan_long_jobs(p.args.gate.arena, p.args, context), context);
+    launch_jobs(grouped_down, p, plan_long_jobs(p.args.down.arena, p.args, context), context);
     combine_experts(p.args, p.groups, context);
 }
 
 const char *unfit_streamed(const experts_args &args, const op_context *context)
 {
-    const char *reason = unfit_stream(args.gate.arena, args.down.arena, MIN(args.n_rows, STREAM_ROWS));
+    const char *reason = unfit_stream(args.gate.arena, args.down.arena, planned_rows(args, context));
     return reason ? reason : unfit_experts(args, context);
 }
 
 const char *direct_unfit(const void *untyped, const op_context *context)
 {
     const auto &args = *static_cast<const experts_args *>(untyped);
+    if (const char *reason = unless_roleless(context))
+        return reason;
     if (const char *reason = args.n_rows > 1 ? "too many rows" : unfit_streamed(args, context))
         return reason;
     return plan_direct_down(args, context).n_stages == 0 ? "too many experts for one block" : nullptr;
@@ -182,7 +190,9 @@ const char *grouped_unfit(const void *untyped, const op_context *context)
 {
     const int MOST_ROWS_AN_EXPERT = 5;
     const auto &args = *static_cast<const experts_args *>(untyped);
-    if (args.n_rows > STREAM_ROWS && args.n_rows * args.top_k > MOST_ROWS_AN_EXPERT * args.n_experts)
+    bool has_many =
+        args.n_rows > STREAM_ROWS && args.n_rows * args.top_k > MOST_ROWS_AN_EXPERT * args.n_experts;
+    if (has_many_rows(has_many, context))
         return "too many rows";
     return unfit_streamed(args, context);
 }

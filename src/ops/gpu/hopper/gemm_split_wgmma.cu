@@ -42,15 +42,26 @@ __global__ void __launch_bounds__(THREADS) add_splits(const __grid_constant__ su
             make_uint2(pack_bf16(sum.x, sum.y), pack_bf16(sum.z, sum.w));
 }
 
-int most_splits(const gemm &product, int half, bool has_partials)
+enum splitting { SPLITS_NONE, SPLITS_JOINED, SPLITS_ANY };
+
+/* As add_splits() needs. */
+bool has_whole_quads(const gemm &product)
 {
-    int most_joined = gemm_shape{half, 2}.joins_splits() ? 2 : 1;
-    int most = product.n_experts ? 1 : has_partials ? MAX_SPLITS : most_joined;
-    for (const gemm_part *part = product.parts; part < product.parts + product.n_parts; part++) {
+    for (const gemm_part *part = product.parts; part < product.parts + product.n_parts; part++)
         if ((part->weight.arena.n_out | part->out_stride) % THREAD_COLUMNS != 0)
-            most = MIN(most, most_joined);
+            return false;
+    return true;
+}
+
+int most_splits(const gemm &product, int half, splitting allowed)
+{
+    if (allowed == SPLITS_NONE || product.n_experts)
+        return 1;
+    int most = allowed == SPLITS_ANY && has_whole_quads(product) ? MAX_SPLITS
+               : gemm_shape{half, 2}.joins_splits()              ? 2
+                                                                 : 1;
+    for (const gemm_part *part = product.parts; part < product.parts + product.n_parts; part++)
         most = MIN(most, count_steps(*part) / LEAST_SPLIT_STEPS);
-    }
     return MAX(most, 1);
 }
 
@@ -86,6 +97,19 @@ double estimate_nanoseconds(const gemm &product, gemm_shape shape, int n_sms)
     return ns + (shape.joins_splits() ? JOIN_NS : LAUNCH_NS + partial_bytes / PARTIAL_BYTES_PER_NS);
 }
 
+gemm_shape fastest_shape(const gemm &product, splitting allowed, int n_sms)
+{
+    gemm_shape best = {WIDE_HALF, 1};
+    bool is_plain_bf16 = !product.is_gated && product.parts[0].weight.arena.format == FORMAT_BF16;
+    for (int half : {WIDE_HALF, is_plain_bf16 ? UNEVEN_HALF : WIDE_HALF, MIDDLE_HALF, NARROW_HALF})
+        for (int n = 1;
+             n <= most_splits(product, half, allowed) && (n == 1 || n * count_tiles(product, half) <= n_sms);
+             n++)
+            if (estimate_nanoseconds(product, {half, n}, n_sms) < estimate_nanoseconds(product, best, n_sms))
+                best = {half, n};
+    return best;
+}
+
 } // namespace
 
 int count_column_tiles(const gemm &product, int n_parts, int half)
@@ -105,24 +129,28 @@ int count_tiles(const gemm &product, int half)
            count_column_tiles(product, product.n_parts, half);
 }
 
+/* Only the splits show in the sums. A prompt has none, and generated rows have those that suit a few. */
 gemm_shape choose_gemm_shape(const gemm &product, bool has_partials, const op_context *context)
 {
+    const int FEW_ROWS = 16;
     int n_sms = context->device->n_cores;
-    gemm_shape best = {WIDE_HALF, 1};
-    bool is_plain_bf16 = !product.is_gated && product.parts[0].weight.arena.format == FORMAT_BF16;
-    for (int half : {WIDE_HALF, is_plain_bf16 ? UNEVEN_HALF : WIDE_HALF, MIDDLE_HALF, NARROW_HALF})
-        for (int n = 1; n <= most_splits(product, half, has_partials) &&
-                        (n == 1 || n * count_tiles(product, half) <= n_sms);
-             n++)
-            if (estimate_nanoseconds(product, {half, n}, n_sms) < estimate_nanoseconds(product, best, n_sms))
-                best = {half, n};
-    return best;
+    if (context->role == NO_ROLE)
+        return fastest_shape(product, has_partials ? SPLITS_ANY : SPLITS_JOINED, n_sms);
+    gemm few = product;
+    few.n_rows = FEW_ROWS;
+    bool may_split = context->role == ROLE_GENERATED && has_partials && has_whole_quads(product);
+    gemm_shape shape = may_split ? fastest_shape(few, SPLITS_ANY, n_sms) : gemm_shape{WIDE_HALF, 1};
+    if (shape.n_splits == 1)
+        return fastest_shape(product, SPLITS_NONE, n_sms);
+    /* A cluster joins only one tile. */
+    return product.n_rows > GEMM_TILE_ROWS ? gemm_shape{WIDE_HALF, shape.n_splits} : shape;
 }
 
-/* A split product has at most one tile for each SM. */
-size_t gemm_partials_count(const op_context *context)
+/* A split product has at most one tile for each SM, or with generated rows as many for each tile of rows. */
+size_t gemm_partials_count(int n_rows, const op_context *context)
 {
-    return (size_t)context->device->n_cores * GEMM_TILE_ROWS * 2 * WIDE_HALF;
+    int n_tiled_rows = context->role == ROLE_GENERATED ? ROUND_UP(n_rows, GEMM_TILE_ROWS) : GEMM_TILE_ROWS;
+    return (size_t)context->device->n_cores * n_tiled_rows * 2 * WIDE_HALF;
 }
 
 void run_dense_gemm(const gemm &product, float *partials, const op_context *context)

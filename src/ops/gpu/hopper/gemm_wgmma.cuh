@@ -94,7 +94,8 @@ struct gemm_shape {
     }
 };
 
-/* The shape that should finish first. Splits that are not joined need memory for partial sums. */
+/* The shape that should finish first, of those that the rows' role allows. Splits that are not joined need
+ * memory for partial sums. */
 gemm_shape choose_gemm_shape(const gemm &product, bool has_partials, const op_context *context);
 
 /* With splits that are not joined, each part's `out` must be F32 and hold one run of n_out columns for each.
@@ -103,7 +104,7 @@ void run_gemm(const gemm &product, gemm_shape shape, const op_context *context);
 
 /* A plain dense product, split if that pays. `partials` holds gemm_partials_count() values. */
 void run_dense_gemm(const gemm &product, float *partials, const op_context *context);
-size_t gemm_partials_count(const op_context *context);
+size_t gemm_partials_count(int n_rows, const op_context *context);
 
 /* Of one part, without groups, whose weights need decoding. */
 void run_decoding_gemm(const gemm &product, const op_context *context);

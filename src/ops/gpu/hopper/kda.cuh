@@ -16,7 +16,7 @@
 constexpr int HEAD_DIM = 128;
 constexpr int TAPS = 4;
 constexpr int HISTORY = TAPS - 1;
-constexpr int CHUNK = 16;
+constexpr int CHUNK = PIECE_ALIGNMENT;
 constexpr int ROW_VECTORS = HEAD_DIM / 8;           /* of 16 bytes */
 constexpr float LOWEST_GATE = -5.0F;                /* so that exp(-G) stays within F32 for a whole chunk */
 constexpr float QUERY_SCALE = 0.08838834764831845F; /* 1 / sqrt(HEAD_DIM) */

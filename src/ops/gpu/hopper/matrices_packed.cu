@@ -11,6 +11,8 @@ const char *linear_unfit(const void *untyped, const op_context *context)
     const auto &args = *static_cast<const linear_args *>(untyped);
     if (const char *reason = unless_hopper(context))
         return reason;
+    if (const char *reason = unless_roleless(context))
+        return reason;
     bool has_quantised = false;
     for (const projection *part = args.parts; part < args.parts + args.n_parts; part++)
         has_quantised |= format_is_quantised(part->weight.format);
@@ -47,6 +49,8 @@ const char *unfit_block(const matrix &gate, const matrix &up, const matrix &down
                         const op_context *context)
 {
     if (const char *reason = unless_hopper(context))
+        return reason;
+    if (const char *reason = unless_roleless(context))
         return reason;
     if (!format_is_quantised(gate.format) || !format_is_quantised(down.format))
         return NOT_QUANTISED;

@@ -24,7 +24,8 @@ const char *unfit_tiled(const matrix &weight, bool has_enough_rows, const op_con
         return unfit_matrix(weight, context);
     if (weight.n_in % DEALT_VALUES || weight.n_out % 2)
         return "weights that it decodes need a multiple of 128 inputs, and of 2 outputs";
-    return has_enough_rows ? unless_hopper(context) : "too few rows for weights that it decodes";
+    return has_many_rows(has_enough_rows, context) ? unless_hopper(context)
+                                                   : "too few rows for weights that it decodes";
 }
 
 const char *unfit_tiled(const matrix &gate, const matrix &up, const matrix &down, bool has_enough_rows,
@@ -45,7 +46,7 @@ void run_linear(const void *untyped, const op_context *context)
 {
     const auto &args = *static_cast<const linear_args *>(untyped);
     scratch_carver scratch = {context->scratch};
-    float *partials = scratch.take<float>(gemm_partials_count(context));
+    float *partials = scratch.take<float>(gemm_partials_count(args.n_rows, context));
     gemm products[2] = {{args.n_rows}, {args.n_rows}};
     const projection *latest = nullptr;
     gemm_input staged = {};
@@ -82,7 +83,7 @@ size_t linear_scratch(const void *untyped, const op_context *context)
 {
     const auto &args = *static_cast<const linear_args *>(untyped);
     scratch_carver scratch;
-    scratch.take<float>(gemm_partials_count(context));
+    scratch.take<float>(gemm_partials_count(args.n_rows, context));
     for (int i = 0; i < args.n_parts; i++)
         if (stages_input(args.parts[i].weight))
             carve_gemm_input(scratch, args.parts[i].weight, args.n_rows);
@@ -124,7 +125,10 @@ void run_gated_and_down(gemm product, const mlp_buffers &buffers, const expert_m
     part = {.x = buffers.x, .weight = gate, .up = up, .n_groups = 1, .out_stride = width};
     bool decodes = needs_decoding(gate.arena);
     gemm_shape shape = decodes ? gemm_shape{} : choose_gemm_shape(product, false, context);
-    bool stages_later = stages_input(down.arena) && shape.half != WIDE_HALF;
+    /* Wide tiles round the inner rows to FP8 themselves, and not by way of BF16. */
+    bool rounds_at_once = !decodes && has_many_rows(shape.half == WIDE_HALF, context);
+    shape.half = rounds_at_once ? WIDE_HALF : shape.half;
+    bool stages_later = stages_input(down.arena) && !rounds_at_once;
     part.out = stages_later ? buffers.unstaged : buffers.inner.data;
     part.out_scales = stages_later ? nullptr : buffers.inner.scales;
     decodes ? run_decoding_gemm(product, context) : run_gemm(product, shape, context);

@@ -196,7 +196,7 @@ launch_shape cluster_per_row(int n_rows)
 const char *unfit(const void *untyped, const op_context *context)
 {
     const auto &args = *static_cast<const mix_args *>(untyped);
-    if (args.n_rows > MAX_ROWS || args.residual.width > MAX_WIDTH)
+    if (has_many_rows(args.n_rows > MAX_ROWS, context) || args.residual.width > MAX_WIDTH)
         return "it takes up to 16 rows of width up to 4096";
     return unfit_four_streams(args, context);
 }

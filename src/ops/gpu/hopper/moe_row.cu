@@ -334,6 +334,8 @@ const char *unfit(const void *untyped, const op_context *context)
     const auto &args = *static_cast<const moe_args *>(untyped);
     if (const char *reason = unless_hopper(context))
         return reason;
+    if (const char *reason = unless_roleless(context))
+        return reason;
     const matrix matrices[] = {args.shared.gate,       args.shared.up,       args.shared.down,
                                args.routed.gate.arena, args.routed.up.arena, args.routed.down.arena};
     for (const matrix &weight : matrices)

@@ -359,12 +359,19 @@ int most_splits(const attend_args &args)
     return MAX(MIN(longest / MIN_SPLIT_ROWS, MAX_SPLITS), 1);
 }
 
-/* Splitting stops when the GPU is full, which bounds the partial sums. */
+int splits_for(row_role role)
+{
+    return role == ROLE_PROMPT ? 1 : 4;
+}
+
+/* Without a role, splitting stops when the GPU is full, which bounds the partial sums. */
 attend_params lay_out(const attend_args &args, const op_context *context, scratch_carver &scratch)
 {
     static_assert(wide_block::HEADS * wide_block::RESIDENT >= narrow_block::HEADS * narrow_block::RESIDENT);
     int64_t n_partials = MIN((int64_t)args.batch.n_rows * args.n_heads * most_splits(args),
                              (int64_t)context->device->n_cores * wide_block::RESIDENT * wide_block::HEADS);
+    if (context->role == ROLE_GENERATED)
+        n_partials = (int64_t)args.batch.n_rows * args.n_heads * splits_for(context->role);
     return {args, 1, scratch.take<float>(n_partials * args.kv_rank), scratch.take<float2>(n_partials)};
 }
 
@@ -375,6 +382,7 @@ void launch_blocks(attend_params p, const op_context *context)
     const attend_args &args = p.args;
     int n_unsplit = args.batch.n_rows * CEIL_DIV(args.n_heads, Shape::HEADS);
     p.n_splits = MAX(MIN(context->device->n_cores * Shape::RESIDENT / n_unsplit, most_splits(args)), 1);
+    p.n_splits = context->role == NO_ROLE ? p.n_splits : splits_for(context->role);
     launch(args.cache.is_fp8 ? attend_listed<Shape, true> : attend_listed<Shape, false>,
            {dim3(n_unsplit * p.n_splits), Shape::THREADS, sizeof(attend_memory<Shape>)}, p, context);
     if (p.n_splits > 1)
@@ -406,9 +414,8 @@ void run(const void *untyped, const op_context *context)
     const auto &args = *static_cast<const attend_args *>(untyped);
     scratch_carver scratch = {context->scratch};
     attend_params p = lay_out(args, context, scratch);
-    bool fills_wide_blocks = args.n_heads > wide_block::HEADS / 2 &&
-                             (int64_t)args.batch.n_rows * most_splits(args) >= context->device->n_cores;
-    if (fills_wide_blocks)
+    bool fills_the_gpu = (int64_t)args.batch.n_rows * most_splits(args) >= context->device->n_cores;
+    if (args.n_heads > wide_block::HEADS / 2 && has_many_rows(fills_the_gpu, context))
         launch_blocks<wide_block>(p, context);
     else
         launch_blocks<narrow_block>(p, context);

@@ -327,7 +327,8 @@ const char *unfit(const void *untyped, const op_context *context)
     const auto &args = *static_cast<const gqa_args *>(untyped);
     if (context->activations != DTYPE_BF16)
         return "it needs BF16 activations";
-    return args.head_dim == 64 || args.head_dim == 128 ? nullptr : "it needs heads 64 or 128 wide";
+    return args.head_dim == 64 || args.head_dim == 128 ? unless_roleless(context)
+                                                       : "it needs heads 64 or 128 wide";
 }
 
 /* Pages are split only among as many blocks as fill the GPU. */

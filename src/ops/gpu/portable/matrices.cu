@@ -10,7 +10,8 @@ constexpr int MOST_FEW_ROWS = 4 * FEW_ROWS;
 
 void multiply(const product &p, const op_context *context)
 {
-    bool is_few = p.groups.tile_places > 0 ? p.groups.tile_places == FEW_ROWS : p.n_rows <= MOST_FEW_ROWS;
+    bool is_few = p.groups.tile_places > 0 ? p.groups.tile_places == FEW_ROWS
+                                           : !has_many_rows(p.n_rows > MOST_FEW_ROWS, context);
     (is_few ? multiply_few_rows : multiply_many_rows)(p, context);
 }
 
@@ -101,10 +102,10 @@ struct expert_scratch {
     bf16 *inner; /* [place, gate.n_out] */
 };
 
-expert_scratch lay_out(const experts_args &args, scratch_carver &scratch)
+expert_scratch lay_out(const experts_args &args, scratch_carver &scratch, const op_context *context)
 {
     size_t n_pairs = (size_t)args.n_rows * args.top_k;
-    bool is_few = n_pairs <= (size_t)args.n_experts * FEW_ROWS;
+    bool is_few = !has_many_rows(n_pairs > (size_t)args.n_experts * FEW_ROWS, context);
     return {carve_expert_groups(scratch, args, is_few ? FEW_ROWS : MANY_ROWS),
             scratch.take<bf16>(n_pairs * args.gate.arena.n_out)};
 }
@@ -116,10 +117,10 @@ const char *unfit_experts(const void *untyped, const op_context *context)
     return reason ? reason : unfit_block(args.gate.arena, args.up.arena, args.down.arena, context);
 }
 
-size_t experts_scratch_bytes(const void *untyped, const op_context *)
+size_t experts_scratch_bytes(const void *untyped, const op_context *context)
 {
     scratch_carver scratch;
-    lay_out(*static_cast<const experts_args *>(untyped), scratch);
+    lay_out(*static_cast<const experts_args *>(untyped), scratch, context);
     return scratch.n_bytes;
 }
 
@@ -127,7 +128,7 @@ void run_experts(const void *untyped, const op_context *context)
 {
     const auto &args = *static_cast<const experts_args *>(untyped);
     scratch_carver carver = {context->scratch};
-    expert_scratch scratch = lay_out(args, carver);
+    expert_scratch scratch = lay_out(args, carver, context);
     group_by_expert(args, scratch.groups, context);
     run_block({.limit = args.limit, .groups = scratch.groups, .gathers = true},
               {args.gate, args.up, args.down}, args.x, scratch.inner, scratch.groups.results, context);

@@ -185,12 +185,13 @@ const char *unfit(const void *untyped, const op_context *context)
                                                  : unfit_rows(args.residual.width, context);
 }
 
-/* Blocks are at most one for each tile of rows, and as many again as fill the GPU. */
+/* Without a role, blocks are at most one for each tile of rows, and as many again as fill the GPU. */
 size_t scratch_bytes(const void *untyped, const op_context *context)
 {
     size_t n_rows = static_cast<const mix_args *>(untyped)->n_rows;
     size_t n_parts = n_rows + (size_t)TILE * BLOCKS_PER_CORE * context->device->n_cores;
-    return MIN(n_parts, n_rows * MAX_SPLITS) * SUMS * sizeof(float);
+    return (context->role == NO_ROLE ? MIN(n_parts, n_rows * MAX_SPLITS) : n_rows * MAX_SPLITS) * SUMS *
+           sizeof(float);
 }
 
 void run(const void *untyped, const op_context *context)
@@ -199,6 +200,8 @@ void run(const void *untyped, const op_context *context)
     int n_tiles = CEIL_DIV(args.n_rows, TILE);
     int most_splits = MIN(CEIL_DIV(args.residual.width, BLOCK_COLUMNS), MAX_SPLITS);
     int n_splits = MIN(CEIL_DIV(BLOCKS_PER_CORE * context->device->n_cores, n_tiles), most_splits);
+    if (context->role != NO_ROLE)
+        n_splits = context->role == ROLE_PROMPT ? 1 : most_splits;
     mix_params p = {args, n_splits, static_cast<float *>(context->scratch)};
     launch(update_and_project, {dim3(n_tiles * n_splits), THREADS, sizeof(project_memory)}, p, context);
     launch(weigh_and_norm, block_per_row(args.n_rows, args.residual.width), p, context);
