@@ -2,7 +2,8 @@
  *
  * "direct" takes one row, and combines inside the down projection: two
  * launches, whose weights start loading early because the routing precedes the shared expert.
- * "stream" first groups the pairs, so that an expert which several rows chose is read once. */
+ * "stream" first groups the pairs, so that an expert which several rows chose is read once. One row needs no
+ * groups, and gets the same bits without them. */
 #include "ops/gpu/hopper/stream.cuh"
 #include "ops/gpu/portable/expert_groups.cuh"
 
@@ -93,18 +94,26 @@ __global__ void __launch_bounds__(STREAM_THREADS, 2) grouped_gated(const __grid_
     });
 }
 
-__global__ void __launch_bounds__(STREAM_THREADS, 2) grouped_down(const __grid_constant__ experts_params p)
+template <bool IS_GROUPED>
+__global__ void __launch_bounds__(STREAM_THREADS, 2) separate_down(const __grid_constant__ experts_params p)
 {
     const matrix &shape = p.args.down.arena;
-    for_own_jobs<false>(shape, *p.groups.n_tiles, [&](int index, int first_tile, int n_tiles) {
-        expert_tile rows = p.groups.tiles[index];
-        auto input_row = [&](int row) { return p.inner + (rows.first_place + row) * shape.n_in; };
-        stream_job job = {
-            expert_matrix(p.args.down, rows.expert), {}, first_tile, n_tiles, rows.n_places, rows.n_places};
-        stream_tiles<false>(p.plan, job, input_row, [&](int row, int column, float sum, float) {
-            p.groups.results[(rows.first_place + row) * shape.n_out + column] = to_bf16(sum);
+    for_own_jobs<false>(
+        shape, IS_GROUPED ? *p.groups.n_tiles : p.args.top_k, [&](int index, int first_tile, int n_tiles) {
+            expert_tile rows = IS_GROUPED ? p.groups.tiles[index] : expert_tile{p.args.ids[index], index, 1};
+            if (rows.expert == NO_EXPERT)
+                return;
+            auto input_row = [&](int row) { return p.inner + (rows.first_place + row) * shape.n_in; };
+            stream_job job = {expert_matrix(p.args.down, rows.expert),
+                              {},
+                              first_tile,
+                              n_tiles,
+                              rows.n_places,
+                              rows.n_places};
+            stream_tiles<false>(p.plan, job, input_row, [&](int row, int column, float sum, float) {
+                p.groups.results[(rows.first_place + row) * shape.n_out + column] = to_bf16(sum);
+            });
         });
-    });
 }
 
 void launch_jobs(void (*function)(experts_params), experts_params p, stream_plan plan,
@@ -114,7 +123,7 @@ void launch_jobs(void (*function)(experts_params), experts_params p, stream_plan
     launch(function, {dim3(context->device->n_cores), STREAM_THREADS, plan.shared_bytes()}, p, context);
 }
 
-/* The order of a sum follows from the plan, and that from the rows. */
+/* The order of a sum follows from the teams, and those from the rows. */
 int planned_rows(const experts_args &args, const op_context *context)
 {
     return context->role == NO_ROLE ? MIN(args.n_rows, STREAM_ROWS) : STREAM_ROWS;
@@ -124,7 +133,9 @@ int planned_rows(const experts_args &args, const op_context *context)
 stream_plan plan_long_jobs(const matrix &shape, const experts_args &args, const op_context *context)
 {
     const int MANY_TILES = 16;
-    return plan_stream(shape, planned_rows(args, context), MANY_TILES);
+    stream_plan teams = plan_stream(shape, planned_rows(args, context), MANY_TILES);
+    int n_rows = MIN(args.n_rows, STREAM_ROWS);
+    return fit_stages({teams.team_shift, teams.row_shift, n_rows, n_rows}, shape, MANY_TILES);
 }
 
 stream_plan plan_direct_down(const experts_args &args, const op_context *context)
@@ -163,9 +174,15 @@ void run_grouped(const void *untyped, const op_context *context)
 {
     scratch_carver scratch = {context->scratch};
     experts_params p = carve(scratch, untyped);
-    group_by_expert(p.args, p.groups, context);
-    launch_jobs(grouped_gated, p, plan_long_jobs(p.args.gate.arena, p.args, context), context);
-    launch_jobs(grouped_down, p, plan_long_jobs(p.args.down.arena, p.args, context), context);
+    bool is_grouped = p.args.n_rows > 1;
+    if (is_grouped)
+        group_by_expert(p.args, p.groups, context);
+    else
+        p.groups.places = nullptr;
+    launch_jobs(is_grouped ? grouped_gated : direct_gated, p,
+                plan_long_jobs(p.args.gate.arena, p.args, context), context);
+    launch_jobs(is_grouped ? separate_down<true> : separate_down<false>, p,
+                plan_long_jobs(p.args.down.arena, p.args, context), context);
     combine_experts(p.args, p.groups, context);
 }
 

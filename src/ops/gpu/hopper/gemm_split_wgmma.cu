@@ -134,15 +134,17 @@ gemm_shape choose_gemm_shape(const gemm &product, bool has_partials, const op_co
 {
     const int FEW_ROWS = 16;
     int n_sms = context->device->n_cores;
+    splitting allowed = has_partials ? SPLITS_ANY : SPLITS_JOINED;
     if (context->role == NO_ROLE)
-        return fastest_shape(product, has_partials ? SPLITS_ANY : SPLITS_JOINED, n_sms);
+        return fastest_shape(product, allowed, n_sms);
     gemm few = product;
     few.n_rows = FEW_ROWS;
-    bool may_split = context->role == ROLE_GENERATED && has_partials && has_whole_quads(product);
-    gemm_shape shape = may_split ? fastest_shape(few, SPLITS_ANY, n_sms) : gemm_shape{WIDE_HALF, 1};
+    bool may_split = context->role == ROLE_GENERATED && (!has_partials || has_whole_quads(product));
+    gemm_shape shape = may_split ? fastest_shape(few, allowed, n_sms) : gemm_shape{WIDE_HALF, 1};
     if (shape.n_splits == 1)
         return fastest_shape(product, SPLITS_NONE, n_sms);
-    /* A cluster joins only one tile. */
+    /* A cluster joins only one tile, so add_splits() stands in for it. */
+    INVARIANT(has_partials || product.n_rows <= GEMM_TILE_ROWS);
     return product.n_rows > GEMM_TILE_ROWS ? gemm_shape{WIDE_HALF, shape.n_splits} : shape;
 }
 

@@ -95,7 +95,7 @@ struct gemm_shape {
 };
 
 /* The shape that should finish first, of those that the rows' role allows. Splits that are not joined need
- * memory for partial sums. */
+ * memory for partial sums. Without it, a dense product takes one tile of generated rows at most. */
 gemm_shape choose_gemm_shape(const gemm &product, bool has_partials, const op_context *context);
 
 /* With splits that are not joined, each part's `out` must be F32 and hold one run of n_out columns for each.

@@ -141,9 +141,8 @@ void run_gated_and_down(gemm product, const mlp_buffers &buffers, const expert_m
             : run_gemm(product, choose_gemm_shape(product, false, context), context);
 }
 
-void run_mlp(const void *untyped, const op_context *context)
+void run_rows(const mlp_args &args, const op_context *context)
 {
-    const auto &args = *static_cast<const mlp_args *>(untyped);
     scratch_carver scratch = {context->scratch};
     mlp_buffers buffers = carve_mlp(scratch, args.gate, args.down, args.n_rows);
     if (stages_input(args.gate))
@@ -152,6 +151,19 @@ void run_mlp(const void *untyped, const op_context *context)
         buffers.x = as_it_is(args.x, args.gate.n_in);
     run_gated_and_down({.n_rows = args.n_rows, .limit = args.limit}, buffers, {args.gate}, {args.up},
                        {args.down}, args.out, context);
+}
+
+void run_mlp(const void *untyped, const op_context *context)
+{
+    const auto &args = *static_cast<const mlp_args *>(untyped);
+    int most_rows = context->role == ROLE_GENERATED ? GEMM_TILE_ROWS : args.n_rows;
+    for (int64_t first = 0; first < args.n_rows; first += most_rows) {
+        mlp_args some = args;
+        some.n_rows = MIN(most_rows, args.n_rows - (int)first);
+        some.x = static_cast<const bf16 *>(args.x) + first * args.gate.n_in;
+        some.out = static_cast<bf16 *>(args.out) + first * args.down.n_out;
+        run_rows(some, context);
+    }
 }
 
 size_t mlp_scratch(const void *untyped, const op_context *)

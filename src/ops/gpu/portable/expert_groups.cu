@@ -73,7 +73,8 @@ __global__ void __launch_bounds__(MAX_GROUPED_EXPERTS) group_pairs(const __grid_
     });
 }
 
-constexpr int COMBINE_THREADS = 128;
+constexpr int COMBINE_THREADS = 128, AT_ONCE = 8;
+static_assert(NO_PLACE < 0 && NO_EXPERT < 0);
 
 __global__ void __launch_bounds__(COMBINE_THREADS) combine_results(const __grid_constant__ group_params p)
 {
@@ -86,15 +87,24 @@ __global__ void __launch_bounds__(COMBINE_THREADS) combine_results(const __grid_
     bf16 *out = static_cast<bf16 *>(p.args.out) + row * width + column;
     float sums[8];
     load_bf16x8(out, sums);
-#pragma unroll 8
-    for (int choice = 0; choice < p.args.top_k; choice++) {
-        int64_t pair = row * p.args.top_k + choice;
-        int place = p.groups.places[pair];
-        float share = p.args.shares[pair], values[8];
-        unpack_bf16x8(load_16_bytes_if(place != NO_PLACE, p.groups.results + place * width + column), values);
+    for (int first = 0; first < p.args.top_k; first += AT_ONCE) {
+        int places[AT_ONCE];
+        float shares[AT_ONCE];
+        uint4 results[AT_ONCE];
 #pragma unroll
-        for (int i = 0; i < 8; i++)
-            sums[i] += share * values[i];
+        for (int i = 0; i < AT_ONCE; i++) {
+            int pair = (int)row * p.args.top_k + min(first + i, p.args.top_k - 1);
+            int listed = (p.groups.places ? p.groups.places : p.args.ids)[pair];
+            places[i] = listed < 0 || first + i >= p.args.top_k ? NO_PLACE : p.groups.places ? listed : pair;
+            shares[i] = p.args.shares[pair];
+        }
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++)
+            results[i] =
+                load_16_bytes_if(places[i] != NO_PLACE, p.groups.results + places[i] * width + column);
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++)
+            add_bf16x8(sums, shares[i], results[i]);
     }
     store_bf16x8(out, sums);
 }

@@ -25,6 +25,7 @@ struct expert_groups {
 
 expert_groups carve_expert_groups(scratch_carver &scratch, const experts_args &args, int tile_places);
 void group_by_expert(const experts_args &args, const expert_groups &groups, const op_context *context);
+/* Without `places`, a pair's result is in the place of its own number. */
 void combine_experts(const experts_args &args, const expert_groups &groups, const op_context *context);
 
 inline const char *unfit_grouping(const experts_args &args)
