@@ -90,14 +90,16 @@ static bool one_in(world *w, int32_t count)
 
 /* ---- Requests ---- */
 
-/* Most start as an earlier one did, and may go on with its output. Many end near the end of a page. */
+/* Most start as a long earlier one did, and may go on with its output. Many end near the end of a page. */
 static token_list pick_prompt(world *w)
 {
     const reply *earlier = &w->jobs[pick(w, 0, w->n_jobs)].reply;
-    int32_t length = pick(w, 1, one_in(w, 2) ? PAGE_TOKENS : MAX_LENGTH - 1);
+    const reply *other = &w->jobs[pick(w, 0, w->n_jobs)].reply;
+    earlier = other->prompt.count > earlier->prompt.count ? other : earlier;
+    int32_t length = pick(w, 1, one_in(w, 3) ? PAGE_TOKENS : MAX_LENGTH - 1);
     if (one_in(w, 3))
         length = pick(w, 1, 3) * PAGE_TOKENS + pick(w, -2, 2);
-    int32_t n_shared = pick(w, 0, 2 * length), n_earlier = (int32_t)earlier->prompt.count;
+    int32_t n_shared = one_in(w, 4) ? 0 : pick(w, 0, 4 * length), n_earlier = (int32_t)earlier->prompt.count;
     token_list ids = {0};
     for (int32_t i = 0; i < length; i++)
         token_list_append(&ids, i >= MIN(n_shared, n_earlier + earlier->n_tokens) ? pick(w, 0, VOCABULARY - 1)
@@ -270,7 +272,7 @@ static void open_engine(world *w, glim_options options)
     options.num_pages = pick(w, 4, 9);
     options.enforce_eager = one_in(w, 4);
     options.disable_prefix_caching = one_in(w, 8);
-    options.host_cache_bytes = options.disable_prefix_caching || one_in(w, 3) ? 0 : pick(w, 2, 12) << 15;
+    options.host_cache_bytes = options.disable_prefix_caching || one_in(w, 5) ? 0 : pick(w, 2, 32) << 15;
     options.num_speculative_tokens = one_in(w, 2) ? pick(w, 1, GLIM_MAX_DRAFTS) : 0;
     options.fixed_draft_length = true; /* or else the clock would have a say */
     w->recomputes = one_in(w, 2);
