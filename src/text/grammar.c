@@ -33,7 +33,7 @@ struct grammar_compiler {
     size_t n_cached, cached_bytes;
 };
 
-grammar *grammar_retain(grammar *g)
+static grammar *grammar_retain(grammar *g)
 {
     if (g)
         atomic_fetch_add(&g->n_references, 1);

@@ -40,8 +40,7 @@ typedef struct {
 grammar *grammar_of_tool_calls(grammar_compiler *c, const grammar_tool *tools, size_t n_tools,
                                bool is_parallel, error *err);
 
-/* Both accept null. grammar_retain() returns its argument. */
-grammar *grammar_retain(grammar *g);
+/* Accepts null. */
 void grammar_release(grammar *g);
 
 /* ---- Matching ---- */

@@ -42,7 +42,6 @@ value jinja_call_builtin(run *r, const builtin *b, const arguments *given);
 #define NOT_FOUND SIZE_MAX
 
 size_t jinja_search(run *r, span text, span wanted, size_t from);
-bool jinja_is_space(int32_t character);
 span jinja_trim_start(span text);
 span jinja_trim_end(span text);
 value jinja_strip(run *r, const value *arg);

@@ -20,7 +20,7 @@ size_t jinja_search(run *r, span text, span wanted, size_t from)
 }
 
 /* Unicode's white space, and the four ASCII separators. */
-bool jinja_is_space(int32_t c)
+static bool is_space(int32_t c)
 {
     if (c < 0xA0)
         return (c >= '\t' && c <= '\r') || (c >= 0x1C && c <= ' ') || c == 0x85;
@@ -32,7 +32,7 @@ static bool is_in_set(span character, const span *set)
 {
     size_t at = 0;
     return set ? memmem(set->data, set->length, character.data, character.length) != NULL
-               : jinja_is_space(utf8_next(character, &at));
+               : is_space(utf8_next(character, &at));
 }
 
 static span without_start(span text, const span *set)
@@ -136,8 +136,8 @@ static int32_t upper_after_uncased(int32_t previous, int32_t c)
 
 static int32_t upper_after_break(int32_t previous, int32_t c)
 {
-    bool is_break = previous < 0 || jinja_is_space(previous) ||
-                    (previous > 0 && previous < 0x80 && strchr("-({[<", previous));
+    bool is_break =
+        previous < 0 || is_space(previous) || (previous > 0 && previous < 0x80 && strchr("-({[<", previous));
     return is_break ? utf8proc_toupper(c) : utf8proc_tolower(c);
 }
 
@@ -199,7 +199,7 @@ static value split_words(run *r, span text, uint64_t n_left)
     jinja_spend(r, text.length);
     for (text = jinja_trim_start(text); text.length > 0; n_left--) {
         size_t end = n_left > 0 ? 0 : text.length;
-        for (size_t next = end; next < text.length && !jinja_is_space(utf8_next(text, &next));)
+        for (size_t next = end; next < text.length && !is_space(utf8_next(text, &next));)
             end = next;
         jinja_push(r, &words, STRING(part(text, 0, end)));
         text = jinja_trim_start(part(text, end, text.length));
