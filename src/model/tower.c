@@ -226,7 +226,7 @@ static const cached_picture *find_or_encode(tower *t, const picture *p)
     for (const cached_picture *known = t->cached; known < t->cached + MAX_CACHED; known++)
         if (known->n_tokens > 0 && memcmp(&known->digest, &p->digest, sizeof p->digest) == 0)
             return known;
-    INVARIANT(grid_tokens(p->grid) <= t->max_tokens);
+    INVARIANT(p->n_bytes > 0 && grid_tokens(p->grid) <= t->max_tokens);
     const cached_picture *entry = make_room(t, p);
     device_upload(dispatcher_device(t->ops), t->pixels, p->pixels, p->n_bytes);
     encode(t, p->grid,

@@ -25,6 +25,7 @@ typedef struct {
     int32_t first_token, n_tokens, first_row;
 } picture_rows;
 
-/* Overwrites those rows of what `text` embedded, encoding the picture unless it is cached. */
+/* Overwrites those rows of what `text` embedded, encoding the picture unless it is cached. That of the
+ * previous call always is, and so needs no pixels. */
 void tower_embed(tower *t, picture_rows rows, const embed_args *text);
 uint64_t tower_count_encoded(const tower *t);
