@@ -69,9 +69,20 @@ static void work_and_memory_are_bounded(void **state)
     (void)state;
     assert_refused("{% set s = 'x' * 1000000 %}{% for i in range(100000) %}{{ 'y' in s }}{% endfor %}",
                    "steps");
-    assert_refused("{% for i in range(100000) %}{% set r = range(100000) %}{% endfor %}", "MiB of memory");
+    assert_refused("{% for i in range(100000) %}{% set r = range(0, 200000, 2) %}{% endfor %}",
+                   "MiB of memory");
     assert_refused(GROW("'x'", "ns.v ~ ns.v", 64), "MiB");
     assert_refused(GROW("1", "[ns.v, ns.v]", 64) "{{ ns.v|tojson }}", "MiB of memory");
+}
+
+/* The fault: each range is written out, so that a long conversation takes quadratic time and memory. */
+static void a_range_that_is_left_early_costs_only_what_was_used(void **state)
+{
+    (void)state;
+    assert_refused(
+        "{% for i in range(100000) %}{% for j in range(i, 100000) %}{% break %}{% endfor %}{% endfor %}"
+        "{{ raise_exception('reached ' ~ range(99998, 100000) ~ range(2)) }}",
+        "reached [99998, 99999][0, 1]");
 }
 
 static void what_python_would_do_differently_is_refused(void **state)
@@ -132,6 +143,7 @@ int main(void)
         cmocka_unit_test(deep_nesting_does_not_overflow_the_stack),
         cmocka_unit_test(deep_and_circular_values_do_not_overflow_the_stack),
         cmocka_unit_test(work_and_memory_are_bounded),
+        cmocka_unit_test(a_range_that_is_left_early_costs_only_what_was_used),
         cmocka_unit_test(what_python_would_do_differently_is_refused),
         cmocka_unit_test(threads_share_a_template_and_a_context),
     };

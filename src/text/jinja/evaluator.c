@@ -190,12 +190,15 @@ static void assign(run *r, scope *s, const expression *target, value v)
 
 static sequence loop_items(run *r, scope *s, const statement *f)
 {
-    sequence all = jinja_items(r, evaluate(r, s, f->subject));
+    value subject = evaluate(r, s, f->subject);
+    /* A loop may leave a list early, and so pays for each turn instead. */
+    sequence all = jinja_is_list(subject) ? subject.sequence : jinja_items(r, subject);
     if (!f->filter)
         return all;
     list_builder kept = {0};
     scope *own = open_scope(r, s);
     for (size_t i = 0; i < all.count; i++) {
+        jinja_spend(r, 1);
         assign(r, own, f->target, all.items[i]);
         if (jinja_is_true(evaluate(r, own, f->filter)))
             jinja_push(r, &kept, all.items[i]);
@@ -211,6 +214,7 @@ static flow execute_for(run *r, scope *s, const statement *f)
     bool finished_a_turn = false; /* Jinja runs `else` unless one reached the end of the body */
     flow turn = FLOW_ON;
     for (size_t i = 0; i < state->over.count && turn != FLOW_BREAK; i++) {
+        jinja_spend(r, 1);
         state->index = i;
         scope *own = open_scope(r, s);
         r->line = f->line;

@@ -1,9 +1,29 @@
 /* Global functions, and the methods of dicts and loops. */
+#include "base/common.h"
 #include "text/jinja/builtins.h"
 
 #include <time.h>
 
 enum { MAX_RANGE = 100000 }; /* the sandbox's limit */
+
+static const value *progression(run *r, int64_t start, int64_t step, size_t n_items)
+{
+    value *items = jinja_allocate(r, n_items, sizeof *items);
+    for (size_t i = 0; i < n_items; i++)
+        items[i] = INT(start + (__int128)i * step);
+    return items;
+}
+
+/* Python's ranges cost nothing until they are used. Templates rely on that: for each message, one makes a
+ * range over all later ones, and leaves it at once. */
+static const value *naturals_below(run *r, size_t end)
+{
+    if (end > r->n_naturals) {
+        r->n_naturals = MAX(end, 2 * r->n_naturals);
+        r->naturals = progression(r, 0, 1, r->n_naturals);
+    }
+    return r->naturals;
+}
 
 static value range(run *r, const value *arg)
 {
@@ -16,9 +36,9 @@ static value range(run *r, const value *arg)
     if (count > MAX_RANGE)
         jinja_raise(r, "a range has more than %d items", MAX_RANGE);
     size_t n_items = count > 0 ? (size_t)count : 0;
-    value *items = jinja_allocate(r, n_items, sizeof *items);
-    for (size_t i = 0; i < n_items; i++)
-        items[i] = INT(start + (__int128)i * step);
+    bool is_shared = n_items > 0 && step == 1 && start >= 0 && stop <= MAX_RANGE;
+    const value *items =
+        is_shared ? naturals_below(r, (size_t)stop) + start : progression(r, start, step, n_items);
     return (value){.kind = VALUE_LIST, .sequence = {items, n_items}};
 }
 

@@ -21,6 +21,8 @@ typedef struct {
     size_t steps, memory_bytes;
     chunk *chunks;
     struct scope *spare_scopes;
+    const struct value *naturals; /* 0, 1, 2 and so on, for ranges to share */
+    size_t n_naturals;
     error *err;
     jmp_buf exit;
 } run;
