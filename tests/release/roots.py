@@ -77,17 +77,23 @@ def note_made(name):
     (ROOTS / f"{name}.made").touch()
 
 
+def debian_sources():
+    """This machine's, with the security suite, which Debian's own image also has: Clang 22 is there."""
+    query = ["apt-get", "indextargets", "--format", "deb $(REPO_URI) $(RELEASE) main", "Origin: Debian"]
+    return "".join(sorted(set(run(*query, stdout=subprocess.PIPE, text=True).stdout.splitlines(True))))
+
+
 def new_debian(name):
     """The base system alone: no checkout and no compiler."""
     base, folder = ROOTS / "debian", ROOTS / name
     if not is_made("debian"):
         shutil.rmtree(base, ignore_errors=True)
-        query = ["apt-get", "indextargets", "--format", "$(REPO_URI)", "Origin: Debian", "Label: Debian"]
-        mirror = run(*query, stdout=subprocess.PIPE, text=True).stdout.split()[0]
+        mirror = re.search(r"(\S+) bookworm main", debian_sources())[1]
         ROOTS.mkdir(exist_ok=True)
         run("debootstrap", "--variant=minbase", "bookworm", base, mirror, stdout=subprocess.DEVNULL)
         # It must reach packages as this machine does.
         run("cp", "-rL", "--parents", "/etc/hosts", "/usr/local/share/ca-certificates", base)
+        (base / "etc/apt/sources.list").write_text(debian_sources())
         note_made("debian")
     shutil.rmtree(folder, ignore_errors=True)
     run("cp", "--archive", base, folder)
