@@ -24,7 +24,7 @@ COPY --from=cuda-build /src/build-dist/dist /
 FROM debian:12 AS rocm-build
 WORKDIR /src
 COPY . .
-RUN bash -c 'source scripts/setup.sh && need_build_tools git clang-22 lld-22 clang-tools-22' \
+RUN bash -c 'source scripts/setup.sh && need_build_tools git clang-22 lld-22 clang-tools-22 llvm-22' \
     && make dist CMAKE_FLAGS=-DGLIM_ROCM=ON
 
 # This base has HIP and AMD's package repository, but not RCCL.
