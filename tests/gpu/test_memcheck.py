@@ -33,7 +33,9 @@ def test_no_kernel_strays_from_its_memory(glim, model):
     config = json.loads((TINY / model / "config.json").read_text())
     top_k = config.get("text_config", config)["index_topk"]
 
-    checked = Glim([sanitizer, "--tool", "memcheck", "--error-exitcode", "1", *glim.command], glim.device)
+    checked = Glim(
+        [sanitizer, "--tool", "memcheck", "--error-exitcode", "1", *glim.command], glim.device, glim.kernels
+    )
     flags = ["--max-model-len", 1024, "--max-num-seqs", 8, "--max-num-batched-tokens", 3 * top_k]
     with checked.serve(TINY / model, *flags, "--num-gpu-blocks-override", 64) as server:
 
