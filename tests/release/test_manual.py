@@ -35,7 +35,7 @@ def test_every_link_in_the_manual_leads_somewhere():
 
 def test_the_readmes_demo_answers_its_question(glim):
     """The script runs `make`, which finds nothing to do. test_clean_roots.py has it start from nothing."""
-    if glim.command != [str(ROOT / "build/glim")]:
+    if glim.command != [str((ROOT / "build/glim").resolve())]:
         pytest.skip("the demo would build build/glim")
     (demo,) = re.findall(r"^(\S+) +# builds glim and serves", README, re.M)
     (curl,) = re.findall(r"^curl .*", README, re.M)
