@@ -4,6 +4,10 @@
 namespace
 {
 
+/* In deterministic mode, generated rows come here however many they are, if the weights are this narrow.
+ * Such a product is all latency, and L2 holds its weights for each further STREAM_ROWS rows. */
+constexpr int WIDEST_FOR_ANY_ROWS = 128;
+
 /* A block takes tiles of one part only. A part's tiles are those of its first group, then its second's. */
 struct streamed_part {
     projection of;
@@ -28,18 +32,20 @@ __global__ void __launch_bounds__(STREAM_THREADS, 2) stream_linear(const __grid_
     const projection &of = part.of;
     int first = (blockIdx.x - (index ? p.parts[index - 1].end_block : 0)) * part.block_tiles;
     int end = min(first + part.block_tiles, of.n_groups * part.group_tiles);
+    int first_row = blockIdx.y * STREAM_ROWS, n_rows = min(p.n_rows - first_row, STREAM_ROWS);
 
     for_each_job(first, end, part.group_tiles, [&](int group, int first_tile, int n_tiles) {
-        stream_job job = {of.weight, {}, first_tile, n_tiles, p.n_rows, p.n_rows};
+        stream_job job = {of.weight, {}, first_tile, n_tiles, n_rows, n_rows};
         job.weight.n_out /= of.n_groups;
         int first_column = group * job.weight.n_out;
         job.weight.data =
             static_cast<const uint8_t *>(of.weight.data) + first_column * matrix_row_bytes(of.weight);
         auto input_row = [&](int row) {
-            return static_cast<const bf16 *>(of.x) + (row * of.x_stride + group * of.x_group_stride);
+            return static_cast<const bf16 *>(of.x) +
+                   ((first_row + row) * of.x_stride + group * of.x_group_stride);
         };
         stream_tiles<false>(part.plan, job, input_row, [&](int row, int column, float sum, float) {
-            int at = row * of.out_stride + first_column + column;
+            int at = (first_row + row) * of.out_stride + first_column + column;
             if (of.out_is_f32)
                 static_cast<float *>(of.out)[at] = sum;
             else
@@ -94,10 +100,12 @@ void launch_linear(const linear_args &args, bool releases_early, const op_contex
 
     size_t shared_bytes = 0;
     for (streamed_part *part = p.parts; part < p.parts + args.n_parts; part++) {
-        part->plan = plan_stream(part->of.weight, args.n_rows, MIN(part->block_tiles, part->group_tiles));
+        part->plan = plan_stream(part->of.weight, MIN(args.n_rows, STREAM_ROWS),
+                                 MIN(part->block_tiles, part->group_tiles));
         shared_bytes = MAX(shared_bytes, part->plan.shared_bytes());
     }
-    launch(stream_linear, {dim3(n_blocks), STREAM_THREADS, shared_bytes}, p, context);
+    dim3 grid(n_blocks, CEIL_DIV(args.n_rows, STREAM_ROWS));
+    launch(stream_linear, {grid, STREAM_THREADS, shared_bytes}, p, context);
 }
 
 void run_linear(const void *args, const op_context *context)
@@ -108,11 +116,14 @@ void run_linear(const void *args, const op_context *context)
 const char *linear_unfit(const void *untyped, const op_context *context)
 {
     const auto &args = *static_cast<const linear_args *>(untyped);
-    if (const char *reason = unless_roleless(context))
-        return reason;
-    for (int i = 0; i < args.n_parts; i++)
-        if (const char *reason = unfit_stream(args.parts[i].weight, args.n_rows))
+    for (int i = 0; i < args.n_parts; i++) {
+        const matrix &weight = args.parts[i].weight;
+        bool takes_any_rows = context->role == ROLE_GENERATED && weight.n_in <= WIDEST_FOR_ANY_ROWS;
+        if (const char *reason = takes_any_rows ? nullptr : unless_roleless(context))
             return reason;
+        if (const char *reason = unfit_stream(weight, takes_any_rows ? STREAM_ROWS : args.n_rows))
+            return reason;
+    }
     return unfit_linear(args, context);
 }
 
