@@ -33,9 +33,9 @@ bool agree_on_settings(const loaded_model *model, const device_info *info, const
            compare(model, err, "--dtype", "%s",
                    options->dtype == GLIM_DTYPE_FLOAT32 ? "float32" : "bfloat16") &&
            compare(model, err, "--kv-cache-dtype", "%s",
-                   c->has_fp8_cache    ? "fp8"
-                   : c->has_bf16_cache ? "bfloat16"
-                                       : "auto") &&
+                   c->cache == CACHE_FP8    ? "fp8"
+                   : c->cache == CACHE_BF16 ? "bfloat16"
+                                            : "auto") &&
            compare(model, err, "--quantization", "%s", c->quantises_to_fp8 ? "fp8" : "auto") &&
            compare(model, err, "--kernels", "%s", options->kernels ? options->kernels : "none") &&
            compare(model, err, "--speculative-config", "%d drafts", c->max_drafts) &&

@@ -36,6 +36,14 @@ static bool check_options(const glim_options *options, error *err)
     return true;
 }
 
+static cache_format cache_format_for(const glim_options *options)
+{
+    if (options->cache_dtype == GLIM_CACHE_FP8)
+        return CACHE_FP8;
+    bool is_narrower = options->cache_dtype == GLIM_CACHE_BFLOAT16 && options->dtype == GLIM_DTYPE_FLOAT32;
+    return is_narrower ? CACHE_BF16 : CACHE_AS_ACTIVATIONS;
+}
+
 static bool read_config(model_config *config, const glim_options *options, error *err)
 {
     if (options->model ? !config_read(config, options->model, err)
@@ -46,13 +54,11 @@ static bool read_config(model_config *config, const glim_options *options, error
                     config->max_positions);
     config->runs_tower &= !options->language_model_only;
     config->quantises_to_fp8 = options->quantization == GLIM_QUANTIZE_FP8;
-    config->has_fp8_cache = options->cache_dtype == GLIM_CACHE_FP8;
-    if (config->has_fp8_cache && config_is_dense(config))
+    config->cache = cache_format_for(options);
+    if (config->cache == CACHE_FP8 && config_is_dense(config))
         return fail(err, "kv_cache_dtype is fp8, but %s has no FP8 cache",
                     architecture_name(config->architecture));
-    config->has_bf16_cache =
-        options->cache_dtype == GLIM_CACHE_BFLOAT16 && options->dtype == GLIM_DTYPE_FLOAT32;
-    if (config->has_bf16_cache && config_is_dense(config))
+    if (config->cache == CACHE_BF16 && config_is_dense(config))
         return fail(err, "kv_cache_dtype is bfloat16, but the cache of %s has the activations' type",
                     architecture_name(config->architecture));
     config->misses = options->missed_experts == GLIM_MISSES_CPU   ? MISSES_ON_CPU

@@ -4,6 +4,7 @@
 
 #include "base/buffer.h"
 #include "model/tower_config.h"
+#include "state/layout.h"
 #include "weights/formats.h"
 
 enum { MAX_LAYERS = 256, MAX_EOS_IDS = 16 };
@@ -125,8 +126,8 @@ typedef struct {
     bool ties_embeddings;
     declared_formats formats;
     /* The operator's choices, which no file makes. */
-    bool has_fp8_cache, has_bf16_cache; /* or else it has the activations' type */
-    bool quantises_to_fp8;              /* the large matrices that are stored in 16 bits or more */
+    cache_format cache;
+    bool quantises_to_fp8; /* the large matrices that are stored in 16 bits or more */
     miss_policy misses;
     rank_place rank;
     bool is_split[N_SPLITS]; /* as sharding left them, which then has the rank's own counts of heads and

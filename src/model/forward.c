@@ -189,10 +189,7 @@ state_layout *model_state_layout(const model_config *config, dtype activations)
             shape->index_pool = config->indexer.pool;
         }
     }
-    cache_format cache = config->has_fp8_cache    ? CACHE_FP8
-                         : config->has_bf16_cache ? CACHE_BF16
-                                                  : CACHE_AS_ACTIVATIONS;
-    return state_layout_create(activations, cache, shapes, config_count_layers(config));
+    return state_layout_create(activations, config->cache, shapes, config_count_layers(config));
 }
 
 static void lay_out_buffers(network *net)

@@ -132,7 +132,7 @@ TEST(every_path_reads_an_fp8_cache_alike)
 {
     enum { N_CACHED = 256, N_NEW = 10, N_SHORT = 100 };
     for (size_t i = 0; i < COUNT_OF(FOLDERS); i++) {
-        tiny_model *m = open_tiny_model_caching(FOLDERS[i], DTYPE_BF16, true);
+        tiny_model *m = open_tiny_model_caching(FOLDERS[i], DTYPE_BF16, CACHE_FP8);
         for (int32_t layer = 0; layer < m->config.n_layers; layer++)
             for (int32_t c = 0; c < FP8_BLOCK && m->config.layers[layer].mixer == MIXER_MLA; c++)
                 ((float *)m->weights->layers[layer].mla.kv_norm)[FP8_BLOCK + c] /= 100;

@@ -51,14 +51,14 @@ static inline void reset_state(tiny_model *m, uint8_t byte)
     m->n_dealt_pages = m->n_dealt_slots = 0;
 }
 
-static inline tiny_model *open_tiny_model_caching(const char *folder, dtype type, bool has_fp8_cache)
+static inline tiny_model *open_tiny_model_caching(const char *folder, dtype type, cache_format cache)
 {
     tiny_model *m = xcalloc(1, sizeof *m);
     error err;
     log_set_level(LOG_LEVEL_WARNING);
     m->ops = dispatcher_create(rig.dev, type);
     succeed(config_read(&m->config, folder, &err), &err);
-    m->config.has_fp8_cache = has_fp8_cache;
+    m->config.cache = cache;
     m->weights = weights_describe(&m->config, folder, type, &err);
     succeed(m->weights, &err);
     m->layout = model_state_layout(&m->config, type);
@@ -87,7 +87,7 @@ static inline tiny_model *open_tiny_model_caching(const char *folder, dtype type
 
 static inline tiny_model *open_tiny_model(const char *folder, dtype type)
 {
-    return open_tiny_model_caching(folder, type, false);
+    return open_tiny_model_caching(folder, type, CACHE_AS_ACTIVATIONS);
 }
 
 static inline void close_tiny_model(tiny_model *m)
