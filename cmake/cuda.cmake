@@ -13,6 +13,11 @@ set(CMAKE_CUDA_ARCHITECTURES OFF)
 enable_language(CUDA)
 set(gpu_support "CUDA ${CMAKE_CUDA_COMPILER_VERSION} for ${architectures}")
 set(cuda_options -std=c++20 -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers)
+# For a machine that runs no kernel. It is not cached, so the next build without it has fast kernels again.
+if(DEFINED ENV{GLIM_SLOW_KERNELS})
+  list(APPEND cuda_options --Ofast-compile=max)
+  string(APPEND gpu_support ", not optimised")
+endif()
 
 file(GLOB_RECURSE gpu_sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} src/ops/gpu/*.cu)
 add_library(glim_gpu STATIC ${gpu_sources})

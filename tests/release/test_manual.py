@@ -33,8 +33,9 @@ def test_every_link_in_the_manual_leads_somewhere():
                 assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings], page.name
 
 
+@pytest.mark.timed
 def test_the_readmes_demo_answers_its_question(glim):
-    """The script runs `make`, which finds nothing to do. test_clean_roots.py has it start from nothing."""
+    """Its `make` may relink the program, so it runs alone. test_clean_roots.py has it start from nothing."""
     if glim.command != [str((ROOT / "build/glim").resolve())]:
         pytest.skip("the demo would build build/glim")
     (demo,) = re.findall(r"^(\S+) +# builds glim and serves", README, re.M)
