@@ -323,8 +323,9 @@ static void open_engine(world *w, glim_options options)
     options.num_pages = pick(w, 4, 9);
     options.enforce_eager = one_in(w, 4);
     options.disable_prefix_caching = one_in(w, 8);
-    options.host_cache_bytes =
-        options.disable_prefix_caching || one_in(w, 5) ? 0 : pick(w, 2, 32) << (gpu_kernels_named ? 20 : 15);
+    /* The least is enough for a page and a slot. */
+    if (!options.disable_prefix_caching && !one_in(w, 5))
+        options.host_cache_bytes = gpu_kernels_named ? pick(w, 3, 32) << 20 : pick(w, 2, 32) << 15;
     options.num_speculative_tokens = one_in(w, 2) ? pick(w, 1, GLIM_MAX_DRAFTS) : 0;
     options.fixed_draft_length = true; /* or else the clock would have a say */
     w->recomputes = one_in(w, 2);
