@@ -323,7 +323,7 @@ static void open_engine(world *w, glim_options options)
     options.num_pages = pick(w, 4, 9);
     options.enforce_eager = one_in(w, 4);
     options.disable_prefix_caching = one_in(w, 8);
-    /* The least is enough for a page and a slot. */
+    /* The least holds two slots, as the plan demands. */
     if (!options.disable_prefix_caching && !one_in(w, 5))
         options.host_cache_bytes = gpu_kernels_named ? pick(w, 3, 32) << 20 : pick(w, 2, 32) << 15;
     options.num_speculative_tokens = one_in(w, 2) ? pick(w, 1, GLIM_MAX_DRAFTS) : 0;
