@@ -193,12 +193,23 @@ static double thread_seconds(void)
     return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
 
+/* Or else only the shorter queue would fit in the processor's caches, and each of its requests cost a third.
+ */
+static void empty_the_caches(void)
+{
+    static volatile uint8_t bytes[256 << 20];
+    for (size_t i = 0; i < sizeof bytes; i += 64)
+        bytes[i]++;
+}
+
 static void count_leaver(void *user, const glim_event *event)
 {
     exodus *e = user;
     INVARIANT(event->finish == GLIM_FINISH_CANCELLED);
-    if (e->n_left-- == e->n_requests)
+    if (e->n_left-- == e->n_requests) {
+        empty_the_caches();
         e->seconds = thread_seconds();
+    }
     if (e->n_left == 0) {
         e->seconds = thread_seconds() - e->seconds;
         sem_post(&e->has_ended);
