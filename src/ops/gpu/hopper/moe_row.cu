@@ -20,7 +20,6 @@ struct moe_params {
     bf16 *inner;    /* [top_k + 1, gate.n_out]; the shared expert's is the last */
     row_plan plan;
     int block_rows; /* of weights */
-    int knob;       // KNOB
 };
 
 DEVICE void load_keys(uint32_t (&keys)[LANE_KEYS], const moe_params &p)
