@@ -11,6 +11,8 @@ if(GLIM_FUZZ)
   configure_file(${header} openmp/omp.h COPYONLY)
   target_compile_options(glim_host PRIVATE -fno-openmp -isystem${CMAKE_CURRENT_BINARY_DIR}/openmp)
   target_compile_definitions(fuzz PRIVATE GLIM_FUZZ)
+  set_source_files_properties(${PROJECT_SOURCE_DIR}/src/text/jinja/run.c TARGET_DIRECTORY glim_host
+                              PROPERTIES COMPILE_DEFINITIONS SLOWDOWN=16)
   set_target_properties(fuzz PROPERTIES LINKER_LANGUAGE C LINK_OPTIONS "-fsanitize=fuzzer;${sanitizers}")
 endif()
 foreach(name alarm lobby_next monotonic_seconds signal socket_connect socket_listen usleep) # see network.c

@@ -7,11 +7,17 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* The fuzzer's build runs about 16 times slower, and would take a template that reaches a limit for a hang.
+ */
+#ifndef SLOWDOWN
+#define SLOWDOWN 1
+#endif
+
 enum {
     MAX_DEPTH = 1000,
-    MAX_STEPS = 200 * 1000 * 1000,
-    MAX_MEMORY_BYTES = 512 << 20,
-    MAX_TEXT_BYTES = 256 << 20,
+    MAX_STEPS = 200 * 1000 * 1000 / SLOWDOWN,
+    MAX_MEMORY_BYTES = (512 << 20) / SLOWDOWN,
+    MAX_TEXT_BYTES = (256 << 20) / SLOWDOWN,
     BYTES_A_STEP = 4,
     CHUNK_BYTES = 32 << 10,
 };
