@@ -12,19 +12,24 @@ COPY packaging/gather-libraries packaging/nvidia-libraries.txt packaging/
 RUN bash -c 'source scripts/setup.sh && need_packages ca-certificates python3-pip' \
     && packaging/gather-libraries /opt/glim
 
-FROM ${CUDA}-devel-ubuntu24.04 AS cuda-build
+FROM ${CUDA}-devel-ubuntu24.04 AS toolkit
+
+# The packages are built on Debian 12, at the versions in packaging/pins.txt. Its C library is older than the image's.
+FROM debian:12 AS cuda-build
+ENV PATH=/usr/local/cuda/bin:/usr/sbin:/usr/bin
 WORKDIR /src
 COPY . .
-RUN bash -c 'source scripts/setup.sh && need_build_tools git' && make dist
+RUN --mount=from=toolkit,source=/usr/local/cuda-13.0,target=/usr/local/cuda scripts/pins install nvcc \
+    && bash -c 'source scripts/setup.sh && need_packages git' && make dist
 
 FROM scratch AS packages
 COPY --from=cuda-build /src/build-dist/dist /
 
-# Debian has a Clang that is new enough for gfx950.
 FROM debian:12 AS rocm-build
 WORKDIR /src
 COPY . .
-RUN bash -c 'source scripts/setup.sh && need_build_tools git clang-22 lld-22 clang-tools-22 llvm-22' \
+RUN scripts/pins install clang-22 \
+    && bash -c 'source scripts/setup.sh && need_packages git lld-22 clang-tools-22 llvm-22' \
     && make dist CMAKE_FLAGS=-DGLIM_ROCM=ON
 
 # This base has HIP and AMD's package repository, but not RCCL.

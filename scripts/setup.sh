@@ -37,9 +37,10 @@ need_packages() {
 linked_packages=(libevent-dev libjson-c-dev libpcre2-dev libutf8proc-dev libssl-dev libyaml-dev
     libpng-dev zlib1g-dev libwebp-dev)
 grep -qsi ubuntu /etc/os-release && linked_packages+=(libjpeg-turbo8-dev) || linked_packages+=(libjpeg62-turbo-dev)
+header_packages=(libcurl4-openssl-dev libucx-dev) # of libraries that are opened on first use
 
 need_build_tools() {
-    need_packages build-essential cmake ninja-build "${linked_packages[@]}" libcurl4-openssl-dev libucx-dev ca-certificates \
+    need_packages build-essential cmake ninja-build "${linked_packages[@]}" "${header_packages[@]}" ca-certificates \
         python3-pip "$@"
 }
 
@@ -53,7 +54,7 @@ need_arm64_tools() {
         -o Dir::State::lists="$work/lists" -o Dir::State::status=/dev/null -o Dir::Cache="$work")
     mkdir -p "$work/lists/partial"
     "${apt[@]}" update
-    (cd "$work" && "${apt[@]}" download "${linked_packages[@]}" libcurl4-openssl-dev libucx-dev)
+    (cd "$work" && "${apt[@]}" download "${linked_packages[@]}" "${header_packages[@]}")
     for package in "$work"/*.deb; do
         dpkg-deb --extract "$package" "$work/root"
     done

@@ -19,8 +19,8 @@ jobs:
           - {architecture: arm64, runner: ubuntu-24.04-arm}
     runs-on: ${{ matrix.runner }}
     steps:
-      - uses: actions/checkout@v4
-      - uses: docker/login-action@v3
+      - uses: actions/checkout@34e114876b0b11c390a56381ad16ebd13914f8d5 # v4.3.1
+      - uses: docker/login-action@c94ce9fb468520275223c153574b00df6fe4bcc9 # v3.7.0
         with:
           registry: ${{ vars.REGISTRY }}
           username: ${{ secrets.REGISTRY_USER }}
@@ -34,7 +34,7 @@ jobs:
           curl --retry 30 --retry-all-errors --retry-delay 1 127.0.0.1:8000/v1/completions \
             -d '{"prompt": "2+2=", "temperature": 0}' | grep '"text": *"4"'
       - run: docker push "$TAG-${{ matrix.architecture }}"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@ea165f8d65b6e75b540449e92b4886f43607fa02 # v4.6.2
         with:
           name: glim-${{ matrix.architecture }}
           path: dist
@@ -43,7 +43,7 @@ jobs:
     needs: build
     runs-on: ubuntu-24.04
     steps:
-      - uses: docker/login-action@v3
+      - uses: docker/login-action@c94ce9fb468520275223c153574b00df6fe4bcc9 # v3.7.0
         with:
           registry: ${{ vars.REGISTRY }}
           username: ${{ secrets.REGISTRY_USER }}

@@ -16,7 +16,8 @@ from pathlib import Path
 from support import ROOT
 
 ROOTS = Path(os.environ.get("GLIM_ROOTS", ROOT / "build-root"))
-PATH = "/usr/local/cuda/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+TOOLKIT = "/usr/local/cuda-13.0"
+PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
 
 
@@ -27,7 +28,6 @@ def run(*command, **options):
 @dataclass
 class Root:
     folder: Path
-    mounts: dict[str, Path] = field(default_factory=dict)
     environment: dict[str, str] = field(default_factory=dict)
     workdir: str = "/"
     user: str = "0"
@@ -39,7 +39,7 @@ class Root:
 
     def command(self, *words, mounts=None):
         """Mounts are made in a namespace of the command's own, so none outlives it."""
-        binds = {"/dev": "/dev", "/proc": "/proc", "/sys": "/sys"} | self.mounts | (mounts or {})
+        binds = {"/dev": "/dev", "/proc": "/proc", "/sys": "/sys"} | (mounts or {})
         script = [
             shlex.join(["mount", "--mkdir", "--rbind", str(x), str(self / at)]) for at, x in binds.items()
         ]
@@ -139,8 +139,8 @@ def build_stage(name, without=()):
     root = new_debian(name) if is_new else Root(ROOTS / name)
     if "micromamba" in base:
         shutil.copy(shutil.which("micromamba"), root / "/bin")
-    if "-devel-" in base:
-        root.mounts["/usr/local/cuda"] = Path(shutil.which("nvcc")).resolve().parents[1]
+    if "-devel-" in base and is_new:
+        (root / TOOLKIT).symlink_to(Path(shutil.which("nvcc")).resolve().parents[1])
     for instruction, text in steps:
         text = " ".join(word for word in text.split() if word not in without)
         match instruction:

@@ -8,12 +8,13 @@ from contextlib import contextmanager
 
 import pytest
 
-from release.roots import build_stage, new_debian
+from release.roots import TOOLKIT, build_stage, new_debian
 from support import ROOT, Glim, Server
 from support.layouts import Router, transfer_flags
 
 pytestmark = pytest.mark.skipif("GLIM_ROOTS" not in os.environ, reason="tests/release/run runs these")
 
+PINS = ROOT / "packaging/pins.txt"
 DEMO = "share/glim/tiny-flash"
 QUESTION = {"messages": [{"role": "user", "content": "What is 59+63?"}], "temperature": 0}
 
@@ -54,6 +55,27 @@ def test_the_tarball_serves_from_anywhere(dist):
     assert "sm_80 sm_89 sm_90a sm_100 sm_120 sm_121" in root.output("/opt/bin/glim", "--version")
     with serve(root, "/opt") as server:
         assert_answers(server)
+
+
+def test_the_packages_are_built_from_the_pinned_versions(dist):
+    (tarball,) = dist.glob("glim-0*.tar.gz")
+    listing = ["tar", "-xOf", tarball, "--wildcards", "*/built-with"]
+    built_with = subprocess.run(listing, check=True, stdout=subprocess.PIPE, text=True).stdout.split()
+    assert "unpinned" not in tarball.name
+    assert built_with == [pin for pin in PINS.read_text().splitlines() if not pin.startswith(("#", "llvm"))]
+
+
+def test_a_pin_holds_an_older_version_and_one_that_is_gone_stops_the_build():
+    root = new_debian("pins")
+    subprocess.run(["git", "clone", "--quiet", f"file://{ROOT}", root / "glim"], check=True)
+    root.run("apt-get", "update")
+    *_, oldest = re.findall(r"\| +(\S+) \|", root.output("apt-cache", "madison", "libssl-dev"))
+    pins = re.sub(r"openssl=.*", f"openssl={oldest}", PINS.read_text())
+    (root / "glim/packaging/pins.txt").write_text(re.sub(r"json-c=.*", "json-c=0.1", pins))
+    result = subprocess.run(root.command("glim/scripts/pins", "install"), stderr=subprocess.PIPE, text=True)
+    assert result.returncode == 1
+    assert re.findall(r"^(\S+)=", result.stderr, re.M) == ["json-c"]
+    assert root.output("dpkg-query", "--show", "--showformat=${Version}", "libssl-dev") == oldest
 
 
 def test_the_deb_serves(dist):
@@ -120,7 +142,8 @@ def test_a_clone_serves_by_the_readmes_command():
 
 def test_a_build_in_another_folder_is_identical(dist):
     root, again = build_stage("cuda-build"), "/var/tmp/somewhere-else"
-    root.run("sh", "-c", f"rm -rf {again} && git clone --quiet /src {again} && make -C {again} dist")
+    build = f"rm -rf {again} && git clone --quiet /src {again} && make -C {again} dist"
+    root.run("sh", "-c", build, mounts={"/usr/local/cuda": build_stage("toolkit") / TOOLKIT})
     first, second = (
         {x.name: x.read_bytes() for x in folder.iterdir()}
         for folder in (dist, root / f"{again}/build-dist/dist")
