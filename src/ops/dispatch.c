@@ -3,6 +3,7 @@
 #include "base/buffer.h"
 #include "base/log.h"
 #include "ops/backend.h"
+#include "ops/forcing.h"
 #include "ops/random.h"
 
 #include <stdlib.h>
@@ -25,9 +26,7 @@ struct dispatcher {
     op_observer *observer;
     void *observer_user;
 
-    candidate *candidates;    /* by operation, and then by falling priority */
-    int32_t first[N_OPS + 1]; /* where each operation's start */
-    bool is_forced[N_OPS];
+    candidate_table table;
 
     struct {
         size_t scratch_bytes;
@@ -86,15 +85,15 @@ dispatcher *dispatcher_create(device *dev, dtype activations)
     int32_t n_kernels = 0;
     while (kernels[n_kernels])
         n_kernels++;
-    d->candidates = xcalloc(n_kernels, sizeof *d->candidates);
+    d->table.candidates = xcalloc(n_kernels, sizeof *d->table.candidates);
     d->profile.times = xcalloc(n_kernels, sizeof *d->profile.times);
     for (int32_t i = 0; i < n_kernels; i++) {
-        d->candidates[i].kernel = kernels[i];
-        d->first[kernels[i]->op + 1]++;
+        d->table.candidates[i].kernel = kernels[i];
+        d->table.first[kernels[i]->op + 1]++;
     }
-    qsort(d->candidates, n_kernels, sizeof *d->candidates, compare_candidates);
+    qsort(d->table.candidates, n_kernels, sizeof *d->table.candidates, compare_candidates);
     for (int op = 0; op < N_OPS; op++)
-        d->first[op + 1] += d->first[op];
+        d->table.first[op + 1] += d->table.first[op];
     return d;
 }
 
@@ -117,7 +116,7 @@ void dispatcher_free(dispatcher *d)
     free_device_memory(d);
     free(d->profile.calls);
     free(d->profile.times);
-    free(d->candidates);
+    free(d->table.candidates);
     free(d);
 }
 
@@ -139,12 +138,12 @@ void dispatcher_set_role(dispatcher *d, row_role role)
 static void explain_no_fit(const dispatcher *d, op_id op, const void *args, error *err)
 {
     buffer reasons = {0};
-    for (int32_t i = d->first[op]; i < d->first[op + 1]; i++) {
-        const kernel *k = d->candidates[i].kernel;
+    for (int32_t i = d->table.first[op]; i < d->table.first[op + 1]; i++) {
+        const kernel *k = d->table.candidates[i].kernel;
         buffer_printf(&reasons, "%s%s: %s", reasons.length > 0 ? "; " : "", k->name,
                       k->unfit(args, &d->context));
     }
-    fail(err, "no %skernel for %s runs %s on %d rows of %s (%s)", d->is_forced[op] ? "forced " : "",
+    fail(err, "no %skernel for %s runs %s on %d rows of %s (%s)", d->table.is_forced[op] ? "forced " : "",
          d->context.device->name, op_name(op), row_count(op, args),
          d->context.activations == DTYPE_F32 ? "float32" : "bfloat16",
          reasons.length > 0 ? reasons.data : "the back end has none");
@@ -154,8 +153,8 @@ static void explain_no_fit(const dispatcher *d, op_id op, const void *args, erro
 /* An index of `candidates`, or -1. */
 static int32_t best_fit(const dispatcher *d, op_id op, const void *args)
 {
-    for (int32_t i = d->first[op]; i < d->first[op + 1]; i++) {
-        const kernel *k = d->candidates[i].kernel;
+    for (int32_t i = d->table.first[op]; i < d->table.first[op + 1]; i++) {
+        const kernel *k = d->table.candidates[i].kernel;
         if (!k->unfit || !k->unfit(args, &d->context))
             return i;
     }
@@ -171,118 +170,14 @@ const kernel *dispatcher_choose(const dispatcher *d, op_id op, const void *args,
 {
     int32_t best = best_fit(d, op, args);
     if (best >= 0)
-        return d->candidates[best].kernel;
+        return d->table.candidates[best].kernel;
     explain_no_fit(d, op, args, err);
     return NULL;
 }
 
-/* ---- Forcing ---- */
-
-/* How an item of the list names a candidate. The closest naming that an operation gets decides. */
-typedef enum { NOT_NAMED, NAMED_ALONE, NAMED_WITH_OPERATION } naming;
-
-static bool is_called(const kernel *k, span name)
-{
-    return span_equal(name, span_of(k->name)) || span_equal(name, (span){k->name, strcspn(k->name, "/")});
-}
-
-/* N_OPS, with an error, if there is none of that name. */
-static op_id find_op(span name, error *err)
-{
-    buffer known = {0};
-    op_id op = 0;
-    for (; op < N_OPS && !span_equal(name, span_of(op_name(op))); op++)
-        buffer_printf(&known, "%s%s", op > 0 ? ", " : "", op_name(op));
-    if (op == N_OPS)
-        fail(err, "there is no operation '%.*s'; there are %s", (int)name.length, name.data, known.data);
-    buffer_free(&known);
-    return op;
-}
-
-static bool refuse_name(const dispatcher *d, span name, int32_t first, int32_t end, error *err)
-{
-    buffer known = {0};
-    for (int32_t i = first; i < end; i++) {
-        const char *offered = d->candidates[i].kernel->name;
-        int32_t earlier = first;
-        while (strcmp(d->candidates[earlier].kernel->name, offered) != 0)
-            earlier++;
-        if (earlier == i)
-            buffer_printf(&known, "%s%s", i > first ? ", " : "", offered);
-    }
-    fail(err, "%s has no kernel or tier '%.*s'; it has %s", d->context.device->name, (int)name.length,
-         name.data, known.length > 0 ? known.data : "none");
-    buffer_free(&known);
-    return false;
-}
-
-static bool read_choice(const dispatcher *d, span item, naming *namings, error *err)
-{
-    const char *equals = memchr(item.data, '=', item.length);
-    span name = item;
-    int32_t first = 0, end = d->first[N_OPS];
-    if (equals) {
-        op_id op = find_op((span){item.data, (size_t)(equals - item.data)}, err);
-        if (op == N_OPS)
-            return false;
-        name = (span){equals + 1, item.length - (size_t)(equals + 1 - item.data)};
-        first = d->first[op];
-        end = d->first[op + 1];
-    }
-    bool is_known = false;
-    for (int32_t i = first; i < end; i++) {
-        if (is_called(d->candidates[i].kernel, name)) {
-            namings[i] = equals ? NAMED_WITH_OPERATION : MAX(namings[i], NAMED_ALONE);
-            is_known = true;
-        }
-    }
-    return is_known || refuse_name(d, name, first, end, err);
-}
-
-static naming closest_naming(const dispatcher *d, op_id op, const naming *namings)
-{
-    naming closest = NOT_NAMED;
-    for (int32_t i = d->first[op]; i < d->first[op + 1]; i++)
-        closest = MAX(closest, namings[i]);
-    return closest;
-}
-
-static void drop_unnamed(dispatcher *d, const naming *namings)
-{
-    naming closest[N_OPS];
-    for (op_id op = 0; op < N_OPS; op++)
-        closest[op] = closest_naming(d, op, namings);
-    /* Or else the fusion would run in place of what was asked for. */
-    static const op_id moe_parts[] = {OP_LINEAR, OP_ROUTE, OP_MLP, OP_EXPERTS};
-    for (size_t i = 0; i < COUNT_OF(moe_parts); i++)
-        closest[OP_MOE] = MAX(closest[OP_MOE], closest[moe_parts[i]]);
-
-    int32_t n_kept = 0;
-    for (int op = 0; op < N_OPS; op++) {
-        int32_t first = d->first[op], end = d->first[op + 1];
-        d->is_forced[op] = closest[op] != NOT_NAMED;
-        d->first[op] = n_kept;
-        for (int32_t i = first; i < end; i++)
-            if (namings[i] == closest[op])
-                d->candidates[n_kept++] = d->candidates[i];
-    }
-    d->first[N_OPS] = n_kept;
-}
-
 bool dispatcher_force(dispatcher *d, const char *choices, error *err)
 {
-    naming *namings = xcalloc(d->first[N_OPS], sizeof *namings);
-    span item;
-    bool ok;
-    do {
-        item = (span){choices, strcspn(choices, ",")};
-        ok = read_choice(d, item, namings, err);
-        choices += item.length + 1;
-    } while (ok && item.data[item.length] == ',');
-    if (ok)
-        drop_unnamed(d, namings);
-    free(namings);
-    return ok || error_prefix(err, "forcing '%.*s'", (int)item.length, item.data);
+    return force_candidates(&d->table, d->context.device->name, choices, err);
 }
 
 /* ---- Planning ---- */
@@ -296,7 +191,8 @@ void dispatcher_begin_planning(dispatcher *d)
 
 static void note_objections(dispatcher *d, op_id op, const void *args)
 {
-    for (candidate *c = d->candidates + d->first[op]; c < d->candidates + d->first[op + 1]; c++) {
+    for (candidate *c = d->table.candidates + d->table.first[op];
+         c < d->table.candidates + d->table.first[op + 1]; c++) {
         if (c->has_fitted)
             continue;
         const char *objection = c->kernel->unfit ? c->kernel->unfit(args, &d->context) : NULL;
@@ -315,7 +211,7 @@ static void plan_call(dispatcher *d, op_id op, const void *args)
         d->plan.has_failed = true;
         return;
     }
-    candidate *c = &d->candidates[best];
+    candidate *c = &d->table.candidates[best];
     size_t scratch_bytes = scratch_needed(d, c->kernel, args);
     c->fewest_rows = c->most_rows > 0 ? MIN(c->fewest_rows, n_rows) : n_rows;
     c->most_rows = MAX(c->most_rows, n_rows);
@@ -356,8 +252,8 @@ void dispatcher_log_plan(const dispatcher *d)
     buffer line = {0};
     for (int op = 0; op < N_OPS; op++) {
         buffer_truncate(&line, 0);
-        for (int32_t i = d->first[op]; i < d->first[op + 1]; i++) {
-            const candidate *c = &d->candidates[i];
+        for (int32_t i = d->table.first[op]; i < d->table.first[op + 1]; i++) {
+            const candidate *c = &d->table.candidates[i];
             if (c->most_rows > 0)
                 buffer_printf(&line, "%s%s (%d-%d rows)", line.length > 0 ? ", " : "", c->kernel->name,
                               c->fewest_rows, c->most_rows);
@@ -370,8 +266,8 @@ void dispatcher_log_plan(const dispatcher *d)
 
 const candidate *dispatcher_candidates(const dispatcher *d, op_id op, int32_t *count)
 {
-    *count = d->first[op + 1] - d->first[op];
-    return d->candidates + d->first[op];
+    *count = d->table.first[op + 1] - d->table.first[op];
+    return d->table.candidates + d->table.first[op];
 }
 
 size_t dispatcher_planned_bytes(const dispatcher *d)
