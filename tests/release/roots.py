@@ -65,6 +65,10 @@ class Root:
     def run(self, *words, mounts=None):
         run(*self.command(*words, mounts=mounts))
 
+    def clone(self, path):
+        """Of the checkout's last commit."""
+        run("git", "clone", "--quiet", f"file://{ROOT}", self / path)
+
     def output(self, *words):
         return run(*self.command(*words), stdout=subprocess.PIPE, text=True).stdout
 
@@ -120,7 +124,7 @@ def copy_into(root, text):
         build_stage(sources.pop(0).removeprefix("--from=")).folder if text.startswith("--from=") else ROOT
     )
     if sources == ["."]:
-        run("git", "clone", "--quiet", f"file://{ROOT}", root / target)
+        root.clone(target)
         return
     (root / target if target.endswith("/") else (root / target).parent).mkdir(parents=True, exist_ok=True)
     run("cp", "--archive", *(origin / source.lstrip("/") for source in sources), root / target)

@@ -67,7 +67,7 @@ def test_the_packages_are_built_from_the_pinned_versions(dist):
 
 def test_a_pin_holds_an_older_version_and_one_that_is_gone_stops_the_build():
     root = new_debian("pins")
-    subprocess.run(["git", "clone", "--quiet", f"file://{ROOT}", root / "glim"], check=True)
+    root.clone("glim")
     root.run("apt-get", "update")
     *_, oldest = re.findall(r"\| +(\S+) \|", root.output("apt-cache", "madison", "libssl-dev"))
     pins = re.sub(r"openssl=.*", f"openssl={oldest}", PINS.read_text())
@@ -132,7 +132,7 @@ def test_the_image_hands_a_prompt_over(image):
 
 def test_a_clone_serves_by_the_readmes_command():
     root = new_debian("clone")
-    subprocess.run(["git", "clone", "--quiet", f"file://{ROOT}", root / "glim"], check=True)
+    root.clone("glim")
     (command,) = re.findall(r"^(\S+) +# builds glim and serves", (ROOT / "README.md").read_text(), re.M)
     root.workdir = "/glim"
     root.run(command, "--help")  # the build, which may outlast a server's time to start
