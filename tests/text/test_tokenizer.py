@@ -4,6 +4,8 @@ import copy
 import functools
 import json
 import random
+import re
+import string
 import time
 import unicodedata
 from pathlib import Path
@@ -101,6 +103,12 @@ class TestEachVocabulary:
         for path in [*ROOT.glob("src/text/**/*.c"), *ROOT.glob("tiny/recipe/*.*")]:
             check_ids(driver, reference, path.read_text())
 
+    def test_words_of_many_kilobytes(self, driver, reference):
+        rng = random.Random(4)
+        words = re.findall("[a-z]+", (TINY / "README.md").read_text())
+        for units in (words, "ab", "茶参考书", " ", [" " * 99, "\t"], ["-" * 70, "=", "*" * 9]):
+            check_ids(driver, reference, "".join(rng.choices(units, k=5000))[: rng.randint(8000, 20000)])
+
     def test_characters_from_all_of_unicode(self, driver, reference):
         """Characters newer than PCRE2's tables may split differently, so these are the long-established."""
         known = [
@@ -155,6 +163,48 @@ def test_merges_spelled_as_strings(driver, tmp_path):
     file = copy.deepcopy(TINY_FILE)
     file["model"]["merges"] = [" ".join(pair) for pair in file["model"]["merges"]]
     check_ids(driver, open_both(driver, tmp_path, file), (TINY / "README.md").read_text())
+
+
+def with_merges(merges):
+    """A tokenizer that has only the bytes and these merges."""
+    file = copy.deepcopy(TINY_FILE)
+    tokens = dict.fromkeys([*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)])
+    file["model"] |= {"vocab": {token: i for i, token in enumerate(tokens)}, "merges": merges}
+    file["added_tokens"] = []
+    return file
+
+
+def test_long_words_under_merges_in_any_order(driver, tmp_path):
+    rng = random.Random(5)
+    for _ in range(20):
+        tokens, merges = list("abc"), []
+        while len(merges) < 30:
+            if (pair := rng.choices(tokens, k=2)) not in merges:
+                merges.append(pair)
+                tokens.append("".join(pair))
+        rng.shuffle(merges)
+        reference = open_both(driver, tmp_path, with_merges(merges))
+        for length in (2047, 2048, 2049, rng.randint(3000, 9000)):
+            check_ids(driver, reference, "".join(rng.choices(tokens, k=length))[:length])
+
+
+def test_a_words_last_letter_may_decide_tokens_far_before_it(driver, tmp_path):
+    """No pair of letters comes twice, and later pairs merge first, so they pair up from the end."""
+    letters, pairs = "a", []
+    while unused := [c for c in string.ascii_letters[::-1] if [letters[-1], c] not in pairs]:
+        pairs.append([letters[-1], unused[0]])
+        letters += unused[0]
+    reference = open_both(driver, tmp_path, with_merges(pairs[::-1]))
+    assert reference.encode(letters).ids[0] != reference.encode(letters[:-1]).ids[0]
+    assert len(letters) > 2500
+    for text in (letters, letters[:-1], letters * 3, letters[:-1] * 3):
+        check_ids(driver, reference, "Hi\n" + text)
+
+
+def test_tokens_of_many_kilobytes(driver, tmp_path):
+    reference = open_both(driver, tmp_path, with_merges([["a" * 2**n] * 2 for n in range(14)]))
+    for length in (1024, 2049, 4096, 20000, 50001):
+        check_ids(driver, reference, "b" * 3000 + "a" * length)
 
 
 @pytest.mark.parametrize("unit", ["the", " ", "\n ", "茶", "!", "1", "<|user"])

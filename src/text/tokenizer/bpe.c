@@ -5,12 +5,14 @@
 #include <stdlib.h>
 #include <string.h>
 
+enum { FIRST_WINDOW = 2048 }; /* bytes */
+
 typedef struct merge {
     int32_t left, right, result;
     uint32_t rank; /* from 1; 0 marks an empty slot */
 } merge;
 
-/* A token of the piece, kept at the index of its first byte. */
+/* A token of the window, kept at the index of its first byte. */
 typedef struct symbol {
     int32_t id, previous, next; /* neighbours are -1 at the ends */
     int32_t merged_id;
@@ -181,22 +183,18 @@ static void merge_all(const bpe *b, bpe_scratch *s)
     }
 }
 
-bool bpe_encode(const bpe *b, span piece, bpe_scratch *s, token_list *out, error *err)
+/* Leaves the tokens of `bytes` in the scratch's symbols. */
+static bool merge_window(const bpe *b, span bytes, bpe_scratch *s, error *err)
 {
-    int32_t whole = b->ignore_merges ? vocabulary_find(b->vocabulary, piece) : -1;
-    if (whole >= 0) {
-        token_list_append(out, whole);
-        return true;
-    }
-    if (piece.length > s->capacity) {
+    if (bytes.length > s->capacity) {
         /* The heap starts below one key a byte, and each merge takes one key and gives at most two. */
-        s->capacity = MAX(piece.length, 64);
+        s->capacity = MAX(bytes.length, 64);
         s->symbols = xrealloc(s->symbols, s->capacity, sizeof *s->symbols);
         s->heap = xrealloc(s->heap, 2 * s->capacity, sizeof *s->heap);
     }
-    int32_t n_bytes = (int32_t)piece.length;
+    int32_t n_bytes = (int32_t)bytes.length;
     for (int32_t at = 0; at < n_bytes; at++) {
-        uint8_t byte = (uint8_t)piece.data[at];
+        uint8_t byte = (uint8_t)bytes.data[at];
         if (b->byte_ids[byte] < 0)
             return fail(err, "the vocabulary has no token for the byte 0x%02X", byte);
         s->symbols[at] =
@@ -205,7 +203,50 @@ bool bpe_encode(const bpe *b, span piece, bpe_scratch *s, token_list *out, error
     for (int32_t at = 0; at < n_bytes; at++)
         offer_merge(b, s, at);
     merge_all(b, s);
-    for (int32_t at = 0; at >= 0; at = s->symbols[at].next)
-        token_list_append(out, s->symbols[at].id);
     return true;
+}
+
+/* Appends the tokens that end before the last one and within `n_bytes`. Returns where the next starts. */
+static int32_t emit_within(const symbol *symbols, size_t n_bytes, token_list *out)
+{
+    int32_t at = 0;
+    for (; symbols[at].next >= 0 && (size_t)symbols[at].next <= n_bytes; at = symbols[at].next)
+        token_list_append(out, symbols[at].id);
+    return at;
+}
+
+/* A long piece is merged a window at a time, since one heap for all of it would outgrow the caches.
+ *
+ * That is exact. Tokens are the encoding of their bytes if and only if each two neighbours are the encoding
+ * of theirs, because the first merge across a boundary would also happen with those two alone. So windows
+ * that share a token can be joined at it. The end of a window may depend on what follows, so the next one
+ * starts at a token before its last eighth. If it does not begin with that token, the piece starts over in
+ * wider ones. */
+bool bpe_encode(const bpe *b, span piece, bpe_scratch *s, token_list *out, error *err)
+{
+    int32_t whole = b->ignore_merges ? vocabulary_find(b->vocabulary, piece) : -1;
+    if (whole >= 0) {
+        token_list_append(out, whole);
+        return true;
+    }
+    size_t old_count = out->count, width = FIRST_WINDOW, start = 0;
+    for (int32_t shared_id = -1;;) {
+        span window = {piece.data + start, MIN(width, piece.length - start)};
+        if (!merge_window(b, window, s, err))
+            return false;
+        bool joins = start == 0 || s->symbols[0].id == shared_id;
+        bool is_last = start + window.length == piece.length;
+        int32_t n_done = joins ? emit_within(s->symbols, is_last ? width : width - width / 8, out) : 0;
+        shared_id = s->symbols[n_done].id;
+        if (joins && is_last) {
+            token_list_append(out, shared_id);
+            return true;
+        }
+        start += (size_t)n_done;
+        if ((size_t)n_done < width / 2) { /* no join, or tokens too long for such windows to get far */
+            out->count = old_count;
+            start = 0;
+            width *= 8;
+        }
+    }
 }

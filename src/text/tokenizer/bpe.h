@@ -25,5 +25,6 @@ bool bpe_read(bpe *b, vocabulary *v, const json_object *model, error *err);
 void bpe_free(bpe *b);
 void bpe_scratch_free(bpe_scratch *scratch);
 
-/* Takes O(n log n) time for a piece of 1 to INT32_MAX bytes. Fails if the vocabulary lacks one of them. */
+/* Takes a piece of 1 to INT32_MAX bytes, and fails if the vocabulary lacks one of them. The time is linear,
+ * unless merges reach across hundreds of bytes, and then at worst O(n log² n). */
 bool bpe_encode(const bpe *b, span piece, bpe_scratch *scratch, token_list *out, error *err);
