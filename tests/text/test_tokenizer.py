@@ -8,6 +8,7 @@ import re
 import string
 import time
 import unicodedata
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -190,10 +191,10 @@ def test_long_words_under_merges_in_any_order(driver, tmp_path):
 
 def test_a_words_last_letter_may_decide_tokens_far_before_it(driver, tmp_path):
     """No pair of letters comes twice, and later pairs merge first, so they pair up from the end."""
-    letters, pairs = "a", []
-    while unused := [c for c in string.ascii_letters[::-1] if [letters[-1], c] not in pairs]:
-        pairs.append([letters[-1], unused[0]])
-        letters += unused[0]
+    letters = "a"
+    while unused := [c for c in string.ascii_letters if letters[-1] + c not in letters]:
+        letters += unused[-1]
+    pairs = [list(pair) for pair in pairwise(letters)]
     reference = open_both(driver, tmp_path, with_merges(pairs[::-1]))
     assert reference.encode(letters).ids[0] != reference.encode(letters[:-1]).ids[0]
     assert len(letters) > 2500
