@@ -54,13 +54,18 @@ void buffer_append_byte(buffer *b, char byte)
 
 void buffer_printf(buffer *b, const char *format, ...)
 {
+    char *end = buffer_extend(b, 0);
+    size_t room = b->capacity - b->length;
     va_list args;
     va_start(args, format);
-    int length = vsnprintf(NULL, 0, format, args);
+    int length = vsnprintf(end, room, format, args);
     va_end(args);
     INVARIANT(length >= 0);
+    end = buffer_extend(b, (size_t)length);
+    if ((size_t)length < room)
+        return;
     va_start(args, format);
-    vsnprintf(buffer_extend(b, (size_t)length), (size_t)length + 1, format, args);
+    vsnprintf(end, (size_t)length + 1, format, args);
     va_end(args);
 }
 
