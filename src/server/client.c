@@ -40,11 +40,6 @@ peer_address peer_of(struct evhttp_request *request)
     return peer;
 }
 
-static struct bufferevent *socket_of(const client *c)
-{
-    return evhttp_connection_get_bufferevent(evhttp_request_get_connection(c->request));
-}
-
 static void on_close(void *argument)
 {
     client *c = argument;
@@ -57,12 +52,17 @@ static void on_close(void *argument)
 
 void client_hold(client *c, struct evhttp_request *request, void (*on_change)(void *user), void *user)
 {
-    *c = (client){.request = request, .on_change = on_change, .user = user};
+    struct bufferevent *socket = evhttp_connection_get_bufferevent(evhttp_request_get_connection(request));
+    *c = (client){.request = request,
+                  .socket = socket,
+                  .unread = bufferevent_get_output(socket),
+                  .descriptor = bufferevent_getfd(socket),
+                  .on_change = on_change,
+                  .user = user};
     connection_watch(request, on_close, c);
 
     /* evhttp has stopped reading, and so would not see the client leave. Read on, but without its read
      * callback, which ends the process if a pipelined request arrives in this state. */
-    struct bufferevent *socket = socket_of(c);
     bufferevent_data_cb on_write;
     bufferevent_event_cb on_event;
     void *argument;
@@ -76,9 +76,8 @@ void client_hold(client *c, struct evhttp_request *request, void (*on_change)(vo
 static struct evhttp_request *release(client *c)
 {
     struct evhttp_request *request = c->request;
-    struct bufferevent *socket = socket_of(c);
-    bufferevent_disable(socket, EV_READ);
-    bufferevent_set_timeouts(socket, &timeout, &timeout);
+    bufferevent_disable(c->socket, EV_READ);
+    bufferevent_set_timeouts(c->socket, &timeout, &timeout);
     connection_watch(request, NULL, NULL);
     c->request = NULL;
     return request;
@@ -117,9 +116,7 @@ static void on_caught_up(struct evhttp_connection *connection, void *argument)
  * ahead of it goes straight to the socket instead. Returns false, having done nothing, for any other. */
 static bool send_directly(client *c, span events)
 {
-    struct bufferevent *socket = socket_of(c);
-    if (!c->request->chunked || events.length > MAX_DIRECT_BYTES ||
-        evbuffer_get_length(bufferevent_get_output(socket)) > 0)
+    if (!c->request->chunked || events.length > MAX_DIRECT_BYTES || evbuffer_get_length(c->unread) > 0)
         return false;
     char chunk[MAX_DIRECT_BYTES + 16];
     size_t length = (size_t)snprintf(chunk, sizeof chunk, "%zx\r\n", events.length);
@@ -127,11 +124,11 @@ static bool send_directly(client *c, span events)
     length += events.length;
     chunk[length++] = '\r';
     chunk[length++] = '\n';
-    ssize_t result = send(bufferevent_getfd(socket), chunk, length, MSG_NOSIGNAL);
+    ssize_t result = send(c->descriptor, chunk, length, MSG_NOSIGNAL);
     size_t n_sent = result > 0 ? (size_t)result : 0;
     /* evhttp waits for room, or meets the same error. */
     if (n_sent < length)
-        bufferevent_write(socket, chunk + n_sent, length - n_sent);
+        bufferevent_write(c->socket, chunk + n_sent, length - n_sent);
     return true;
 }
 
@@ -142,7 +139,7 @@ void client_stream(client *c, span events)
     if (events.length == 0 || send_directly(c, events))
         return;
     /* Counts the chunk's framing generously, since a missed call would leave the stream stuck. */
-    size_t n_unread = evbuffer_get_length(bufferevent_get_output(socket_of(c))) + events.length;
+    size_t n_unread = evbuffer_get_length(c->unread) + events.length;
     bool may_fall_behind = n_unread > MAX_UNREAD_BYTES / 2;
     struct evbuffer *chunk = evhttp_request_get_output_buffer(c->request);
     evbuffer_add(chunk, events.data, events.length);
@@ -151,7 +148,7 @@ void client_stream(client *c, span events)
 
 bool client_is_behind(const client *c)
 {
-    return c->request && evbuffer_get_length(bufferevent_get_output(socket_of(c))) > MAX_UNREAD_BYTES;
+    return c->request && evbuffer_get_length(c->unread) > MAX_UNREAD_BYTES;
 }
 
 void client_end_stream(client *c)

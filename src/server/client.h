@@ -23,6 +23,10 @@ peer_address peer_of(struct evhttp_request *request);
 /* A request whose reply is still to come. It must not move until it is done. */
 typedef struct {
     struct evhttp_request *request; /* null once done: the reply has ended, or the client has left */
+    /* The request's, and valid as long. Asking libevent for them would miss the cache at every token. */
+    struct bufferevent *socket;
+    struct evbuffer *unread;
+    int descriptor;
     bool is_streaming;
     void (*on_change)(void *user);
     void *user;

@@ -105,6 +105,7 @@ void job_free(job *j)
     json_object_put(j->parsing.tools);
     json_object_put(j->namespaces);
     buffer_free(&j->settings);
+    buffer_free(&j->object_head);
 }
 
 token_list *job_add_prompt(job *j)

@@ -78,6 +78,7 @@ typedef struct {
     const tokenizer *tokenizer; /* may be null */
     char id[33];
     int64_t created;
+    buffer object_head; /* the fields that each of OpenAI's chunks repeats, once the first is written */
 
     /* A dialect fills these. */
     glim_request

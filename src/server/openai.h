@@ -17,8 +17,8 @@ typedef struct {
 } openai_format;
 
 void openai_write_reply(buffer *out, const openai_format *format, job *j);
-void openai_write_update(buffer *out, const openai_format *format, const job *j, choice *c);
-void openai_write_stream_end(buffer *out, const openai_format *format, const job *j, const refusal *why);
+void openai_write_update(buffer *out, const openai_format *format, job *j, choice *c);
+void openai_write_stream_end(buffer *out, const openai_format *format, job *j, const refusal *why);
 void openai_write_error(buffer *out, const refusal *why);
 void openai_write_models(buffer *out, const service *s);
 

@@ -123,14 +123,24 @@ static void write_choice(buffer *out, const openai_format *format, const job *j,
     buffer_append_byte(out, '}');
 }
 
-/* Writes a reply or a chunk, up to the end of its choices. */
-static void open_object(buffer *out, const openai_format *format, const job *j, choice *choices, size_t count)
+static span object_head(const openai_format *format, job *j)
 {
-    buffer_printf(out,
-                  "{\"id\":\"%s-%s\",\"object\":\"%s\",\"created\":%" PRId64 ",\"system_fingerprint\":\"%s\"",
-                  format->id_prefix, j->id, j->is_streamed ? format->chunk_object : format->reply_object,
-                  j->created, j->service->fingerprint);
-    write_text_field(out, ",\"model\":", service_name(j->service));
+    buffer *head = &j->object_head;
+    if (head->length == 0) {
+        buffer_printf(
+            head, "{\"id\":\"%s-%s\",\"object\":\"%s\",\"created\":%" PRId64 ",\"system_fingerprint\":\"%s\"",
+            format->id_prefix, j->id, j->is_streamed ? format->chunk_object : format->reply_object,
+            j->created, j->service->fingerprint);
+        write_text_field(head, ",\"model\":", service_name(j->service));
+    }
+    return buffer_span(head);
+}
+
+/* Writes a reply or a chunk, up to the end of its choices. */
+static void open_object(buffer *out, const openai_format *format, job *j, choice *choices, size_t count)
+{
+    span head = object_head(format, j);
+    buffer_append(out, head.data, head.length);
     if (format->has_one_prompt && count > 0)
         write_prompt_fields(out, j, choices);
     buffer_append_text(out, ",\"choices\":[");
@@ -149,7 +159,7 @@ void openai_write_reply(buffer *out, const openai_format *format, job *j)
     buffer_append_byte(out, '}');
 }
 
-void openai_write_update(buffer *out, const openai_format *format, const job *j, choice *c)
+void openai_write_update(buffer *out, const openai_format *format, job *j, choice *c)
 {
     buffer_append_text(out, "data: ");
     open_object(out, format, j, c, 1);
@@ -158,7 +168,7 @@ void openai_write_update(buffer *out, const openai_format *format, const job *j,
     buffer_append_text(out, "}\n\n");
 }
 
-void openai_write_stream_end(buffer *out, const openai_format *format, const job *j, const refusal *why)
+void openai_write_stream_end(buffer *out, const openai_format *format, job *j, const refusal *why)
 {
     if (why) {
         buffer_append_text(out, "data: ");
