@@ -64,6 +64,7 @@ endif()
 add_executable(expert_speed expert_speed.c)
 target_compile_options(expert_speed PRIVATE -fopenmp)
 target_link_libraries(expert_speed PRIVATE glim_core)
+target_link_options(expert_speed PRIVATE LINKER:--wrap=simd)
 
 # Once loaded, a library answers to its name before any that the machine has.
 add_library(mock_driver SHARED mock_driver.c)

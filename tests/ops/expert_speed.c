@@ -1,5 +1,6 @@
-/* Times one token's experts on the CPU in each 4-bit format, at Flash's shapes, against this host's rate of
- * reading the same memory with the same threads. */
+/* Times one token's experts on the CPU in each 4-bit format and instruction set, at Flash's shapes, against
+ * this host's rate of reading the same memory with the same threads. */
+#include "ops/cpu/vector.h"
 #include "ops/dispatch.h"
 #include "ops/host_speed.h"
 #include "ops/random_rows.h"
@@ -9,6 +10,15 @@
 #include <stdlib.h>
 
 enum { N_EXPERTS = 64, TOP_K = 8, WIDTH = 4096, INNER = 2048, N_RUNS = 9 };
+
+static const vector_routines *timed_routines;
+
+/* The linker puts this in the place of simd(). */
+const vector_routines *chosen_simd(void) __asm__("__wrap_simd");
+const vector_routines *chosen_simd(void)
+{
+    return timed_routines;
+}
 
 static int compare(const void *a, const void *b)
 {
@@ -79,13 +89,20 @@ int main(void)
     static const weight_format formats[] = {FORMAT_NVFP4,     FORMAT_Q4_0,       FORMAT_Q4_K,
                                             FORMAT_IQ4_NL,    FORMAT_IQ4_XS,     FORMAT_INT4_G32,
                                             FORMAT_INT4_G128, FORMAT_INT4_G128_Z};
+    const vector_routines *sets[MAX_INSTRUCTION_SETS];
+    int32_t n_sets = list_vector_routines(sets);
+    timed_routines = sets[0];
     error err;
     device *dev = device_open(DEVICE_CPU, &err);
     INVARIANT(dev);
     dispatcher *ops = dispatcher_create(dev, DTYPE_BF16);
-    printf("%s\n", device_describe(dev)->name);
-    for (size_t i = 0; i < COUNT_OF(formats); i++)
-        measure(ops, formats[i]);
+    /* The last set is only for processors that have no other. */
+    for (int32_t set = 0; set < MAX(1, n_sets - 1); set++) {
+        timed_routines = sets[set];
+        printf("%s\n", timed_routines->name);
+        for (size_t i = 0; i < COUNT_OF(formats); i++)
+            measure(ops, formats[i]);
+    }
     dispatcher_free(ops);
     device_close(dev);
 }

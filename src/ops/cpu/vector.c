@@ -8,7 +8,7 @@ int32_t list_vector_routines(const vector_routines *list[MAX_INSTRUCTION_SETS])
 #ifdef __x86_64__
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw"))
         list[count++] = &avx512_routines;
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) /* F16C is older than both */
         list[count++] = &avx2_routines;
 #elif defined __aarch64__
     list[count++] = &neon_routines;

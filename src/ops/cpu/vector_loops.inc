@@ -5,7 +5,9 @@
  *   LANES                      the floats in a register
  *   TILE_ROWS                  with TILE_COLUMNS, as many sums as fit the registers beside their operands
  *   MULTIPLY_ADD               spelled out, since a compiler may fuse one tile's products and not another's
- *   WIDEN_BYTES, WIDEN_HALVES  load LANES unsigned values of 8 or 16 bits into lanes of 32 */
+ *   EXTEND_BYTES               loads LANES signed bytes into lanes of 16 bits
+ *   WIDEN_HALVES               loads LANES unsigned values of 16 bits into lanes of 32
+ *   WIDEN_F16                  converts a vector of LANES float16 codes; optional */
 
 #include "weights/quantised.h"
 
@@ -14,6 +16,7 @@ enum { TILE_COLUMNS = 4 };
 typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t integers __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
+typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
 typedef float unaligned_floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef float quartet __attribute__((vector_size(16)));
 
@@ -52,6 +55,18 @@ INLINE float sum_lanes(floats values)
 
 /* ---- Formats ---- */
 
+#ifndef WIDEN_F16
+/* Shifting subnormal codes into place would be shorter, but some processors take a hundred cycles to multiply
+ * a subnormal float. */
+INLINE floats WIDEN_F16(halves narrow)
+{
+    integers codes = __builtin_convertvector(narrow, integers), magnitudes = codes & 0x7FFF;
+    floats normal = (floats)(((magnitudes << 13) + (112 << 23)) | ((magnitudes >= 0x7C00) & 0x7F800000));
+    floats subnormal = __builtin_convertvector(magnitudes, floats) * 0x1p-24F;
+    return (floats)((words)choose(magnitudes < 0x400, subnormal, normal) | (words)(codes ^ magnitudes) << 16);
+}
+#endif
+
 static TARGET void decode_bf16(float *to, const bf16 *from, int64_t count)
 {
     int64_t i = 0;
@@ -68,17 +83,14 @@ static TARGET void encode_bf16(bf16 *to, const float *from, int64_t count)
         to[i] = bf16_from_float(from[i]);
 }
 
-/* fp8_to_float(), lane by lane. Shifting subnormal codes into place would be shorter, but some processors
- * take a hundred cycles to multiply a subnormal float. */
+/* An FP8 code's fields, moved to those of a float16, give its value over 256, subnormal or not. */
 static TARGET void decode_fp8(float *to, const uint8_t *from, float scale, int64_t count)
 {
     int64_t i = 0;
     for (; i + LANES <= count; i += LANES) {
-        integers codes = (integers)WIDEN_BYTES(from + i), magnitudes = codes & 0x7F;
-        floats normal = (floats)(((magnitudes << 20) + (120 << 23)) | (magnitudes == 0x7F));
-        floats subnormal = __builtin_convertvector(magnitudes, floats) * 0x1p-9F;
-        words signs = (words)(codes ^ magnitudes) << 24;
-        store(to + i, (floats)((words)choose(magnitudes < 8, subnormal, normal) | signs) * scale);
+        halves moved = (halves)EXTEND_BYTES(from + i) << 7;
+        halves of_nans = ((moved & 0x3F80) + 0x80) & 0x4000;
+        store(to + i, WIDEN_F16((moved & 0xBF80) | of_nans) * (256 * scale));
     }
     for (; i < count; i++)
         to[i] = fp8_to_float(from[i]) * scale;

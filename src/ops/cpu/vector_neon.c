@@ -5,11 +5,11 @@
 #include <arm_neon.h>
 #include <string.h>
 
-static inline uint32x4_t widen_bytes(const uint8_t *from)
+static inline int16x4_t extend_bytes(const uint8_t *from)
 {
     uint32_t four;
     memcpy(&four, from, sizeof four);
-    return vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(four))));
+    return vget_low_s16(vmovl_s8(vcreate_s8(four)));
 }
 
 static inline int32x4_t multiply_pairs(int16x8_t a, int16x8_t b)
@@ -21,7 +21,8 @@ static inline int32x4_t multiply_pairs(int16x8_t a, int16x8_t b)
 #define ROUTINES_NAME "NEON"
 #define TARGET
 #define MULTIPLY_ADD(a, b, c) vfmaq_f32(c, a, b)
-#define WIDEN_BYTES(from) widen_bytes(from)
+#define EXTEND_BYTES(from) extend_bytes(from)
+#define WIDEN_F16(codes) vcvt_f32_f16((float16x4_t)(codes))
 #define WIDEN_HALVES(from) vmovl_u16(vld1_u16(from))
 #define LOOK_UP_BYTES(table, indices) vqtbl1q_u8((uint8x16_t)(table), (uint8x16_t)(indices))
 #define MULTIPLY_PAIRS(a, b) multiply_pairs((int16x8_t)(a), (int16x8_t)(b))

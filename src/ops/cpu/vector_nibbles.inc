@@ -11,7 +11,7 @@
 
 typedef uint8_t bytes __attribute__((vector_size(4 * LANES)));
 typedef uint16_t unsigned_halves __attribute__((vector_size(4 * LANES)));
-typedef uint32_t eight_words __attribute__((vector_size(32)));
+typedef uint32_t pairs_of_halves __attribute__((vector_size(2 * LANES)));
 typedef int32_t eight_integers __attribute__((vector_size(32)));
 typedef float eight_floats __attribute__((vector_size(32)));
 
@@ -38,7 +38,7 @@ INLINE floats PICK_LANES(floats values, integers indices)
 }
 #endif
 
-enum { STEP_VALUES = 8 * LANES, NIBBLE_TILE_ROWS = 4 };
+enum { STEP_VALUES = 8 * LANES, STEP_BYTES = STEP_VALUES / 2, LINE_BYTES = 64, NIBBLE_TILE_ROWS = 4 };
 
 /* Quarter q of a lane holds the inputs of its word's nibbles q and q + 4. */
 typedef struct __attribute__((packed, may_alias)) {
@@ -96,31 +96,20 @@ static TARGET void decode_f16(float *to, const uint16_t *from, int64_t count)
 {
     int64_t i = 0;
     for (; i + LANES <= count; i += LANES) {
-        integers codes = (integers)WIDEN_HALVES(from + i), magnitudes = codes & 0x7FFF;
-        floats normal = (floats)(((magnitudes << 13) + (112 << 23)) | ((magnitudes >= 0x7C00) & 0x7F800000));
-        floats subnormal = __builtin_convertvector(magnitudes, floats) * 0x1p-24F;
-        store(to + i, (floats)((words)choose(magnitudes < 0x400, subnormal, normal) |
-                               (words)(codes ^ magnitudes) << 16));
+        halves codes;
+        memcpy(&codes, from + i, sizeof codes);
+        store(to + i, WIDEN_F16(codes));
     }
     for (; i < count; i++)
         to[i] = f16_to_float(from[i]);
 }
 
-/* to[i] = factor * (six bits of field i of eight, from bit `shift`, less `bias`). Another plane follows
- * theirs. */
-INLINE void scale_by_fields(float *to, const uint8_t *fields, uint32_t n_bits, int shift, int bias,
-                            float factor)
+/* One or two float16 values, in the first lanes. */
+INLINE floats widen_few(const uint16_t *from, int count)
 {
-    uint32_t w[4];
-    UNROLLED
-    for (uint32_t i = 0; i < 4; i++)
-        memcpy(&w[i], fields + 2 * i * n_bits / 8, sizeof *w);
-    eight_words starts =
-        (eight_words){0, 0, 2, 2, 4, 4, 6, 6} * n_bits % 8 + (eight_words){0, 1, 0, 1, 0, 1, 0, 1} * n_bits;
-    eight_words all =
-        (eight_words){w[0], w[0], w[1], w[1], w[2], w[2], w[3], w[3]} >> (starts + (uint32_t)shift);
-    eight_floats scaled = __builtin_convertvector((eight_integers)(all & 63) - bias, eight_floats) * factor;
-    memcpy(to, &scaled, sizeof scaled);
+    uint32_t both = 0;
+    memcpy(&both, from, (size_t)count * sizeof *from);
+    return WIDEN_F16((halves)((pairs_of_halves){0} + both));
 }
 
 /* weight = scale * level - offset, where lane i of the row takes entry i >> shift of each. */
@@ -129,29 +118,60 @@ typedef struct {
     int shift;
 } row_scales;
 
+/* Decodes eight fields. The low six bits of each, less `bias`, times factors[0], give a scale; in a field of
+ * twelve, the rest give an offset by factors[1]. This reads a byte of the plane that follows theirs. */
+INLINE void scale_by_fields(const row_scales *s, ptrdiff_t first, const uint8_t *fields, int n_bits, int bias,
+                            floats factors)
+{
+    const eight_integers starts = (eight_integers){0, 1, 2, 3, 4, 5, 6, 7} * n_bits;
+    eight_integers all = {0};
+    UNROLLED
+    for (ptrdiff_t i = 0; i < n_bits / 3; i++) { /* no field crosses a multiple of three bytes */
+        int32_t word;
+        memcpy(&word, fields + 3 * i, sizeof word);
+        all |= word & (starts / 24 == (int32_t)i);
+    }
+    all >>= starts % 24;
+    UNROLLED
+    for (int i = 0; i < n_bits / 6; i++) {
+        eight_floats scaled = __builtin_convertvector((all >> 6 * i & 63) - bias, eight_floats) * factors[i];
+        memcpy((i == 0 ? s->scales : s->offsets) + first, &scaled, sizeof scaled);
+    }
+}
+
+INLINE void scale_zero_points(const row_scales *s, const uint8_t *zeros, int32_t count)
+{
+    int32_t i = 0;
+    for (; i + 8 <= count; i += 8) {
+        int32_t word;
+        eight_floats scaled;
+        memcpy(&word, zeros + i / 2, sizeof word);
+        memcpy(&scaled, s->scales + i, sizeof scaled);
+        scaled *=
+            __builtin_convertvector(word >> (eight_integers){0, 4, 8, 12, 16, 20, 24, 28} & 15, eight_floats);
+        memcpy(s->offsets + i, &scaled, sizeof scaled);
+    }
+    for (; i < count; i++)
+        s->offsets[i] = s->scales[i] * (float)load_field(zeros, i, 4);
+}
+
 INLINE void decode_scales(const row_scales *s, const matrix *weight, const row_layout *layout,
                           const uint8_t *row)
 {
     int32_t n_in = weight->n_in, count = n_in / 8 >> s->shift;
     const uint16_t *coarse = (const uint16_t *)(row + layout->coarse_at);
-    float *of_blocks = s->offsets + count;
     if (weight->format == FORMAT_NVFP4) {
         decode_fp8(s->scales, row + layout->fine_at, 0.5F * *weight->scales, count);
     } else if (weight->format == FORMAT_Q4_K) {
-        decode_f16(of_blocks, coarse, n_in / 128);
-        for (ptrdiff_t i = 0; i < n_in / 256; i++) {
-            scale_by_fields(s->scales + 8 * i, row + layout->fine_at + 12 * i, 12, 0, 0, of_blocks[2 * i]);
-            scale_by_fields(s->offsets + 8 * i, row + layout->fine_at + 12 * i, 12, 6, 0,
-                            of_blocks[2 * i + 1]);
-        }
-    } else if (weight->format == FORMAT_IQ4_XS) {
-        decode_f16(of_blocks, coarse, n_in / 256);
         for (ptrdiff_t i = 0; i < n_in / 256; i++)
-            scale_by_fields(s->scales + 8 * i, row + layout->fine_at + 6 * i, 6, 0, 32, of_blocks[i]);
+            scale_by_fields(s, 8 * i, row + layout->fine_at + 12 * i, 12, 0, widen_few(coarse + 2 * i, 2));
+    } else if (weight->format == FORMAT_IQ4_XS) {
+        for (ptrdiff_t i = 0; i < n_in / 256; i++)
+            scale_by_fields(s, 8 * i, row + layout->fine_at + 6 * i, 6, 32, widen_few(coarse + i, 1));
     } else {
         (layout->has_bf16_scales ? decode_bf16 : decode_f16)(s->scales, coarse, count);
-        for (int32_t i = 0; layout->has_zeros && i < count; i++)
-            s->offsets[i] = s->scales[i] * (float)load_field(row + layout->zeros_at, i, 4);
+        if (layout->has_zeros)
+            scale_zero_points(s, row + layout->zeros_at, count);
     }
 }
 
@@ -166,10 +186,10 @@ typedef struct {
     bytes table;
 } nibble_row;
 
-INLINE void widen_levels(words levels[4], const nibble_row *row, int32_t step, level_kind kind)
+INLINE void widen_levels(words levels[4], const uint8_t *from, bytes table, level_kind kind)
 {
     unsigned_halves codes;
-    memcpy(&codes, row->codes + sizeof codes * (size_t)step, sizeof codes);
+    memcpy(&codes, from, sizeof codes);
     if (kind != LEVELS_LOOKED_UP) {
         UNROLLED
         for (int q = 0; q < 4; q++)
@@ -178,42 +198,55 @@ INLINE void widen_levels(words levels[4], const nibble_row *row, int32_t step, l
     }
     UNROLLED
     for (int high = 0; high < 2; high++) {
-        unsigned_halves both =
-            (unsigned_halves)LOOK_UP_BYTES(row->table, (bytes)(codes >> 4 * high & 0x0F0F));
+        unsigned_halves both = (unsigned_halves)LOOK_UP_BYTES(table, (bytes)(codes >> 4 * high & 0x0F0F));
         levels[high] = (words)(both & 0xFF);
         levels[2 + high] = (words)(both >> 8);
     }
 }
 
+/* The processor's own prefetching stops at each page, and is thrown by the scales at a row's end. It has more
+ * requests in flight for its second cache than for its first, so memory is fetched in two stages. */
+INLINE void prefetch_beyond(const uint8_t *line, const nibble_row *row)
+{
+    const ptrdiff_t FAR_BYTES = 8192;
+    __builtin_prefetch(line + FAR_BYTES, 0, 2);
+    __builtin_prefetch(line + row->row_bytes);
+}
+
 INLINE void multiply_row(float *out, int64_t out_stride, const input_step *x, int n_rows,
                          const nibble_row *row, level_kind kind)
 {
+    int shift = row->of_row.shift;
     integers spread = {0};
     for (int lane = 0; lane < LANES; lane++)
         spread[lane] = lane;
-    spread >>= row->of_row.shift;
+    spread >>= shift;
     floats sums[NIBBLE_TILE_ROWS] = {{0}}, taken[NIBBLE_TILE_ROWS] = {{0}};
-    for (int32_t step = 0; step < row->n_steps; step++) {
-        /* The processor's own prefetching stops at each page, and is thrown by the scales at a row's end. */
-        __builtin_prefetch(row->codes + 2 * row->row_bytes + (ptrdiff_t)step * 5 * LANES);
-        words levels[4];
-        widen_levels(levels, row, step, kind);
-        int32_t first = step * LANES >> row->of_row.shift;
-        floats scale = (floats)PICK_LANES(load(row->of_row.scales + first), spread);
+    const uint8_t *end = row->codes + (ptrdiff_t)row->n_steps * STEP_BYTES;
+    ptrdiff_t n_passed = 0, scales_a_line = LINE_BYTES / 4 >> shift;
+    for (const uint8_t *line = row->codes; line < end; line += LINE_BYTES, n_passed += scales_a_line) {
+        prefetch_beyond(line, row);
         UNROLLED
-        for (int i = 0; i < n_rows; i++) {
-            const input_step *in = x + (ptrdiff_t)i * row->n_steps + step;
-            integers dot = {0};
+        for (ptrdiff_t step = 0; step < LINE_BYTES / STEP_BYTES; step++, x++) {
+            words levels[4];
+            widen_levels(levels, line + step * STEP_BYTES, row->table, kind);
+            ptrdiff_t first = n_passed + (step * LANES >> shift);
+            floats scale = (floats)PICK_LANES(load(row->of_row.scales + first), spread);
             UNROLLED
-            for (int q = 0; q < 4; q++)
-                dot += (integers)MULTIPLY_PAIRS(levels[q], in->quarters[q]);
-            floats product = __builtin_convertvector(dot, floats);
-            if (kind == LEVELS_WITH_OFFSETS) {
-                taken[i] = MULTIPLY_ADD((floats)PICK_LANES(load(row->of_row.offsets + first), spread),
-                                        in->excess, taken[i]);
-                sums[i] = MULTIPLY_ADD(product * in->scale, scale, sums[i]);
-            } else {
-                sums[i] = MULTIPLY_ADD(MULTIPLY_ADD(product, in->scale, in->excess), scale, sums[i]);
+            for (int i = 0; i < n_rows; i++) {
+                const input_step *in = x + (ptrdiff_t)i * row->n_steps;
+                integers dot = {0};
+                UNROLLED
+                for (int q = 0; q < 4; q++)
+                    dot += (integers)MULTIPLY_PAIRS(levels[q], in->quarters[q]);
+                floats product = __builtin_convertvector(dot, floats);
+                if (kind == LEVELS_WITH_OFFSETS) {
+                    taken[i] = MULTIPLY_ADD((floats)PICK_LANES(load(row->of_row.offsets + first), spread),
+                                            in->excess, taken[i]);
+                    sums[i] = MULTIPLY_ADD(product * in->scale, scale, sums[i]);
+                } else {
+                    sums[i] = MULTIPLY_ADD(MULTIPLY_ADD(product, in->scale, in->excess), scale, sums[i]);
+                }
             }
         }
     }
@@ -250,6 +283,8 @@ static TARGET void nibble_products(float *out, int64_t out_stride, const void *p
 
     for (int32_t j = 0; j < n_outs; j++) {
         row.codes = (const uint8_t *)weight->data + (int64_t)(first_out + j) * layout.row_bytes;
+        for (int32_t at = layout.high_at; at < layout.row_bytes; at += LINE_BYTES)
+            prefetch_beyond(row.codes + at, &row);
         decode_scales(&row.of_row, weight, &layout, row.codes);
         if (bias == 128)
             multiply_rows(out + j, out_stride, prepared, n_rows, &row, LEVELS_LOOKED_UP);
