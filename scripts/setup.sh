@@ -47,18 +47,19 @@ need_build_tools() {
 # Unpacks Debian's arm64 libraries into .tools/arm64, and leaves the system's own lists of packages alone.
 need_arm64_tools() {
     need_build_tools g++-aarch64-linux-gnu qemu-user
-    [[ $(cat .tools/arm64/packages 2>/dev/null) == "${linked_packages[*]}" ]] && return
+    local packages=("${linked_packages[@]}" "${header_packages[@]}" libcmocka-dev libcmocka0)
+    [[ $(cat .tools/arm64/packages 2>/dev/null) == "${packages[*]}" ]] && return
     rm -rf .tools/arm64
     local work=$PWD/.tools/arm64.work package
     local apt=(apt-get -qq -o APT::Architecture=arm64 -o APT::Architectures=arm64 -o APT::Sandbox::User="$(id -un)"
         -o Dir::State::lists="$work/lists" -o Dir::State::status=/dev/null -o Dir::Cache="$work")
     mkdir -p "$work/lists/partial"
     "${apt[@]}" update
-    (cd "$work" && "${apt[@]}" download "${linked_packages[@]}" "${header_packages[@]}")
+    (cd "$work" && "${apt[@]}" download "${packages[@]}")
     for package in "$work"/*.deb; do
         dpkg-deb --extract "$package" "$work/root"
     done
-    echo "${linked_packages[*]}" >"$work/root/packages"
+    echo "${packages[*]}" >"$work/root/packages"
     mv "$work/root" .tools/arm64
     rm -r "$work"
 }
