@@ -1,6 +1,6 @@
 # A front for CMake and scripts/. `make CMAKE_FLAGS=-DGLIM_CUDA=OFF` builds the CPU back end alone.
 BUILD ?= build
-# The NVIDIA architectures to compile for, such as "80;121", or all. By default, only Hopper.
+# The NVIDIA architectures to compile for, such as "80;121", or all. By default, the machine's cards, or else Hopper.
 ifdef GPUS
 override CMAKE_FLAGS += "-DGLIM_CUDA_ARCHITECTURES=$(GPUS)"
 endif
@@ -43,4 +43,4 @@ format:
 	scripts/lint --format
 
 clean:
-	rm -rf build build-arm64 build-asan build-dist build-fuzz build-lint build-rocm build-root
+	rm -rf build build-arm64 build-asan build-ci build-dist build-fuzz build-lint build-rocm build-root build-tsan

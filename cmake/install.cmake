@@ -5,14 +5,13 @@ include(CMakePackageConfigHelpers)
 
 # The linker drops what the exported functions do not reach, the server included. Structs in glim.h grow
 # with minor versions, so those are part of the soname.
-add_library(glim_shared SHARED $<TARGET_OBJECTS:glim_host>)
+add_library(glim_shared SHARED ${library_objects})
 set(soversion ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 set_target_properties(glim_shared PROPERTIES OUTPUT_NAME glim VERSION ${PROJECT_VERSION} SOVERSION ${soversion}
                                              EXPORT_NAME glim)
 target_include_directories(glim_shared INTERFACE $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-get_target_property(libraries glim_host INTERFACE_LINK_LIBRARIES)
-list(REMOVE_ITEM libraries ${GOMP}) # its archive cannot go into a shared library
-target_link_libraries(glim_shared PRIVATE glim_gpu ${libraries} gomp)
+set(library_dependencies glim_gpu ${system_libraries} gomp) # libgomp.a cannot go into a shared library
+target_link_libraries(glim_shared PRIVATE ${library_dependencies})
 file(CONFIGURE OUTPUT libglim.map CONTENT "{ global: glim_*; local: *; };\n")
 target_link_options(glim_shared PRIVATE -static-libstdc++ -static-libgcc
                     LINKER:--version-script=${CMAKE_BINARY_DIR}/libglim.map,--gc-sections,--no-undefined)

@@ -1,7 +1,6 @@
 # The vLLM plugin: its library, and the target `plugin`, which puts a wheel in dist/.
-add_library(glim_bridge MODULE plugin/bridge.c $<TARGET_OBJECTS:glim_host>)
-get_target_property(libraries glim_shared LINK_LIBRARIES)
-target_link_libraries(glim_bridge PRIVATE ${libraries})
+add_library(glim_bridge MODULE plugin/bridge.c ${library_objects})
+target_link_libraries(glim_bridge PRIVATE ${library_dependencies})
 file(CONFIGURE OUTPUT bridge.map CONTENT "{ global: bridge_*; local: *; };\n")
 target_link_options(glim_bridge PRIVATE -s -static-libstdc++ -static-libgcc
                     LINKER:--version-script=${CMAKE_BINARY_DIR}/bridge.map,--gc-sections,--no-undefined)

@@ -13,20 +13,8 @@ set(flags -std=c++17 -O1 -w -fPIC -ffunction-sections -DNDEBUG -DXGRAMMAR_ENABLE
 # XGrammar cannot be interrupted, so its operators new and delete become the shim's, which keep a budget.
 set(renames --redefine-sym _Znwm=xgrammar_allocate --redefine-sym _ZdlPvm=xgrammar_deallocate)
 
-# Edits of the schema converter. The first three keep it from allowing text that is not JSON.
-# Strings of bounded length could hold raw control characters.
-set(old_1 [[AddCharacterClass({{'"', '"'}, ]])
-set(new_1 [[AddCharacterClass({{0, 0x1f}, {'"', '"'}, ]])
-# One of its two regex engines lets a pattern match a bare quote. The other can take any character...
-set(old_2 [[character >= 0x20 && character <= 0x7e]])
-set(new_2 [[character >= 0x20]])
-# ...and what that one cannot take is now reported.
-set(old_3 [[return AddSubGrammar(Grammar::FromEBNF(RegexToEBNF(regex)))]])
-set(new_3 "if (json_string) XGRAMMAR_LOG(WARNING) << \"the pattern \" << regex << \" is too large, \
-or needs a character that JSON escapes\"; ${old_3}")
-# Patterns of raw strings get that other engine too, whose masks take far less time.
-set(old_4 [[*spec.pattern, false, /*force_cfg_expansion=*/true]])
-set(new_4 [[*spec.pattern, false, false]])
+# glim's changes to XGrammar. Each file opens with its reason.
+file(GLOB patches ${CMAKE_CURRENT_LIST_DIR}/xgrammar-patches/*.patch)
 
 function(fetch_source work)
   if(NOT ARCHIVE)
@@ -48,15 +36,21 @@ function(fetch_source work)
   file(ARCHIVE_EXTRACT INPUT ${ARCHIVE} DESTINATION ${work})
 endfunction()
 
+function(apply_patches source)
+  find_program(patch_program patch REQUIRED)
+  foreach(patch ${patches})
+    execute_process(COMMAND ${patch_program} --strip=1 --fuzz=0 --forward --batch --silent --input=${patch}
+                    WORKING_DIRECTORY ${source} RESULT_VARIABLE failure)
+    if(failure)
+      message(FATAL_ERROR "${patch} does not apply to XGrammar ${version}. Update the patch, or delete it if "
+                          "XGrammar now has the change.")
+    endif()
+  endforeach()
+endfunction()
+
 # Each source file spends most of its time on the same headers and templates, so they are joined into two
 # units of about equal cost. Two of the converters define the same private name, and must stay apart.
 function(compile_library source)
-  file(READ ${source}/cpp/json_schema_converter.cc converter)
-  foreach(edit 1 2 3 4)
-    string(REPLACE "${old_${edit}}" "${new_${edit}}" converter "${converter}")
-  endforeach()
-  file(WRITE ${source}/cpp/json_schema_converter.cc "${converter}")
-
   file(GLOB front RELATIVE ${source} ${source}/cpp/*_converter.cc ${source}/cpp/structural_tag.cc
        ${source}/cpp/grammar.cc ${source}/cpp/grammar_parser.cc ${source}/cpp/grammar_printer.cc)
   file(GLOB back RELATIVE ${source} ${source}/cpp/*.cc ${source}/cpp/converter_ext/*.cc ${source}/cpp/support/*.cc)
@@ -85,7 +79,11 @@ else()
 endif()
 execute_process(COMMAND ${CXX} -dumpfullversion -dumpversion OUTPUT_VARIABLE compiler COMMAND_ERROR_IS_FATAL ANY)
 execute_process(COMMAND ${CXX} -dumpmachine OUTPUT_VARIABLE machine)
-string(SHA256 recipe "${sha256} ${flags} ${renames} ${new_1} ${new_2} ${new_3} ${new_4} ${compiler} ${machine}")
+foreach(patch ${patches})
+  file(SHA256 ${patch} patch_hash)
+  list(APPEND patch_hashes ${patch_hash})
+endforeach()
+string(SHA256 recipe "${sha256} ${flags} ${renames} ${patch_hashes} ${compiler} ${machine}")
 string(SUBSTRING ${recipe} 0 12 recipe)
 set(kept ${cache}/xgrammar-${version}-${recipe})
 
@@ -96,6 +94,7 @@ if(NOT EXISTS ${kept})
   set(source ${work}/xgrammar-${version})
   file(REMOVE_RECURSE ${work})
   fetch_source(${work})
+  apply_patches(${source})
   compile_library(${source})
   file(COPY ${source}/libxgrammar.a ${source}/include ${source}/3rdparty/dlpack/include ${source}/LICENSE
             ${source}/NOTICE DESTINATION ${work}/done)

@@ -20,8 +20,7 @@ static void on_interrupt(int signal_number)
     sem_post(&may_close);
 }
 
-/* Runs on the engine's thread. A server would queue the text here, since a blocked write stalls the engine.
- */
+/* Runs on the engine's thread. A server would queue the text here, as a blocked write stalls the engine. */
 static void on_event(void *user, const glim_event *event)
 {
     FILE *out = user;

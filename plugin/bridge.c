@@ -1,5 +1,5 @@
-/* Selection and attention for glim_vllm/kernels.py, on the caller's stream and scratch memory. Only opening
- * allocates, so a graph can capture the rest. */
+/* Top-k selection (the indexer) and sparse attention for glim_vllm/kernels.py, on the caller's stream and
+ * scratch memory. Only opening allocates, so a graph can capture the rest. */
 #include "ops/dispatch.h"
 
 typedef struct {

@@ -34,10 +34,10 @@ need_packages() {
     "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends "${missing[@]}"
 }
 
-linked_packages=(libevent-dev libjson-c-dev libpcre2-dev libutf8proc-dev libssl-dev libyaml-dev
-    libpng-dev zlib1g-dev libwebp-dev)
+linked_packages=(libevent-dev libjson-c-dev libpcre2-dev libutf8proc-dev libssl-dev libyaml-dev libmsgpack-dev
+    libpng-dev zlib1g-dev libdeflate-dev libminizip-dev libwebp-dev libgif-dev)
 grep -qsi ubuntu /etc/os-release && linked_packages+=(libjpeg-turbo8-dev) || linked_packages+=(libjpeg62-turbo-dev)
-header_packages=(libcurl4-openssl-dev libucx-dev) # of libraries that are opened on first use
+header_packages=(libcurl4-openssl-dev libucx-dev libzmq3-dev libedit-dev) # of libraries that are opened on first use
 
 need_build_tools() {
     need_packages build-essential cmake ninja-build "${linked_packages[@]}" "${header_packages[@]}" ca-certificates \

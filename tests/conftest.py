@@ -12,6 +12,7 @@ from support import ROOT, Glim
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--device", choices=["cpu", "cuda"], default="cpu", help="where glim runs its models")
     parser.addoption("--kernels", help="the kernels that every server is made to use, such as portable")
+    parser.addoption("--emulate-arch", help="the GPU architecture that every server is made to emulate")
     parser.addoption(
         "--command-prefix", default="", help="words to put before glim's command, such as compute-sanitizer"
     )
@@ -24,9 +25,8 @@ def glim(pytestconfig: pytest.Config) -> Glim:
     if not program.exists():
         pytest.fail(f"{program} is not built", pytrace=False)
     prefix = shlex.split(pytestconfig.getoption("--command-prefix"))
-    return Glim(
-        [*prefix, str(program)], pytestconfig.getoption("--device"), pytestconfig.getoption("--kernels")
-    )
+    options = (pytestconfig.getoption(name) for name in ("--device", "--kernels", "--emulate-arch"))
+    return Glim([*prefix, str(program)], *options)
 
 
 @pytest.fixture(scope="session")

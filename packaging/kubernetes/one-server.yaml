@@ -19,8 +19,11 @@ spec:
             - {name: http, containerPort: 8000}
           resources:
             limits: {nvidia.com/gpu: 1}
+          securityContext:
+            capabilities: {add: [IPC_LOCK]} # RDMA locks memory
           volumeMounts:
             - {name: cache, mountPath: /cache}
+            - {name: shm, mountPath: /dev/shm}
           startupProbe: # long enough for a download
             httpGet: {path: /health, port: http}
             periodSeconds: 2
@@ -30,6 +33,8 @@ spec:
       volumes:
         - name: cache
           emptyDir: {}
+        - name: shm # NCCL and UCX need more than the default of 64 MB
+          emptyDir: {medium: Memory, sizeLimit: 8Gi}
 ---
 apiVersion: v1
 kind: Service

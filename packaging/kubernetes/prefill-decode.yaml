@@ -18,18 +18,19 @@ spec:
           args:
             - /usr/share/glim/tiny-flash
             - --kv-transfer-config
-            - '{"kv_connector": "NixlConnector", "kv_role": "kv_producer"}'
+            - '{"kv_connector": "NixlConnector", "kv_role": "kv_producer", "kv_port": 5600}'
           env:
             - name: VLLM_NIXL_SIDE_CHANNEL_HOST # where decode is told to fetch from
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
-            - {name: UCX_TCP_TX_SEG_SIZE, value: 2M}
-            - {name: UCX_TCP_RX_SEG_SIZE, value: 2M}
           ports:
             - {name: http, containerPort: 8000}
           resources:
             limits: {nvidia.com/gpu: 1}
+          securityContext:
+            capabilities: {add: [IPC_LOCK]} # RDMA locks memory
           volumeMounts:
             - {name: cache, mountPath: /cache}
+            - {name: shm, mountPath: /dev/shm}
           startupProbe:
             httpGet: {path: /health, port: http}
             periodSeconds: 2
@@ -39,6 +40,8 @@ spec:
       volumes:
         - name: cache
           emptyDir: {}
+        - name: shm # NCCL and UCX need more than the default of 64 MB
+          emptyDir: {medium: Memory, sizeLimit: 8Gi}
 ---
 apiVersion: v1
 kind: Service
@@ -73,14 +76,15 @@ spec:
           env:
             - name: VLLM_NIXL_SIDE_CHANNEL_HOST
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
-            - {name: UCX_TCP_TX_SEG_SIZE, value: 2M}
-            - {name: UCX_TCP_RX_SEG_SIZE, value: 2M}
           ports:
             - {name: http, containerPort: 8000}
           resources:
             limits: {nvidia.com/gpu: 1}
+          securityContext:
+            capabilities: {add: [IPC_LOCK]} # RDMA locks memory
           volumeMounts:
             - {name: cache, mountPath: /cache}
+            - {name: shm, mountPath: /dev/shm}
           startupProbe:
             httpGet: {path: /health, port: http}
             periodSeconds: 2
@@ -90,6 +94,8 @@ spec:
       volumes:
         - name: cache
           emptyDir: {}
+        - name: shm # NCCL and UCX need more than the default of 64 MB
+          emptyDir: {medium: Memory, sizeLimit: 8Gi}
 ---
 apiVersion: v1
 kind: Service
@@ -136,3 +142,37 @@ spec:
   selector: {app: glim-router}
   ports:
     - {port: 8000, targetPort: http}
+---
+# Only the router reaches the servers' HTTP, and only decode reaches prefill's KV transfer ports. Add a rule
+# for whatever scrapes /metrics. A policy has no effect unless the cluster's network plugin enforces it.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: glim-prefill
+spec:
+  podSelector:
+    matchLabels: {app: glim-prefill}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector: {matchLabels: {app: glim-router}}
+      ports:
+        - {port: 8000}
+    - from:
+        - podSelector: {matchLabels: {app: glim-decode}}
+      ports:
+        - {port: 5600, endPort: 5607} # kv_port plus the rank, for up to eight GPUs
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: glim-decode
+spec:
+  podSelector:
+    matchLabels: {app: glim-decode}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector: {matchLabels: {app: glim-router}}
+      ports:
+        - {port: 8000}

@@ -4,7 +4,7 @@ import logging
 from enum import Enum
 from importlib.metadata import version
 
-VLLM_VERSION = "0.35.0"
+VLLM_VERSION = "0.36.0"
 NAME = "GLIM"
 
 

@@ -38,8 +38,8 @@ class GlimAttention(MLAAttentionImpl, SharedTopkIndicesBuffer):
         self.num_heads, self.head_size, self.scale = num_heads, head_size, scale
         self.kv_cache_dtype, self.kv_lora_rank = kv_cache_dtype, kv_lora_rank
         self.init_topk_indices_buffer(indexer, topk_indices_buffer)
-        bridge.bridge_to(self.topk_indices_buffer.device)  # which a graph could not capture
-        if indexer is not None:  # other layers reuse an earlier one's lists
+        bridge.bridge_to(self.topk_indices_buffer.device)  # Opening allocates, so do it before graph capture.
+        if indexer is not None:  # Layers without an indexer reuse an earlier layer's top-k.
             adopt_indexer(indexer)
 
     def record_logical_topk_ready(self) -> None:

@@ -82,8 +82,8 @@ class PoolsMetadata(DeepseekV32IndexerMetadata):
 
 
 class PoolsMetadataBuilder(DeepseekV32IndexerMetadataBuilder):
-    """One function of vLLM's stores pools and then scores them, unless the sequences are too short to leave
-    a choice. So it is told that they are."""
+    """One vLLM function both stores pooled keys and scores them, but skips the scoring if every sequence is
+    shorter than top-k. glim does the scoring, so this metadata says that they all are."""
 
     def __init__(self, *args: Any, block_table_width: int, **options: Any) -> None:
         super().__init__(*args, block_table_width=block_table_width, **options)

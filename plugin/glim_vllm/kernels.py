@@ -1,4 +1,4 @@
-"""Selection and attention on caches that are laid out as vLLM lays them out. This needs PyTorch, not vLLM.
+"""Top-k selection and sparse attention on KV caches that are laid out as vLLM lays them out. This needs PyTorch, not vLLM.
 
 Nothing here waits for the GPU, so graphs can capture it.
 """
@@ -12,17 +12,17 @@ from glim_vllm import bridge
 from glim_vllm.structs import AttendArgs, BatchView, PagedView, SelectArgs
 
 PAGE_TOKENS, NO_SLOT = 64, -1
-SEQUENCE, POSITION, SLOT, FIRST_PAGE = range(4)  # the columns of a batch_row
+SEQUENCE, POSITION, SLOT, FIRST_PAGE = range(4)  # the columns of a batch_token
 KEY_SCALE_BYTES = 4
-# Up to this many tokens of each request are drafts to verify, which glim scores as it does generated tokens.
-MAX_ROUND_TOKENS = 8
+# Up to this many tokens of each request are drafts to verify, which glim scores as decode tokens.
+MAX_VERIFY_TOKENS = 8
 
 
 @dataclass
 class Batch:
     rows: Tensor  # [tokens, 4]
     block_table: Tensor  # [requests, blocks]
-    n_generating: int
+    n_decode_tokens: int
     longest: int
     context_limit: int
 
@@ -30,11 +30,11 @@ class Batch:
         # A graph is replayed on longer sequences than it was captured with.
         max_length = self.context_limit if bridge.is_capturing(rows.device) else self.longest
         return BatchView(
-            n_rows=len(rows),
+            n_tokens=len(rows),
             n_seqs=len(self.block_table),
-            n_generating=self.n_generating,
+            n_decode_tokens=self.n_decode_tokens,
             max_length=max_length,
-            rows=rows.data_ptr(),
+            token_info=rows.data_ptr(),
             pages=pages.data_ptr(),
         )
 
@@ -66,9 +66,9 @@ class BatchWriter:
         rows[:, SLOT] = request.masked_fill(is_padding, NO_SLOT)
         rows[:, FIRST_PAGE] = request * block_table.shape[1]
 
-        prompts = (starts_on_host.diff() > MAX_ROUND_TOKENS).nonzero()
-        n_generating = int(starts_on_host[prompts[0]]) if len(prompts) > 0 else n_tokens
-        return Batch(rows, block_table[: len(ends)], n_generating, longest, self.context_limit)
+        prompts = (starts_on_host.diff() > MAX_VERIFY_TOKENS).nonzero()
+        n_decode_tokens = int(starts_on_host[prompts[0]]) if len(prompts) > 0 else n_tokens
+        return Batch(rows, block_table[: len(ends)], n_decode_tokens, longest, self.context_limit)
 
 
 def select(
@@ -79,7 +79,7 @@ def select(
     queries: [tokens, heads, width]; weights: [tokens, heads]. A block of `cache`, [blocks, keys, width + 4],
     holds all its keys' FP8 codes and then their scales. Each key stands for `pool` tokens.
     """
-    n_rows, (_, n_heads, width), block_keys = len(batch.rows), queries.shape, cache.shape[1]
+    n_tokens, (_, n_heads, width), block_keys = len(batch.rows), queries.shape, cache.shape[1]
     if cache.dtype != torch.uint8 or cache.shape[2] != width + KEY_SCALE_BYTES:
         raise ValueError(f"glim: index keys must be FP8 with one scale, not {cache.shape[2]} x {cache.dtype}")
     if block_keys.bit_count() != 1 or cache.stride(0) % 16 != 0 or cache.data_ptr() % 16 != 0:
@@ -88,13 +88,13 @@ def select(
         )
     if not out.is_contiguous() or out.shape[1] < top_k + pool - 1:
         raise ValueError(f"glim: each token needs room for {top_k + pool - 1} positions, in one dense tensor")
-    if n_rows == 0:
+    if n_tokens == 0:
         return
 
-    pages, out = batch.block_table.contiguous(), out[:n_rows]
-    queries = queries[:n_rows].to(torch.bfloat16).contiguous()
-    weights = weights[:n_rows].float().contiguous()
-    counts = out.new_empty(n_rows)
+    pages, out = batch.block_table.contiguous(), out[:n_tokens]
+    queries = queries[:n_tokens].to(torch.bfloat16).contiguous()
+    weights = weights[:n_tokens].float().contiguous()
+    counts = out.new_empty(n_tokens)
     args = SelectArgs(
         batch=batch.view(batch.rows, pages),
         queries=queries.data_ptr(),
@@ -139,21 +139,21 @@ def attend(
 
     `cache` is [blocks, tokens, row], in BF16, or in bytes for fp8_ds_mla. `positions` is as select() left it.
     """
-    (n_rows, n_heads, rank), rope_width = q_latent.shape, q_rope.shape[2]
+    (n_tokens, n_heads, rank), rope_width = q_latent.shape, q_rope.shape[2]
     if q_latent.dtype != torch.bfloat16 or cache.dtype not in (torch.bfloat16, torch.uint8):
         raise ValueError(f"glim: cannot attend with {q_latent.dtype} queries to a {cache.dtype} cache")
     if cache.stride(0) % cache.stride(1) != 0:
         raise ValueError("glim: the cache's blocks must be a whole number of rows apart")
-    if n_rows != len(batch.rows):
-        raise ValueError(f"glim: there are {n_rows} queries for a batch of {len(batch.rows)} tokens")
+    if n_tokens != len(batch.rows):
+        raise ValueError(f"glim: there are {n_tokens} queries for a batch of {len(batch.rows)} tokens")
     out = q_latent.new_empty(q_latent.shape)
-    if n_rows == 0:
+    if n_tokens == 0:
         return out
 
-    rows, listed, pages = as_pages(batch, positions[:n_rows].contiguous(), cache)
+    rows, listed, pages = as_pages(batch, positions[:n_tokens].contiguous(), cache)
     q_latent, q_rope = q_latent.contiguous(), q_rope.contiguous()
     # This comes last because a kernel may start, and read its rows and pages, while the one before it runs.
-    counts = (positions[:n_rows] >= 0).sum(1, dtype=torch.int32)
+    counts = (positions[:n_tokens] >= 0).sum(1, dtype=torch.int32)
     row_bytes = cache.stride(1) * cache.itemsize
     args = AttendArgs(
         batch=batch.view(rows, pages),

@@ -1,4 +1,4 @@
-"""Turns vLLM's description of a step into glim's."""
+"""Converts vLLM's attention metadata into glim's description of a batch."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -19,7 +19,7 @@ from glim_vllm.kernels import Batch, BatchWriter
 @dataclass
 class GlimMetadata(AttentionMetadata):
     batch: Batch
-    # vLLM's layers read the rest. They send decodes to forward_mqa(), so prompts count as decodes too.
+    # vLLM's layers read the fields below. They call forward_mqa() only for decodes, so prefills count as decodes.
     num_actual_tokens: int
     num_decode_tokens: int
     num_decodes: int

@@ -9,7 +9,11 @@ def fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 
 
 class BatchView(Structure):
-    _fields_ = fields(c_int32, "n_rows n_seqs n_generating max_length") + fields(c_void_p, "seqs rows pages")
+    _fields_ = (
+        fields(c_int32, "n_tokens n_seqs n_decode_tokens max_length")
+        + fields(c_void_p, "seqs token_info pages")
+        + fields(c_int32, "verify_width")
+    )
 
 
 class PagedView(Structure):
@@ -28,6 +32,8 @@ class SelectArgs(Structure):
         ("cache", PagedView),
         *fields(c_void_p, "positions counts"),
         *fields(c_int32, "n_heads width pool top_k max_selected"),
+        ("has_logits", c_bool),
+        ("logits", c_void_p),
     ]
 
 
@@ -39,4 +45,6 @@ class AttendArgs(Structure):
         *fields(c_void_p, "positions counts"),
         *fields(c_int32, "max_selected n_heads kv_rank rope_width q_rope_stride"),
         ("scale", c_float),
+        ("has_lse", c_bool),
+        ("lse", c_void_p),
     ]

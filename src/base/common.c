@@ -41,7 +41,7 @@ double monotonic_seconds(void)
     return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
 
-void draw_random_bytes(void *to, size_t n_bytes)
+void os_random_bytes(void *to, size_t n_bytes)
 {
     if (getentropy(to, n_bytes) != 0)
         die("the system gives no random bytes");

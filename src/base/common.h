@@ -29,7 +29,7 @@ void *xrealloc(void *old, size_t count, size_t item_bytes);
 char *xstrdup(const char *text);
 
 /* Up to 256, that nobody can guess. */
-void draw_random_bytes(void *to, size_t n_bytes);
+void os_random_bytes(void *to, size_t n_bytes);
 
 /* Seconds on a clock that never steps back. */
 double monotonic_seconds(void);

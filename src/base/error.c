@@ -1,11 +1,16 @@
 #include "base/error.h"
 
+#include "base/log.h"
+
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
-/* Messages reach JSON bodies, which must be valid UTF-8. */
+enum { LAST_WORDS_SECONDS = 5 };
+
+/* A long message is cut at a character boundary, because messages reach JSON bodies, which must be UTF-8. */
 static void write_message(error *err, const char *format, va_list args)
 {
     size_t end = sizeof err->message - 1;
@@ -44,6 +49,8 @@ void die(const char *format, ...)
     va_start(args, format);
     write_message(&err, format, args);
     va_end(args);
-    fprintf(stderr, "glim: fatal: %s\n", err.message);
+    /* A log that nobody reads must not keep a broken process alive, so the alarm ends it if need be. */
+    alarm(LAST_WORDS_SECONDS);
+    log_last_words(err.message);
     abort();
 }

@@ -11,16 +11,18 @@
 
 enum { JSON_MAX_DEPTH = 128 }; /* of arrays and objects inside one another */
 
-/* Accepts RFC 8259 in valid UTF-8 and nothing else. It also refuses lone surrogates, U+0000 in a key,
- * numbers beyond a double's range, nesting beyond JSON_MAX_DEPTH, and trees above about 512 MiB. Of two
- * equal keys the last wins. An integer beyond 64 signed bits becomes a double that is written as it was
- * spelled. The caller owns *value, which is null after a failure. */
+/* Accepts RFC 8259 in valid UTF-8 and nothing else. An escaped lone surrogate becomes U+FFFD. It refuses
+ * U+0000 in a key, numbers beyond a double's range, nesting beyond JSON_MAX_DEPTH, and trees above about 512
+ * MiB. Of two equal keys the last wins. An integer beyond 64 signed bits becomes a double that is written as
+ * it was spelled. The caller owns *value, which is null after a failure. */
 bool json_parse(span text, json_object **value, error *err);
 
 /* These need an object at the top, and return null on failure. A file may open with a byte-order mark, and
  * its errors name the path. */
 json_object *json_parse_object(span text, error *err);
 json_object *json_read_file(const char *path, error *err);
+/* As json_parse_object(). On success it also says how many lone surrogates it replaced. */
+json_object *json_parse_object_counting(span text, size_t *n_lone_surrogates, error *err);
 
 /* A field of an object, borrowed. Null if it is absent or null, or if `object` is not an object. */
 json_object *json_field(const json_object *object, const char *key);

@@ -4,6 +4,7 @@
 
 #include "base/common.h"
 #include "base/utf8.h"
+#include "base/work_monitor.h"
 
 #include <errno.h>
 #include <limits.h>
@@ -17,13 +18,16 @@ enum {
     MAX_TREE_BYTES = 512 << 20,
     VALUE_BYTES = 96,
     OBJECT_BYTES = 768,
+    RESERVATION_BYTES = 16 << 10, /* how much the tree grows between two calls to the work monitor */
 };
 
 typedef struct {
     span text;
     size_t at;
     size_t tree_bytes; /* an estimate */
-    buffer scratch;    /* a stack: the keys of the open objects, then the current string or number */
+    size_t reserved_bytes;
+    size_t n_lone_surrogates;
+    buffer scratch; /* a stack: the keys of the open objects, then the current string or number */
     error *err;
 } reader;
 
@@ -105,11 +109,16 @@ static bool read_escape(reader *r)
     if (!read_utf16_unit(r, &character))
         return false;
     if (character >= 0xD800 && character <= 0xDFFF) {
+        size_t after_first = r->at;
         if (character < 0xDC00 && take_word(r, "\\u") && !read_utf16_unit(r, &low))
             return false;
-        if (low < 0xDC00 || low > 0xDFFF)
-            return refuse(r, "half of a surrogate pair");
-        character = 0x10000 + ((character - 0xD800) << 10) + (low - 0xDC00);
+        /* JavaScript clients send a lone surrogate when they shorten a string in the middle of an emoji. */
+        bool is_pair = low >= 0xDC00 && low <= 0xDFFF;
+        character = is_pair ? 0x10000 + ((character - 0xD800) << 10) + (low - 0xDC00) : UTF8_REPLACEMENT;
+        if (!is_pair) {
+            r->at = after_first;
+            r->n_lone_surrogates++;
+        }
     }
     utf8_append(&r->scratch, character);
     return true;
@@ -214,6 +223,11 @@ static bool read_value(reader *r, int depth, json_object **value)
     r->tree_bytes += peek(r) == '{' ? OBJECT_BYTES : VALUE_BYTES;
     if (r->tree_bytes > MAX_TREE_BYTES)
         return fail(r->err, "JSON holds too many values: reading stopped at byte %zu", r->at);
+    if (r->tree_bytes - r->reserved_bytes >= RESERVATION_BYTES) {
+        if (!work_checkpoint(r->err) || !work_reserve_memory(r->tree_bytes - r->reserved_bytes, r->err))
+            return false;
+        r->reserved_bytes = r->tree_bytes;
+    }
 
     size_t base = r->scratch.length;
     bool ok = true;
@@ -241,7 +255,7 @@ static bool read_value(reader *r, int depth, json_object **value)
     return ok;
 }
 
-bool json_parse(span text, json_object **value, error *err)
+static bool parse(span text, json_object **value, size_t *n_lone_surrogates, error *err)
 {
     *value = NULL;
     if (text.length >= INT_MAX)
@@ -252,6 +266,7 @@ bool json_parse(span text, json_object **value, error *err)
     r.at = 0;
     bool ok = read_value(&r, 0, value);
     buffer_free(&r.scratch);
+    *n_lone_surrogates = r.n_lone_surrogates;
     skip_space(&r);
     if (ok && r.at < text.length) {
         json_object_put(*value);
@@ -261,10 +276,22 @@ bool json_parse(span text, json_object **value, error *err)
     return ok;
 }
 
+bool json_parse(span text, json_object **value, error *err)
+{
+    size_t ignored;
+    return parse(text, value, &ignored, err);
+}
+
 json_object *json_parse_object(span text, error *err)
 {
+    size_t ignored;
+    return json_parse_object_counting(text, &ignored, err);
+}
+
+json_object *json_parse_object_counting(span text, size_t *n_lone_surrogates, error *err)
+{
     json_object *value;
-    if (!json_parse(text, &value, err))
+    if (!parse(text, &value, n_lone_surrogates, err))
         return NULL;
     if (json_object_is_type(value, json_type_object))
         return value;

@@ -82,7 +82,8 @@ static decimal shortest_decimal(double positive)
         d = round_to_digits(positive, n_digits);
         if (reads_back(d, positive))
             break;
-        /* A power of two owns twice as much room above it as below. */
+        /* At a power of two, doubles are twice as far apart above as below, so the next decimal up may read
+         * back. */
         d.digits++;
         if (reads_back(d, positive))
             break;

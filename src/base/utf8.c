@@ -1,5 +1,9 @@
 #include "base/utf8.h"
 
+#include <utf8proc.h>
+
+/* utf8proc_iterate() cannot serve here. It does not tell a truncated character from an invalid one, which
+ * streaming needs, and it does not say how many bytes one U+FFFD replaces. */
 int32_t utf8_next(span text, size_t *at)
 {
     const uint8_t *bytes = (const uint8_t *)text.data;
@@ -51,15 +55,8 @@ size_t utf8_count(span text)
 
 void utf8_append(buffer *out, int32_t character)
 {
-    static const uint8_t lead_marks[] = {0x00, 0xC0, 0xE0, 0xF0};
-    int n_following = (character >= 0x80) + (character >= 0x800) + (character >= 0x10000);
     uint8_t bytes[4];
-    for (int i = n_following; i > 0; i--) {
-        bytes[i] = 0x80 | (character & 0x3F);
-        character >>= 6;
-    }
-    bytes[0] = (uint8_t)(lead_marks[n_following] | character);
-    buffer_append(out, bytes, (size_t)n_following + 1);
+    buffer_append(out, bytes, (size_t)utf8proc_encode_char(character, bytes));
 }
 
 void utf8_append_repaired(buffer *out, span text)

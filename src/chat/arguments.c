@@ -14,7 +14,8 @@ enum {
     ANY_TYPE = 63,
 };
 
-/* References may form cycles, and a schema is read while streams wait. */
+/* The search of a schema is bounded, because references may form cycles and other streams wait while it runs.
+ */
 enum { MAX_VISITS = 1024, MAX_DEPTH = 16, MAX_REFERENCE_BYTES = 1024 };
 
 static const struct {
@@ -56,7 +57,7 @@ typedef struct {
     int n_visits_left;
 } search;
 
-/* The items of a field that is an array, while visits last. */
+/* Steps through the items of an array in a field. It stops early when the search has used up its visits. */
 static bool next_item(search *s, const json_object *schema, const char *field, size_t *at,
                       const json_object **item)
 {
@@ -80,7 +81,7 @@ static const json_object *follow_reference(const search *s, const json_object *s
 
 typedef argument_types schema_reader(search *s, const json_object *schema, int depth);
 
-/* What `read` finds in the schemas that this one refers to or combines. */
+/* Applies `read` to the schemas that this one refers to or combines, and returns the union of the results. */
 static argument_types read_parts(search *s, const json_object *schema, int depth, schema_reader *read)
 {
     static const char *const combinations[] = {"anyOf", "oneOf", "allOf"};
@@ -121,7 +122,41 @@ argument_types argument_types_of(const json_object *parameters, const char *key)
     return types ? types : ANY_TYPE;
 }
 
+/* These two readers return 1 for yes, so that read_parts() combines their answers by "or". */
+
+static argument_types has_property(search *s, const json_object *schema, int depth)
+{
+    return json_field(json_field(schema, "properties"), s->key) ? 1
+                                                                : read_parts(s, schema, depth, has_property);
+}
+
+static argument_types has_any_property(search *s, const json_object *schema, int depth)
+{
+    const json_object *properties = json_field(schema, "properties");
+    bool has_own =
+        json_object_is_type(properties, json_type_object) && json_object_object_length(properties) > 0;
+    return has_own ? 1 : read_parts(s, schema, depth, has_any_property);
+}
+
+bool argument_is_declared(const json_object *parameters, const char *key)
+{
+    return has_property(&(search){parameters, key, MAX_VISITS}, parameters, 0);
+}
+
+bool arguments_are_open(const json_object *parameters)
+{
+    const json_object *additional = json_field(parameters, "additionalProperties");
+    return json_object_is_type(additional, json_type_object) || json_object_get_boolean(additional) ||
+           json_field(parameters, "patternProperties") ||
+           !has_any_property(&(search){parameters, NULL, MAX_VISITS}, parameters, 0);
+}
+
 /* ---- Writing a value ---- */
+
+bool argument_may_be_string(argument_types types)
+{
+    return types & TYPE_STRING;
+}
 
 bool argument_is_surely_string(argument_types types, span beginning)
 {
@@ -139,11 +174,21 @@ void argument_write(buffer *out, argument_types types, span text)
 {
     json_object *value;
     error ignored;
-    /* Where no string is allowed, JSON of the wrong type is still the nearest to what the model meant. */
+    /* If the schema allows no string, JSON of the wrong type is still closer to what the model meant than a
+     * string. */
     argument_types read_as_json = types & TYPE_STRING ? types & ~TYPE_STRING : ANY_TYPE;
     if (json_parse(text, &value, &ignored) && (type_of_value(value) & read_as_json))
         json_write(out, value, &(json_style){.item_separator = ", ", .key_separator = ": "});
     else
         json_write_string(out, text);
     json_object_put(value);
+}
+
+bool argument_is_read_as_string(const json_object *parameters, const char *key, span text)
+{
+    buffer value = {0};
+    argument_write(&value, argument_types_of(parameters, key), text);
+    bool is_string = value.data[0] == '"';
+    buffer_free(&value);
+    return is_string;
 }

@@ -1,6 +1,7 @@
 #include "chat/image.h"
 
 #include "base/common.h"
+#include "base/work_monitor.h"
 #include "chat/image/formats.h"
 
 #include <inttypes.h>
@@ -33,6 +34,8 @@ static size_t count_pixels(const stored_image *s)
 bool stored_image_allocate(stored_image *s, pixel_layout layout, error *err)
 {
     s->layout = layout;
+    if (!work_reserve_memory(count_pixels(s) * pixel_bytes(s), err))
+        return false;
     s->pixels = calloc(count_pixels(s), pixel_bytes(s));
     return s->pixels || fail(err, "there is no memory for %d x %d pixels", s->width, s->height);
 }
@@ -42,18 +45,18 @@ uint8_t *stored_image_row(const stored_image *s, int32_t y)
     return s->pixels + (size_t)y * (size_t)s->width * pixel_bytes(s);
 }
 
-/* ---- From what is stored to what is seen ---- */
+/* ---- Converting stored pixels to upright RGB ---- */
 
-/* In place. Ink is not matched to a colour profile, just as in Pillow. */
+/* Converts in place. As in Pillow, CMYK is converted without a colour profile. */
 static void convert_to_rgb(stored_image *s)
 {
     size_t n_pixels = s->layout == PIXELS_RGB ? 0 : count_pixels(s);
-    for (size_t i = 0; i < n_pixels; i++) {
+    for (size_t i = 0; i < n_pixels && (i % 65536 != 0 || work_may_continue()); i++) {
         uint8_t pixel[4];
         memcpy(pixel, s->pixels + 4 * i, sizeof pixel);
-        unsigned share = pixel[3], behind = s->layout == PIXELS_RGBA ? 255 * (255 - share) : 0;
+        unsigned opacity = pixel[3], background = s->layout == PIXELS_RGBA ? 255 * (255 - opacity) : 0;
         for (size_t channel = 0; channel < 3; channel++)
-            s->pixels[3 * i + channel] = (uint8_t)((pixel[channel] * share + behind + 127) / 255);
+            s->pixels[3 * i + channel] = (uint8_t)((pixel[channel] * opacity + background + 127) / 255);
     }
     s->layout = PIXELS_RGB;
 }
@@ -63,7 +66,7 @@ static bool is_sideways(const stored_image *s)
     return s->orientation >= 5;
 }
 
-static bool turn_upright(stored_image *s, error *err)
+static bool apply_orientation(stored_image *s, error *err)
 {
     if (s->orientation < 2)
         return true;
@@ -80,7 +83,7 @@ static bool turn_upright(stored_image *s, error *err)
                             .height = is_sideways(s) ? s->width : s->height};
     if (!stored_image_allocate(&upright, PIXELS_RGB, err))
         return false;
-    for (int32_t y = 0; y < upright.height; y++) {
+    for (int32_t y = 0; y < upright.height && work_may_continue(); y++) {
         uint8_t *row = stored_image_row(&upright, y);
         for (ptrdiff_t x = 0; x < upright.width; x++)
             memcpy(row + 3 * x, corner + y * down + x * across, 3);
@@ -95,12 +98,12 @@ static bool turn_upright(stored_image *s, error *err)
 static const struct {
     const char *name, *signature;
     size_t signature_at;
-    image_reader *read; /* null for one that is known only to be refused by name */
+    image_reader *read; /* null for a format that is recognised only so that the error can name it */
 } formats[] = {
-    {"JPEG", "\xFF\xD8\xFF", 0, read_jpeg},
-    {"PNG", "\x89PNG", 0, read_png},
-    {"WebP", "WEBP", 8, read_webp},
-    {"GIF", "GIF8", 0, NULL},
+    {"JPEG", "\xFF\xD8\xFF", 0, image_read_jpeg},
+    {"PNG", "\x89PNG", 0, image_read_png},
+    {"WebP", "WEBP", 8, image_read_webp},
+    {"GIF", "GIF8", 0, image_read_gif},
     {"BMP", "BM", 0, NULL},
     {"TIFF", "II*", 0, NULL},
     {"PDF", "%PDF", 0, NULL},
@@ -114,11 +117,12 @@ static bool read_file(span file, bool wants_pixels, stored_image *out, error *er
         if (file.length < at + length || memcmp(file.data + at, formats[i].signature, length) != 0)
             continue;
         if (!formats[i].read)
-            return fail(err, "the image is %s, but only JPEG, PNG and WebP are supported", formats[i].name);
+            return fail(err, "the image is %s, but only JPEG, PNG, WebP and GIF are supported",
+                        formats[i].name);
         return formats[i].read(file, wants_pixels, out, err) ||
                error_prefix(err, "the %s image cannot be read", formats[i].name);
     }
-    return fail(err, "the image is not JPEG, PNG or WebP");
+    return fail(err, "the image is not JPEG, PNG, WebP or GIF");
 }
 
 bool image_measure(span file, image *out, error *err)
@@ -136,7 +140,7 @@ bool image_decode(span file, image *out, error *err)
     bool ok = read_file(file, true, &s, err);
     if (ok)
         convert_to_rgb(&s);
-    if (!ok || !turn_upright(&s, err)) {
+    if (!ok || !apply_orientation(&s, err) || !work_checkpoint(err)) {
         free(s.pixels);
         return false;
     }

@@ -1,5 +1,5 @@
-/* Picture files, decoded to what a viewer would show: upright, with white behind whatever is transparent.
- * JPEG, PNG and WebP are known by their first bytes. Any number of threads may decode at once. */
+/* Decodes image files to what a viewer would show: upright, with white behind whatever is transparent.
+ * JPEG, PNG, WebP and GIF are recognised by their first bytes. Any number of threads may decode at once. */
 #pragma once
 
 #include "base/buffer.h"
@@ -13,8 +13,8 @@ typedef struct {
     uint8_t *rgb; /* [height, width, 3]; release it with free() */
 } image;
 
-/* The size that image_decode() would give, from the file's header, and no pixels. */
+/* Reads from the header the size that image_decode() would give. It decodes no pixels. */
 bool image_measure(span file, image *out, error *err);
 
-/* Of an animation, the first frame. A failure leaves nothing to release. */
+/* An animation gives its first frame. A failure leaves nothing to release. */
 bool image_decode(span file, image *out, error *err);

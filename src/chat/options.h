@@ -1,9 +1,9 @@
-/* What an operator may say about how conversations are rendered and replies are read.
+/* The operator's options for rendering conversations and parsing replies.
  * Zero is the default of every field, and the text is borrowed. */
 #pragma once
 
 typedef enum {
-    CONTENT_FORMAT_AUTO,   /* parts, if the template loops over them, and otherwise a string */
+    CONTENT_FORMAT_AUTO,   /* parts if the template can render them, and otherwise a string */
     CONTENT_FORMAT_STRING, /* text parts are joined by newlines */
     CONTENT_FORMAT_OPENAI, /* parts reach the template as they are */
 } content_format;

@@ -41,7 +41,15 @@ void reply_close_block(reply *r)
 bool reply_calls_tools(const reply *r)
 {
     for (size_t i = 0; i < r->n_blocks; i++)
-        if (r->blocks[i].kind == BLOCK_CALL && !r->blocks[i].is_cut)
+        if (r->blocks[i].kind == BLOCK_CALL && !r->blocks[i].is_truncated)
+            return true;
+    return false;
+}
+
+bool reply_has_truncated_call(const reply *r)
+{
+    for (size_t i = 0; i < r->n_blocks; i++)
+        if (r->blocks[i].is_truncated)
             return true;
     return false;
 }

@@ -1,5 +1,5 @@
 /* The assistant's turn, as blocks of reasoning, text and tool calls. It only ever grows at its end, so a
- * stream and a whole reply are two ways of reading the same thing. */
+ * stream and an unstreamed reply are both written by reading it with a cursor. */
 #pragma once
 
 #include "base/buffer.h"
@@ -11,10 +11,10 @@ typedef struct {
     buffer text; /* UTF-8; for a call, its arguments as a JSON object */
     bool is_closed;
 
-    /* Of a call. */
+    /* These fields are set only for a call. */
     buffer name;
     size_t call_index;    /* among the reply's calls */
-    bool is_cut;          /* the output ended inside it, so `text` is unfinished JSON */
+    bool is_truncated;    /* it was cut off or could not be repaired, so `text` is unfinished JSON */
     size_t n_whole_bytes; /* of `text`, up to the end of its last whole argument */
 } reply_block;
 
@@ -33,8 +33,9 @@ reply_block *reply_open_block(reply *r, block_kind kind);
 reply_block *reply_current_block(const reply *r, block_kind kind);
 void reply_close_block(reply *r);
 
-/* Whether it has a call that was not cut. */
+/* Whether it has a call that is whole, and whether it has one that is truncated. */
 bool reply_calls_tools(const reply *r);
+bool reply_has_truncated_call(const reply *r);
 
 /* How much of a reply has been read. Starts zeroed. */
 typedef struct {
@@ -42,7 +43,7 @@ typedef struct {
     bool has_begun;
 } reply_cursor;
 
-/* What has happened to one block. It is valid until the reply grows. */
+/* What is new in one block since the cursor last read it. It is valid until the reply grows. */
 typedef struct {
     const reply_block *block;
     size_t index;

@@ -1,7 +1,7 @@
-#include "chat/template.h"
+/* Opens a chat template, and finds out what it can render. */
+#include "chat/template_state.h"
 
 #include "base/common.h"
-#include "text/jinja.h"
 #include "weights/checkpoint.h"
 #include "weights/gguf/text.h"
 
@@ -11,120 +11,16 @@
 
 enum { MAX_TEMPLATE_BYTES = 1 << 20 };
 
-typedef enum { PARSER_DEFAULT, PARSER_OFF, PARSER_ON } parser_choice;
-
-struct chat_template {
-    buffer source;
-    jinja_template *jinja; /* null if the checkpoint has none */
-    json_object *config;   /* tokenizer_config.json, or null */
-    json_object *defaults; /* the operator's variables, or null */
-    bool joins_parts;
-    parser_choice reasoning, calls;
-};
-
-/* ---- Rendering ---- */
-
-/* Copied rather than shared, because json-c's reference counts belong to one thread. */
-static void add_special_tokens(json_object *context, const json_object *config)
-{
-    static const char *const names[] = {"bos_token", "eos_token", "pad_token", "unk_token"};
-    for (size_t i = 0; i < COUNT_OF(names); i++) {
-        const json_object *token = json_field(config, names[i]), *content = json_field(token, "content");
-        if (token)
-            json_object_object_add(context, names[i],
-                                   json_object_new_string(json_span(content ? content : token).data));
-    }
-}
-
-/* The variables that transformers gives a template. */
-static json_object *new_context(const chat_template *t, const conversation *c)
-{
-    json_object *context = NULL;
-    if (!t->defaults || json_object_deep_copy(t->defaults, &context, NULL) != 0)
-        context = json_object_new_object();
-    bool has_tools = json_object_array_length(c->tools) > 0;
-    json_object_object_add(context, "messages", json_object_get(c->messages));
-    json_object_object_add(context, "tools", has_tools ? json_object_get(c->tools) : NULL);
-    json_object_object_add(context, "add_generation_prompt",
-                           json_object_new_boolean(c->end == CONVERSATION_ASKS));
-    add_special_tokens(context, t->config);
-    json_object_object_foreach(c->options, key, value)
-    {
-        json_object_object_add(context, key, json_object_get(value));
-    }
-    return context;
-}
-
-static bool render(const chat_template *t, const conversation *c, buffer *text, error *err)
-{
-    json_object *context = new_context(t, c);
-    bool ok = jinja_render(t->jinja, context, text, err) || error_prefix(err, "the chat template");
-    json_object_put(context);
-    return ok;
-}
-
-/* Cuts off whatever the template puts after the last message's text. */
-static bool render_unfinished(const chat_template *t, conversation *c, buffer *text, error *err)
-{
-    static const char mark[] = "GLIM_END_OF_FINAL_MESSAGE";
-    const size_t n_bytes = sizeof mark - 1;
-    if (!conversation_mark_end(c, mark))
-        return fail(err, "the last message cannot be continued, since it does not end in text");
-    if (!render(t, c, text, err))
-        return false;
-    for (size_t end = text->length; end >= n_bytes; end--) {
-        if (memcmp(text->data + end - n_bytes, mark, n_bytes) == 0) {
-            buffer_truncate(text, end - n_bytes);
-            return true;
-        }
-    }
-    return fail(err, "the last message cannot be continued, since the chat template leaves it out");
-}
-
-/* Tokenises the text between the pictures' marks. */
-static bool encode_around_marks(span text, const conversation *c, const tokenizer *vocabulary,
-                                token_list *out, picture_marks *marks, error *err)
-{
-    size_t mark_length = strlen(c->picture_mark);
-    for (const char *mark;
-         mark_length > 0 && (mark = memmem(text.data, text.length, c->picture_mark, mark_length));) {
-        char *end;
-        size_t number = strtoul(mark + mark_length, &end, 10);
-        if (*end != '.' || number >= c->n_pictures || marks->count == c->n_pictures)
-            return fail(err, "the chat template repeats or garbles an image");
-        if (!tokenizer_encode(vocabulary, (span){text.data, (size_t)(mark - text.data)}, out, err))
-            return false;
-        marks->items[marks->count++] = (picture_mark){number, out->count};
-        text = (span){end + 1, text.length - (size_t)(end + 1 - text.data)};
-    }
-    return tokenizer_encode(vocabulary, text, out, err);
-}
-
-bool chat_template_encode(const chat_template *t, conversation *c, const tokenizer *vocabulary,
-                          token_list *out, picture_marks *marks, error *err)
-{
-    if (!t->jinja)
-        return fail(err,
-                    "the checkpoint has no chat template, in chat_template.jinja or tokenizer_config.json");
-    conversation_settle(c, t->joins_parts);
-    buffer text = {0};
-    bool ok =
-        (c->end == CONVERSATION_CONTINUES ? render_unfinished(t, c, &text, err) : render(t, c, &text, err)) &&
-        encode_around_marks(buffer_span(&text), c, vocabulary, out, marks, err);
-    buffer_free(&text);
-    return ok;
-}
-
 json_object *chat_template_describe(const chat_template *t)
 {
     json_object *info = json_object_new_object();
-    add_special_tokens(info, t->config);
+    chat_template_add_special_tokens(t, info);
     json_object_object_add(info, "chat_template",
                            t->jinja ? json_object_new_string(buffer_span(&t->source).data) : NULL);
     return info;
 }
 
-/* ---- Opening ---- */
+/* ---- Finding the template's source ---- */
 
 /* Puts the file's path in `path`, and says whether the file exists. */
 static bool find_file(buffer *path, const char *folder, const char *name)
@@ -174,23 +70,83 @@ static bool read_files(chat_template *t, const char *folder, const char *overrid
     return true;
 }
 
-/* Whether the template shows a text part as it shows a string. Trying is surer than reading its source. */
-static bool understands_parts(const chat_template *t)
+/* ---- Probing ----
+ * Rendering a small conversation shows what a template does more reliably than reading its source.
+ */
+
+typedef enum { PROBE_STRING, PROBE_TEXT_PART, PROBE_IMAGE_PART } probe_content;
+
+/* Renders one user message. The result is empty if the template raises an error. `effort` may be null. */
+static buffer probe(const chat_template *t, probe_content content, const char *effort)
 {
     conversation c = conversation_new();
-    buffer of_string = {0}, of_part = {0};
-    error ignored;
     conversation_begin(&c, "user");
-    conversation_set_text(&c, span_of("Hello"));
-    bool ok = render(t, &c, &of_string, &ignored);
-    conversation_add_text_part(&c, span_of("Hello"));
-    ok =
-        ok && render(t, &c, &of_part, &ignored) && span_equal(buffer_span(&of_string), buffer_span(&of_part));
-    buffer_free(&of_string);
-    buffer_free(&of_part);
+    (content == PROBE_STRING ? conversation_set_text : conversation_add_text_part)(&c, span_of("Hello"));
+    if (content == PROBE_IMAGE_PART)
+        conversation_add_unseen_image(&c);
+    if (effort) {
+        conversation_default_flag(&c, "enable_thinking", true);
+        conversation_set_effort(&c, span_of(effort));
+    }
+    buffer text = {0};
+    error ignored;
+    chat_template_render(t, &c, &text, NULL, &ignored);
     conversation_free(&c);
-    return ok;
+    return text;
 }
+
+static size_t count_markers(const buffer *text)
+{
+    size_t count = 0;
+    for (const char *at = buffer_span(text).data; (at = strstr(at, "<|")); at++)
+        count++;
+    return count;
+}
+
+static void probe_content_format(chat_template *t, content_format format)
+{
+    buffer string = probe(t, PROBE_STRING, NULL), part = probe(t, PROBE_TEXT_PART, NULL);
+    buffer image = probe(t, PROBE_IMAGE_PART, NULL);
+    bool understands_parts = string.length > 0 && span_equal(buffer_span(&string), buffer_span(&part));
+    t->joins_parts = format == CONTENT_FORMAT_AUTO ? !understands_parts : format == CONTENT_FORMAT_STRING;
+    t->explains_images =
+        understands_parts && image.length > part.length && count_markers(&image) == count_markers(&part);
+    buffer_free(&string);
+    buffer_free(&part);
+    buffer_free(&image);
+}
+
+/* A level is known if its prompt differs from that of a meaningless word. The template's default level has
+ * that same prompt, so it counts as known if the prompt names it. */
+static void probe_efforts(chat_template *t)
+{
+    effort_support support = {0};
+    buffer fallback = probe(t, PROBE_STRING, "unheard-of");
+    bool has_any_effect = false;
+    for (int level = 0; level < N_EFFORTS; level++) {
+        buffer text = probe(t, PROBE_STRING, effort_name((effort_level)level));
+        support.is_accepted[level] = text.length > 0;
+        support.is_known[level] = text.length > 0 && !span_equal(buffer_span(&text), buffer_span(&fallback));
+        has_any_effect |= support.is_known[level];
+        buffer_free(&text);
+    }
+    for (int level = N_EFFORTS - 1; has_any_effect && level >= 0; level--) {
+        if (!support.is_known[level] &&
+            strcasestr(buffer_span(&fallback).data, effort_name((effort_level)level))) {
+            support.is_known[level] = true;
+            break;
+        }
+    }
+    buffer_free(&fallback);
+    t->efforts = support;
+}
+
+bool chat_template_explains_images(const chat_template *t)
+{
+    return t->explains_images;
+}
+
+/* ---- Loading ---- */
 
 static bool load(chat_template *t, const char *folder, const chat_options *options, error *err)
 {
@@ -202,13 +158,12 @@ static bool load(chat_template *t, const char *folder, const chat_options *optio
     t->jinja = jinja_compile(buffer_span(&t->source), err);
     if (!t->jinja)
         return error_prefix(err, "the chat template of %s", options->template ? "--chat-template" : folder);
-    t->joins_parts = options->content_format == CONTENT_FORMAT_AUTO
-                         ? !understands_parts(t)
-                         : options->content_format == CONTENT_FORMAT_STRING;
+    probe_content_format(t, options->content_format);
+    probe_efforts(t);
     return true;
 }
 
-/* `names` has a comma and a space after each. */
+/* `names` lists the accepted names, with a comma and a space after each. */
 static bool choose_parser(const char *flag, const char *names, const char *name, parser_choice *choice,
                           error *err)
 {
@@ -224,13 +179,14 @@ static bool choose_parser(const char *flag, const char *names, const char *name,
 static bool read_options(chat_template *t, const chat_options *options, error *err)
 {
     if (options->template_kwargs) {
-        t->defaults = json_parse_object(span_of(options->template_kwargs), err);
-        if (!t->defaults)
+        t->default_kwargs = json_parse_object(span_of(options->template_kwargs), err);
+        if (!t->default_kwargs)
             return error_prefix(err, "--default-chat-template-kwargs");
     }
     return choose_parser("--reasoning-parser", "glm45, glm47, qwen3, deepseek_r1, ",
-                         options->reasoning_parser, &t->reasoning, err) &&
-           choose_parser("--tool-call-parser", "glm45, glm47, ", options->tool_call_parser, &t->calls, err);
+                         options->reasoning_parser, &t->reasoning_parser, err) &&
+           choose_parser("--tool-call-parser", "glm45, glm47, ", options->tool_call_parser,
+                         &t->tool_call_parser, err);
 }
 
 chat_template *chat_template_open(const char *folder, const chat_options *options, error *err)
@@ -250,7 +206,7 @@ void chat_template_close(chat_template *t)
         jinja_free(t->jinja);
     buffer_free(&t->source);
     json_object_put(t->config);
-    json_object_put(t->defaults);
+    json_object_put(t->default_kwargs);
     free(t);
 }
 
@@ -262,12 +218,12 @@ static bool is_parsed(const chat_template *t, parser_choice choice, const char *
 bool chat_template_reply_format(const chat_template *t, const tokenizer *vocabulary, reply_format *format,
                                 error *err)
 {
-    *format = find_reply_format(vocabulary);
-    if (t->reasoning == PARSER_ON && !format->has_thinking)
+    *format = reply_format_from_vocabulary(vocabulary);
+    if (t->reasoning_parser == PARSER_ON && !format->has_thinking)
         return fail(err, "--reasoning-parser needs the tokens <think> and </think>, which this model lacks");
-    if (t->calls == PARSER_ON && !format->has_calls)
+    if (t->tool_call_parser == PARSER_ON && !format->has_calls)
         return fail(err, "--tool-call-parser needs GLM's tokens, such as <arg_key>, which this model lacks");
-    format->has_thinking &= is_parsed(t, t->reasoning, "think>");
-    format->has_calls &= is_parsed(t, t->calls, "<arg_key>");
+    format->has_thinking &= is_parsed(t, t->reasoning_parser, "think>");
+    format->has_calls &= is_parsed(t, t->tool_call_parser, "<arg_key>");
     return true;
 }

@@ -8,30 +8,36 @@
 
 typedef struct chat_template chat_template;
 
-/* Unless the options bring one, reads chat_template.jinja, or else the template in tokenizer_config.json. A
- * checkpoint with neither opens too, since it can still complete text; rendering then fails, saying why. */
+/* Takes the template from the options, or else from chat_template.jinja, or else from tokenizer_config.json.
+ * A checkpoint without one opens too, since it can still complete text; rendering then fails, saying why. */
 chat_template *chat_template_open(const char *folder, const chat_options *options, error *err);
 void chat_template_close(chat_template *t);
 
-/* The format of the model's replies: the parts that the options name, and by default those whose tags both
- * the template and the vocabulary have. Fails if the vocabulary lacks the tags of a part that was named. */
+/* Decides whether replies are parsed for reasoning and for tool calls. By default each is, if both the
+ * template and the vocabulary have its tags. Fails if an option asks for a parser whose tags the vocabulary
+ * lacks. */
 bool chat_template_reply_format(const chat_template *t, const tokenizer *vocabulary, reply_format *format,
                                 error *err);
 
-/* Where what the template wrote for a picture begins. */
+/* Whether the template answers an image part with words that tell the model that it cannot see the image, as
+ * those of the text-only GLM-5.x models do. */
+bool chat_template_explains_images(const chat_template *t);
+
+/* The position in the prompt at which the template's tokens for one image begin. */
 typedef struct {
     size_t number, position;
-} picture_mark;
+} image_mark;
 
 typedef struct {
-    picture_mark *items; /* by rising position; the caller gives room for all of the conversation's */
+    image_mark *items; /* by rising position; the caller allocates one for each image */
     size_t count;
-} picture_marks;
+} image_marks;
 
-/* `marks` may be null for a conversation without pictures.
- * Appends the prompt's ids. It settles the conversation, and uses up one that continues its last message. */
+/* Appends the prompt's ids. Role, end and media markers come only from the template: the same characters in
+ * the conversation are ordinary text (see text/origin.h). This normalises the conversation, and one that
+ * continues its final message cannot be used again. `marks` may be null if there are no images. */
 bool chat_template_encode(const chat_template *t, conversation *c, const tokenizer *vocabulary,
-                          token_list *out, picture_marks *marks, error *err);
+                          token_list *out, image_marks *marks, error *err);
 
 /* A new object with tokenizer_config.json's special tokens, as strings, and the template's source. */
 json_object *chat_template_describe(const chat_template *t);

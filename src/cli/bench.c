@@ -1,7 +1,10 @@
 /* `glim bench`: measures the device's limits, then loads each model once and runs its chosen workloads. */
+#include "cli/bench.h"
+
 #include "base/log.h"
-#include "cli/bench_report.h"
+#include "cli/bench/report.h"
 #include "cli/commands.h"
+#include "cli/report.h"
 #include "engine/engine.h"
 #include "ops/random.h"
 
@@ -18,20 +21,23 @@ typedef struct {
 static bool choose_workloads(bench *b, error *err)
 {
     word_list names = b->settings->workloads;
-    b->chosen = xcalloc(MAX(names.count, n_workloads), sizeof *b->chosen);
+    b->chosen = xcalloc(MAX(names.count * MAX_SWEEP_SIZES, n_workloads), sizeof *b->chosen);
     for (size_t i = 0; i < n_workloads && names.count == 0; i++)
         if (workloads[i].is_default)
             b->chosen[b->n_chosen++] = workloads[i];
-    for (size_t i = 0; i < names.count; i++)
-        if (!workload_parse(&b->chosen[b->n_chosen++], names.words[i], err))
+    for (size_t i = 0; i < names.count; i++) {
+        size_t n_parsed = workloads_parse(b->chosen + b->n_chosen, names.words[i], err);
+        if (n_parsed == 0)
             return false;
+        b->n_chosen += n_parsed;
+    }
     b->report.measurements = xcalloc(b->n_chosen, sizeof *b->report.measurements);
     return true;
 }
 
 static bool prepare_device(bench *b, error *err)
 {
-    b->dev = engine_open_device(b->settings->engine.device, err);
+    b->dev = engine_open_device(&b->settings->engine, err);
     if (!b->dev)
         return false;
     const device_info *info = device_describe(b->dev);
@@ -41,10 +47,16 @@ static bool prepare_device(bench *b, error *err)
             return fail(err, "the workload %s needs a GPU; those named toy-... run on the CPU",
                         b->chosen[i].name);
     b->report.device_name = info->name;
+    b->report.options = &b->settings->engine;
     b->report.uses_graphs = is_gpu && !b->settings->engine.enforce_eager;
-    b->report.has_limits = is_gpu;
-    return !is_gpu || gpu_measure_limits(b->dev, &b->report.limits, err) ||
-           error_prefix(err, "measuring the GPU's limits");
+    b->report.has_limits = is_gpu && gpu_measure_limits(b->dev, &b->report.limits, err);
+    if (!is_gpu || b->report.has_limits)
+        return true;
+    /* A card's owner may have no cuBLASLt, and AMD's have none. Their times are still worth reporting. */
+    error_prefix(err, "measuring the GPU's limits");
+    if (b->settings->report)
+        printf("There are no floors, because of an error in %s.\n\n", err->message);
+    return b->settings->report;
 }
 
 static bool run_workload(bench *b, glim_engine *engine, size_t index, error *err)
@@ -52,7 +64,10 @@ static bool run_workload(bench *b, glim_engine *engine, size_t index, error *err
     const workload *w = &b->chosen[index];
     log_info("running %s", w->name);
     measurement *m = &b->report.measurements[b->report.n_measurements];
-    if (!workload_measure(w, engine, random_bits(b->settings->engine.seed, index), m, err))
+    /* Workloads that share an engine need different prompts. Agents must get the same sessions in any
+     * position. */
+    uint64_t seed = random_bits(b->settings->engine.seed, w->kind == WORKLOAD_AGENTS ? 0 : index);
+    if (!workload_measure(w, engine, seed, m, err))
         return error_prefix(err, "%s", w->name);
     b->report.n_measurements++;
     bench_log_result(&b->report, m);
@@ -70,25 +85,39 @@ static bool measure_host(bench *b, error *err)
            error_prefix(err, "measuring the host's limits");
 }
 
-static bool run_model(bench *b, const bench_model *model, error *err)
+static bool share_an_engine(const workload *a, const workload *b)
 {
+    if (a->kind == WORKLOAD_AGENTS ||
+        b->kind == WORKLOAD_AGENTS) /* each run starts with an empty prefix cache */
+        return a == b;
+    return a->model == b->model && a->n_drafts == b->n_drafts;
+}
+
+/* Loads a workload's model, and runs every chosen workload that the same engine can serve. */
+static bool run_model(bench *b, const workload *first, error *err)
+{
+    const bench_model *model = first->model;
     glim_options options = b->settings->engine;
     options.config_json = model->config_json;
+    options.draft_model = model->draft_config_json;
     options.load_format = GLIM_LOAD_DUMMY;
     options.skip_tokenizer = true;
     options.max_num_batched_tokens = model->step_tokens;
-    options.num_speculative_tokens = model->n_drafts;
-    options.fixed_draft_length = true;
-    options.disable_prefix_caching = model->n_drafts > 0; /* whose snapshots cut some rounds short */
+    options.num_speculative_tokens = first->n_drafts;
+    if (first->kind != WORKLOAD_AGENTS) {
+        options.fixed_draft_length = true;
+        /* The prefix cache's snapshots would cut some verify steps short. */
+        options.disable_prefix_caching = first->n_drafts > 0;
+    }
     for (size_t i = 0; i < b->n_chosen; i++)
-        if (b->chosen[i].model == model)
+        if (share_an_engine(&b->chosen[i], first))
             workload_reserve(&b->chosen[i], &options);
 
     glim_engine *engine =
-        engine_open_at(b->dev, &options, &(deployment){.site.place.group_size = model->group_size}, err);
+        engine_open_at(b->dev, &options, &(deployment){.site.place.tp_size = model->tp_size}, err);
     bool ok = engine || error_prefix(err, "%s", model->name);
     for (size_t i = 0; ok && i < b->n_chosen; i++)
-        ok = b->chosen[i].model != model || run_workload(b, engine, i, err);
+        ok = !share_an_engine(&b->chosen[i], first) || run_workload(b, engine, i, err);
     glim_close(engine);
     return ok && measure_host(b, err);
 }
@@ -96,23 +125,30 @@ static bool run_model(bench *b, const bench_model *model, error *err)
 static bool is_first_of_its_model(const bench *b, size_t index)
 {
     for (size_t i = 0; i < index; i++)
-        if (b->chosen[i].model == b->chosen[index].model)
+        if (share_an_engine(&b->chosen[i], &b->chosen[index]))
             return false;
     return true;
 }
 
-bool run_bench(const settings *s, error *err)
+bool bench_chosen_workloads(const settings *s, error *err)
 {
     bench b = {.settings = s};
     bool ok = choose_workloads(&b, err) && prepare_device(&b, err);
     for (size_t i = 0; ok && i < b.n_chosen; i++)
-        ok = !is_first_of_its_model(&b, i) || run_model(&b, b.chosen[i].model, err);
+        ok = !is_first_of_its_model(&b, i) || run_model(&b, &b.chosen[i], err);
 
     /* A late failure does not cost the results before it. */
     if (b.report.n_measurements > 0)
         (s->json ? bench_print_json : bench_print_text)(&b.report, stdout);
     device_close(b.dev);
+    for (size_t i = 0; i < b.report.n_measurements; i++)
+        agents_result_free(&b.report.measurements[i].agents);
     free(b.report.measurements);
     free(b.chosen);
     return ok;
+}
+
+bool run_bench(const settings *s, error *err)
+{
+    return (s->report ? run_report : bench_chosen_workloads)(s, err);
 }

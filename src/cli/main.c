@@ -1,11 +1,12 @@
 /* Picks the subcommand, and turns its outcome into an exit status. */
-#include "base/common.h"
 #include "base/log.h"
 #include "cli/commands.h"
 #include "cli/version.h"
 
+#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 enum { EXIT_USAGE = 2, SYNOPSIS_COLUMNS = 40 };
 
@@ -21,12 +22,27 @@ static void print_overview(FILE *out)
           out);
 }
 
+/* A server's lines have the time. Those of a command that a person waits for, and usage errors, do not. */
+static bool parse_and_start_log(const command *c, word_list arguments, settings *s, error *err)
+{
+    log_hold();
+    const char *inherited = getenv("VLLM_LOGGING_LEVEL");
+    if (inherited && *inherited && !log_set_level_by_name(inherited, err))
+        log_warning("VLLM_LOGGING_LEVEL is ignored, since %s", err->message);
+    bool ok = options_parse(c, arguments, s, err) &&
+              (!s->log_level || log_set_level_by_name(s->log_level, err) || error_prefix(err, "--log-level"));
+    log_set_format(s->logs_json                   ? LOG_FORMAT_JSON
+                   : ok && c->id == COMMAND_SERVE ? LOG_FORMAT_TIMED
+                                                  : LOG_FORMAT_PLAIN);
+    return ok;
+}
+
 static int run_command(const command *c, word_list arguments)
 {
     settings s;
     error err;
     int status = EXIT_SUCCESS;
-    if (!options_parse(c, arguments, &s, &err))
+    if (!parse_and_start_log(c, arguments, &s, &err))
         status = EXIT_USAGE;
     else if (s.help)
         options_print_help(c, stdout);
@@ -38,34 +54,24 @@ static int run_command(const command *c, word_list arguments)
     return status;
 }
 
-static void set_log_level(void)
+/* If a standard stream is closed, the next file or socket takes its number and receives the log. */
+static void fill_closed_standard_streams(void)
 {
-    static const struct {
-        const char *name;
-        log_level level;
-    } levels[] = {
-        {"DEBUG", LOG_LEVEL_INFO},   {"INFO", LOG_LEVEL_INFO},   {"WARNING", LOG_LEVEL_WARNING},
-        {"WARN", LOG_LEVEL_WARNING}, {"ERROR", LOG_LEVEL_ERROR}, {"CRITICAL", LOG_LEVEL_ERROR},
-    };
-    const char *name = getenv("VLLM_LOGGING_LEVEL");
-    if (!name || !*name)
-        return;
-    for (size_t i = 0; i < COUNT_OF(levels); i++) {
-        if (strcasecmp(name, levels[i].name) == 0) {
-            log_set_level(levels[i].level);
-            return;
-        }
-    }
-    log_warning("VLLM_LOGGING_LEVEL is ignored, since '%s' is not a level such as INFO or WARNING", name);
+    int opened;
+    do
+        opened = open("/dev/null", O_RDWR);
+    while (opened >= 0 && opened <= STDERR_FILENO);
+    if (opened >= 0)
+        close(opened);
 }
 
 int main(int argc, char **argv)
 {
+    fill_closed_standard_streams();
     if (argc < 2) {
         print_overview(stderr);
         return EXIT_USAGE;
     }
-    set_log_level();
     const char *name = argv[1];
     if (strcmp(name, "--help") == 0 || strcmp(name, "-h") == 0) {
         print_overview(stdout);

@@ -1,6 +1,7 @@
 /* `glim manual`: the table of options as a man page, as Markdown, or as a shell's completions. */
 #include "base/common.h"
 #include "cli/commands.h"
+#include "cli/options/differing_defaults.h"
 #include "cli/options/table.h"
 
 #include <string.h>
@@ -36,8 +37,8 @@ static void put_man_option(const option *o)
         printf("\\fR, \\fB\\-%s", o->alias);
     printf("\\fR \\fI%s\\fR\n\\&", o->value ? o->value : "");
     put_roff(o->help);
-    if (o->fallback)
-        printf(". The default is %s", o->fallback);
+    if (o->default_text)
+        printf(". The default is %s", o->default_text);
     puts(".");
 }
 
@@ -55,6 +56,16 @@ static void print_man_page(void)
         FOR_EACH_OPTION(o, c)
             if (o->role == ROLE_HONOURED)
                 put_man_option(o);
+    }
+    puts(".SH \"DEFAULTS THAT DIFFER FROM VLLM\"");
+    for (const differing_default *d = differing_defaults; d->name; d++) {
+        fputs(".TP\n\\fB\\-\\-", stdout);
+        put_roff(d->name);
+        fputs("\\fR\nvLLM: ", stdout);
+        put_roff(d->in_vllm);
+        fputs(".\n.br\nglim: ", stdout);
+        put_roff(d->in_glim);
+        puts(".");
     }
     puts(".SH \"EXIT STATUS\"\n0 on success, 2 if the command line is refused, and 1 for any other failure.");
     puts(".SH FILES\nUnder the prefix, \\fIshare/doc/glim\\fR has the manual, and "
@@ -84,41 +95,67 @@ static void put_markdown_option(const option *o, unsigned commands)
             printf("%s%s", separator, c->name);
             separator = ", ";
         }
-    printf("|%s|", o->fallback ? o->fallback : "");
+    printf("|%s|", o->default_text ? o->default_text : "");
     put_escaped(o->help, "|<*");
     puts("|");
 }
 
+static void put_markdown_defaults(void)
+{
+    puts("\n## Defaults that differ from vLLM's\n\n|Flag|In vLLM|In glim|\n|---|---|---|");
+    for (const differing_default *d = differing_defaults; d->name; d++)
+        printf("|`--%s`|%s|%s|\n", d->name, d->in_vllm, d->in_glim);
+}
+
+static void put_markdown_ignored(void)
+{
+    fputs(
+        "\n## Ignored\n\nThese flags of vLLM cannot change an answer or a guarantee. glim accepts them, and "
+        "lists those that you gave in one warning.\n\n|Topic|Flags|\n|---|---",
+        stdout);
+    for (const option *o = vllm_flag_table; o < vllm_flag_table + vllm_flag_count; o++) {
+        if (o->role == ROLE_HEADING)
+            printf("|\n|%s|", o->help);
+        if (o->role == ROLE_IGNORED) {
+            fputs(o[-1].role == ROLE_HEADING ? "" : ", ", stdout);
+            put_markdown_name(o, false);
+        }
+    }
+    puts("|");
+}
+
+static void put_markdown_refused(void)
+{
+    puts("\n## Refused\n\nThese flags of vLLM ask for something that glim does not do. They stop start-up, "
+         "with "
+         "exit status 2.\n\n|Flag|Unless it is|Because|\n|---|---|---|");
+    for (const option *o = vllm_flag_table; o < vllm_flag_table + vllm_flag_count; o++)
+        if (o->role == ROLE_REFUSED) {
+            putchar('|');
+            put_markdown_name(o, false);
+            printf("|%s|%s|\n", o->default_text ? o->default_text : "", o->help);
+        }
+}
+
 static void print_markdown(void)
 {
-    puts("# Flags\n\n`glim manual markdown` writes this page. [Options](options.md) tells how flags are "
-         "spelled.");
+    puts("# Flags\n\n`glim manual markdown` writes this page. [Options](operations.md#options) explains how "
+         "to spell flags.");
     puts("\n|Command|Does|\n|---|---|");
     FOR_EACH_COMMAND(c) {
         printf("|`glim %s`|%s|\n", c->name, c->summary);
     }
     const option *end = option_table + option_count;
-    puts("\n## Honoured\n\n|Flag|Commands|Default|Meaning|\n|---|---|---|---|");
-    for (const option *o = option_table; o < end; o++)
+    for (const option *o = option_table; o < end; o++) {
+        if (o->role == ROLE_HEADING)
+            printf("\n## %s\n\n|Flag|Commands|Default|Meaning|\n|---|---|---|---|\n", o->help);
         if (o->role == ROLE_HONOURED)
             put_markdown_option(o, o->commands);
+    }
 
-    puts("\n## Ignored\n\nThese choose something inside vLLM. One line at start-up lists those that were "
-         "given.\n");
-    for (const option *o = option_table; o < end; o++)
-        if (option_is_ignored(o)) {
-            fputs("- ", stdout);
-            put_markdown_name(o, false);
-            putchar('\n');
-        }
-
-    puts("\n## Refused\n\n|Flag|Unless it is|Because|\n|---|---|---|");
-    for (const option *o = option_table; o < end; o++)
-        if (o->role == ROLE_FIXED) {
-            putchar('|');
-            put_markdown_name(o, false);
-            printf("|%s|%s|\n", o->fallback ? o->fallback : "", o->help);
-        }
+    put_markdown_defaults();
+    put_markdown_ignored();
+    put_markdown_refused();
 }
 
 /* ---- Completions. Whatever is not a command, a flag or a choice completes as a file's name. ---- */

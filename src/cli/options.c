@@ -1,5 +1,5 @@
-/* Gathers what the command line, the config file and the environment say of each option, and applies the
- * first of them that says anything. */
+/* Reads each option from the command line, the config file or the environment, in that order of precedence.
+ */
 #include "cli/options.h"
 
 #include "base/common.h"
@@ -11,33 +11,35 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* What one source says of one option. */
+/* The value that one source gives for one option. */
 typedef struct {
-    word_list words;     /* none if it is absent */
-    json_object *dotted; /* what its dotted keys make, which replaces the words */
-} mention;
+    word_list words;        /* none if it is absent */
+    json_object *dotted;    /* the object built from keys such as --OPTION.a.b; it overrides `words` */
+    json_object *shortcuts; /* keys from options such as --spec-tokens, which are added to either */
+} option_input;
 
 typedef struct {
     const command *command;
     settings *settings;
-    mention *mentions; /* for each row of the table */
-} source;
+    option_input *inputs; /* for each row of the table */
+} option_source;
 
 /* An option's name as it was written. */
 typedef struct {
     const option *option;
     bool is_negated;
-    span path; /* what follows the first dot; its data is null if there is none */
+    span path;        /* what follows the first dot; its data is null if there is none */
+    bool is_shortcut; /* the path comes from the option's `stands_for` */
 } key;
 
-static bool is_given(const mention *m)
+static bool is_given(const option_input *m)
 {
-    return m->words.count > 0 || m->dotted;
+    return m->words.count > 0 || m->dotted || m->shortcuts;
 }
 
-static mention *mention_of(const source *from, const option *o)
+static option_input *input_for(const option_source *from, const option *o)
 {
-    return &from->mentions[o - option_table];
+    return &from->inputs[option_index(o)];
 }
 
 static word_list switch_word(bool is_on)
@@ -52,23 +54,30 @@ static bool read_key(const command *c, span text, bool is_alias, key *k, error *
     span name = {text.data, dot ? (size_t)(dot - text.data) : text.length};
     *k = (key){.path = {dot ? dot + 1 : NULL, dot ? text.length - name.length - 1 : 0}};
     k->option = is_alias ? option_find_alias(c, name, err) : option_find(c, name, &k->is_negated, err);
-    return k->option && (!dot || k->option->kind == OPTION_OBJECT ||
-                         fail(err, "--%s takes no dotted keys", k->option->name));
+    if (k->option && k->option->stands_for && !dot) {
+        bool ok = read_key(c, span_of(k->option->stands_for), false, k, err);
+        k->is_shortcut = true;
+        return ok;
+    }
+    return k->option &&
+           (!dot || k->option->kind == OPTION_OBJECT ||
+            fail(err, "--%s takes no dotted keys, since its value is not a JSON object", k->option->name));
 }
 
-static bool note(source *from, const key *k, word_list words, error *err)
+static bool record_input(option_source *from, const key *k, word_list words, error *err)
 {
-    mention *m = mention_of(from, k->option);
+    option_input *m = input_for(from, k->option);
     if (!k->path.data) {
         if (m->words.count > 0)
             log_warning("--%s is given more than once; the last one counts", k->option->name);
         m->words = words;
         return true;
     }
-    if (!m->dotted)
-        m->dotted = json_object_new_object();
+    json_object **object = k->is_shortcut ? &m->shortcuts : &m->dotted;
+    if (!*object)
+        *object = json_object_new_object();
     for (size_t i = 0; i < words.count; i++)
-        if (!object_set_path(m->dotted, k->path, words.words[i], err))
+        if (!object_set_path(*object, k->path, words.words[i], err))
             return error_prefix(err, "--%s", k->option->name);
     return true;
 }
@@ -90,17 +99,17 @@ static word_list take_words(word_list *rest, bool takes_many)
     return taken;
 }
 
-static bool take_operand(source *from, word_list *rest, error *err)
+static bool take_operand(option_source *from, word_list *rest, error *err)
 {
     if (!from->command->operand)
         return fail(err, "glim %s takes only options, not '%s'", from->command->name, *rest->words);
     key k = {.option = option_named(from->command, from->command->operand)};
-    if (is_given(mention_of(from, k.option)))
+    if (is_given(input_for(from, k.option)))
         return fail(err, "unexpected argument '%s': %s is already given", *rest->words, k.option->value);
-    return note(from, &k, take_words(rest, option_takes_many(k.option)), err);
+    return record_input(from, &k, take_words(rest, option_takes_many(k.option)), err);
 }
 
-static bool take_option(source *from, word_list *rest, error *err)
+static bool take_option(option_source *from, word_list *rest, error *err)
 {
     word_list own = take_words(rest, false);
     bool is_alias = own.words[0][1] != '-';
@@ -108,21 +117,33 @@ static bool take_option(source *from, word_list *rest, error *err)
     size_t length = strcspn(name, "=");
     bool has_attached_value = name[length] == '=';
     key k;
-    if (!read_key(from->command, (span){name, length}, is_alias, &k, err))
-        return false;
+    if (!read_key(from->command, (span){name, length}, is_alias, &k, err)) {
+        /* An alias of one letter may be joined to its value, as in -O3. */
+        error ignored;
+        if (!is_alias || length < 2 || !read_key(from->command, (span){name, 1}, true, &k, &ignored) ||
+            option_is_switch(k.option))
+            return false;
+        own.words[0] = name + 1;
+        return record_input(from, &k, own, err);
+    }
     const option *o = k.option;
+    /* vLLM's --help=TOPIC shows a part of the help. */
+    has_attached_value &= strcmp(o->name, "help") != 0;
     if (option_is_switch(o))
-        return has_attached_value ? fail(err, "--%s takes no value", o->name)
-                                  : note(from, &k, switch_word(!k.is_negated), err);
+        return has_attached_value
+                   ? fail(err, "--%s takes no value; write --%s or --no-%s", o->name, o->name, o->name)
+                   : record_input(from, &k, switch_word(!k.is_negated), err);
     if (has_attached_value) {
         own.words[0] = name + length + 1;
-        return note(from, &k, own, err);
+        return record_input(from, &k, own, err);
     }
-    return starts_with_value(*rest) ? note(from, &k, take_words(rest, option_takes_many(o)), err)
+    if (o->kind == OPTION_OPTIONAL_TEXT && (rest->count == 0 || **rest->words == '-'))
+        return true;
+    return starts_with_value(*rest) ? record_input(from, &k, take_words(rest, option_takes_many(o)), err)
                                     : fail(err, "--%s needs a value: %s", o->name, o->value);
 }
 
-static bool read_arguments(source *from, word_list rest, error *err)
+static bool read_arguments(option_source *from, word_list rest, error *err)
 {
     while (rest.count > 0)
         if (!(**rest.words == '-' ? take_option : take_operand)(from, &rest, err))
@@ -134,35 +155,76 @@ static bool read_arguments(source *from, word_list rest, error *err)
 
 static bool take_entry(void *user, const char *name, word_list words, error *err)
 {
-    source *from = user;
+    option_source *from = user;
     key k;
-    if (!read_key(from->command, span_of(name), false, &k, err))
+    bool is_known = read_key(from->command, span_of(name), false, &k, err);
+    if (words.count == 0)
+        return !is_known || !k.option->restricts_access ||
+               fail(err, "%s is empty. Give it a value, in quotes if it starts with '#', or remove the line",
+                    k.option->name);
+    if (!is_known)
         return false;
     if (k.option == option_named(from->command, "config"))
         return fail(err, "one config file cannot name another");
     if (k.path.data && words.count > 1 && name[strlen(name) - 1] != '+')
         return fail(err, "a list for a dotted key needs a '+' after the key");
     bool is_on;
-    if (k.is_negated && words.count == 1 && parse_switch(*words.words, &is_on))
+    if (k.option->kind == OPTION_OPTIONAL_TEXT && option_parse_switch(*words.words, &is_on))
+        return true;
+    if (k.is_negated && words.count == 1 && option_parse_switch(*words.words, &is_on))
         words = switch_word(!is_on);
-    return note(from, &k, words, err);
+    return record_input(from, &k, words, err);
 }
 
-static bool read_config_file(const source *line, source *file, error *err)
+static bool read_config_file(const option_source *line, option_source *file, error *err)
 {
-    word_list path = mention_of(line, option_named(line->command, "config"))->words;
+    word_list path = input_for(line, option_named(line->command, "config"))->words;
     return path.count == 0 || config_file_read(*path.words, file->settings, take_entry, file, err);
 }
 
-/* ---- Settling ---- */
+/* ---- Applying the values ---- */
 
-/* None if no source speaks of the option. */
-static word_list choose_words(const option *o, const source *line, const source *file)
+static const char *add_shortcuts(settings *s, const char *text, json_object *shortcuts)
 {
-    const mention *m = is_given(mention_of(line, o)) ? mention_of(line, o) : mention_of(file, o);
+    error reported_later;
+    json_object *object = json_parse_object(span_of(option_expand_sizes(s, text)), &reported_later);
+    if (!object)
+        return text;
+    json_object_object_foreach(shortcuts, name, value)
+    {
+        json_object_object_add(object, name, json_object_get(value));
+    }
+    text = settings_own_json(s, object);
+    json_object_put(object);
+    return text;
+}
+
+/* vLLM reads None, and an empty value, as the absence of an option that has no default. */
+static bool means_absent(const command *c, const option *o, word_list words)
+{
+    bool is_operand = c->operand && strcmp(o->name, c->operand) == 0;
+    if (!(c->id & COMMAND_SERVE) || is_operand || o->restricts_access || option_is_switch(o) ||
+        (option_takes_many(o) && o->role == ROLE_HONOURED) || words.count != 1)
+        return false;
+    bool is_none = strcmp(*words.words, "None") == 0;
+    if (o->role == ROLE_HONOURED && o->default_text)
+        return is_none && strcmp(o->default_text, "auto") == 0;
+    return is_none || !**words.words;
+}
+
+/* Returns the value from the source with the highest precedence, or no words if none gives one. */
+static word_list choose_words(const option *o, const option_source *line, const option_source *file)
+{
+    const option_input *m = is_given(input_for(line, o)) ? input_for(line, o) : input_for(file, o);
     if (m->dotted && m->words.count > 0)
         log_warning("the dotted keys of --%s replace its whole value", o->name);
     const char *text = m->dotted ? settings_own_json(line->settings, m->dotted) : NULL;
+    if (m->shortcuts)
+        text = add_shortcuts(line->settings,
+                             text                 ? text
+                             : m->words.count > 0 ? *m->words.words
+                                                  : "{}",
+                             m->shortcuts);
     if (!is_given(m) && o->variable)
         text = getenv(o->variable);
     if (!text || !*text)
@@ -172,49 +234,102 @@ static word_list choose_words(const option *o, const source *line, const source 
     return words;
 }
 
-static bool apply(const source *line, const source *file, error *err)
+/* A variable that is set but blank usually stands for a secret that failed to load. */
+static bool check_variable(const option *o, const option_source *line, const option_source *file, error *err)
+{
+    bool is_used = o->restricts_access && o->variable && (o->commands & line->command->id) &&
+                   !is_given(input_for(line, o)) && !is_given(input_for(file, o));
+    const char *text = is_used ? getenv(o->variable) : NULL;
+    return !text || text[strspn(text, " \t\r\n")] ||
+           fail(err, "%s is set but blank. Give it a value, or unset it to run without --%s", o->variable,
+                o->name);
+}
+
+/* The one notice about ignored options. */
+typedef struct {
+    buffer names, advice;
+} ignored_notice;
+
+static void note_ignored(ignored_notice *notice, const option *o, const char *value)
+{
+    bool is_on = true;
+    if (option_is_switch(o))
+        option_parse_switch(value, &is_on);
+    buffer_printf(&notice->names, "%s--%s%s", notice->names.length ? ", " : "", is_on ? "" : "no-", o->name);
+    if (o->help && (!o->default_text || strcmp(value, o->default_text) == 0) &&
+        !strstr(buffer_span(&notice->advice).data, o->help))
+        buffer_printf(&notice->advice, "; %s", o->help);
+}
+
+static bool apply(const option_source *line, const option_source *file, error *err)
 {
     const command *c = line->command;
-    buffer ignored = {0};
-    bool ok = true, has_selector = false;
-    for (const option *o = option_table; ok && o < option_table + option_count; o++) {
-        word_list words = o->commands & c->id ? choose_words(o, line, file) : (word_list){0};
-        if (words.count == 0)
+    ignored_notice ignored = {0};
+    bool ok = true;
+    for (size_t i = 0; ok && i < option_count_all(); i++) {
+        const option *o = option_at(i);
+        ok = line->settings->help || check_variable(o, line, file, err);
+        word_list words = ok && o->commands & c->id ? choose_words(o, line, file) : (word_list){0};
+        if (words.count == 0 || means_absent(c, o, words))
             continue;
         ok = option_set(o, words, line->settings, err);
-        bool is_on = true;
-        if (option_is_switch(o))
-            parse_switch(*words.words, &is_on);
-        if (option_is_ignored(o))
-            buffer_printf(&ignored, "%s--%s%s", ignored.length ? ", " : "", is_on ? "" : "no-", o->name);
-        has_selector |= o->role == ROLE_SELECTOR;
+        if (o->role == ROLE_IGNORED)
+            note_ignored(&ignored, o, *words.words);
     }
-    if (ok && ignored.length > 0)
-        log_warning("ignoring what only chooses vLLM's internals: %s%s", ignored.data,
-                    has_selector ? "; --kernels chooses glim's kernels" : "");
-    buffer_free(&ignored);
+    if (ok && ignored.names.length > 0)
+        log_warning("ignoring options that only concern vLLM's internals: %s%s", ignored.names.data,
+                    buffer_span(&ignored.advice).data);
+    buffer_free(&ignored.names);
+    buffer_free(&ignored.advice);
     return ok;
 }
 
-static bool check_operand(const source *line, const source *file, error *err)
+static bool check_operand(const option_source *line, const option_source *file, error *err)
 {
     const command *c = line->command;
-    const option *o = c->needs_operand ? option_named(c, c->operand) : NULL;
-    return !o || line->settings->help || is_given(mention_of(line, o)) || is_given(mention_of(file, o)) ||
+    const option *o = c->needs_operand && !line->settings->chat_url ? option_named(c, c->operand) : NULL;
+    return !o || line->settings->help || is_given(input_for(line, o)) || is_given(input_for(file, o)) ||
            fail(err, "%s is missing: glim %s %s [OPTION...]", o->value, c->name, o->value);
+}
+
+/* Of the options that chat shares with serve, only these few mean anything with --url. */
+static bool check_remote_chat(const option_source *line, const option_source *file, error *err)
+{
+    static const char *const carried[] = {"model", "seed", "log-level", "default-chat-template-kwargs"};
+    for (const option *o = option_table; line->settings->chat_url && o < option_table + option_count; o++) {
+        bool is_local = (o->commands & COMMAND_SERVE) && !(o->commands & COMMAND_CHECK);
+        for (size_t i = 0; i < COUNT_OF(carried); i++)
+            is_local &= strcmp(o->name, carried[i]) != 0;
+        if (is_local && (is_given(input_for(line, o)) || is_given(input_for(file, o))))
+            return fail(err, "--%s is for a model that glim loads itself, so it cannot go with --url",
+                        o->name);
+    }
+    return true;
 }
 
 bool options_parse(const command *c, word_list arguments, settings *s, error *err)
 {
     settings_set_defaults(s);
-    mention *mentions = xcalloc(2 * option_count, sizeof *mentions);
-    source line = {c, s, mentions}, file = {c, s, mentions + option_count};
+    option_input *inputs = xcalloc(2 * option_count_all(), sizeof *inputs);
+    option_source line = {c, s, inputs}, file = {c, s, inputs + option_count_all()};
     bool ok = read_arguments(&line, arguments, err) && read_config_file(&line, &file, err) &&
               apply(&line, &file, err) && check_operand(&line, &file, err) &&
+              check_remote_chat(&line, &file, err) &&
+              data_parallel_resolve(s->data_parallel, s->port, &s->cluster, &s->endpoints, err) &&
               cluster_check_options(&s->cluster, err);
-    for (size_t i = 0; i < 2 * option_count; i++)
-        json_object_put(mentions[i].dotted);
-    free(mentions);
+    for (size_t i = 0; i < 2 * option_count_all(); i++) {
+        json_object_put(inputs[i].dotted);
+        json_object_put(inputs[i].shortcuts);
+    }
+    free(inputs);
+    if (ok && s->host_cache_bytes_per_rank > 0)
+        s->engine.host_cache_bytes =
+            s->host_cache_bytes_per_rank * cluster_dry_run_context(&s->cluster).n_on_host;
+    if (s->hub_token)
+        setenv("HF_TOKEN", s->hub_token, true);
+    if (s->kv_offloading_gib >= 0)
+        s->engine.host_cache_bytes =
+            s->kv_offloading_gib > 1e-9 ? (int64_t)(s->kv_offloading_gib * (1 << 30)) : -1;
     if (s->offload_gib >= 0)
         s->engine.offload_bytes = s->offload_gib > 1e-9 ? (int64_t)(s->offload_gib * (1 << 30)) : -1;
     return ok;

@@ -3,7 +3,9 @@
 
 #include "base/json.h"
 #include "chat/options.h"
-#include "cluster/handover.h"
+#include "cli/options/data_parallel.h"
+#include "cluster/kv_events/publisher.h"
+#include "cluster/kv_transfer/handover.h"
 #include "cluster/launch.h"
 #include "glim.h"
 #include "server/options.h"
@@ -30,34 +32,46 @@ typedef struct {
 } check_target;
 
 typedef struct {
-    check_target target, rival;
+    check_target target, comparison_target;
     int32_t selection_limit, max_tokens, timeout_s;
     double tolerance;
 } check_options;
 
-/* What the options say. Its text is borrowed from the arguments, the environment and `owned`. */
+/* The values of all options. Their strings are borrowed from the arguments, the environment and `owned`. */
 typedef struct {
     glim_options engine;
-    double offload_gib; /* NaN if absent; options_parse() passes it on to `engine` */
+    double offload_gib;                /* NaN if absent; options_parse() passes it on to `engine` */
+    double kv_offloading_gib;          /* likewise */
+    int64_t host_cache_bytes_per_rank; /* likewise, unless it is 0 */
+    char disk_cache_folder[4096];      /* what engine.disk_cache_folder points to */
     cluster_options cluster;
+    data_parallel_options data_parallel;
     handover_options handovers;
+    kv_events_options kv_events;
     chat_options chat;
-    const char *revision, *download_folder;
+    const char *revision, *tokenizer_revision, *download_folder, *hub_token;
+    const char *draft_revision; /* of a draft model on the Hub */
     const char *config_file;
+    const char *log_level;
+    bool logs_json;
     bool help;
 
     const char *host;
     int32_t port;
+    endpoint_list endpoints; /* options_parse() works these out */
     server_options server;
 
     const char *system_prompt, *reasoning_effort;
     double temperature; /* NaN for the checkpoint's */
 
-    word_list workloads;
-    bool json;
+    const char *chat_url, *chat_api_key;
+    bool disable_history;
 
-    const char *arch;         /* of a GPU that is not present */
-    double gpu_gib, host_gib; /* of a machine that is not; NaN for this one */
+    word_list workloads;
+    bool json, report;
+
+    const char *gpu, *arch;   /* of a GPU that is not present */
+    double gpu_gib, host_gib; /* of a machine that is not present; NaN to use this one's */
 
     check_options check;
     manual_format manual_format;
@@ -75,8 +89,8 @@ typedef struct {
     bool (*run)(const settings *s, error *err);
 } command;
 
-/* Reads the arguments that follow the command's name, and the file that --config names. In their array,
- * `--a=v` is replaced by `v`. Free the settings in either case. */
+/* Reads the arguments that follow the command's name, and the file that --config names. In the array of
+ * arguments, `--a=v` is replaced by `v`. Free the settings even on failure. */
 bool options_parse(const command *c, word_list arguments, settings *s, error *err);
 void settings_free(settings *s);
 

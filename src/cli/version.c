@@ -7,6 +7,7 @@
 
 #include <dlfcn.h>
 #include <event2/event.h>
+#include <gif_lib.h>
 #include <jconfig.h>
 #include <json-c/json_c_version.h>
 #include <openssl/crypto.h>
@@ -45,6 +46,13 @@ static void print_ucx_version(void *function)
     fputs(((const char *(*)(void))function)(), stdout);
 }
 
+static void print_zmq_version(void *function)
+{
+    int major = 0, minor = 0, patch = 0;
+    ((void (*)(int *, int *, int *))function)(&major, &minor, &patch);
+    printf("%d.%d.%d", major, minor, patch);
+}
+
 static void print_optional_libraries(void)
 {
     static const struct {
@@ -56,6 +64,7 @@ static void print_optional_libraries(void)
         {"NCCL", "libnccl.so.2", "ncclGetVersion", print_nccl_version},
         {"RCCL", "librccl.so.1", "ncclGetVersion", print_nccl_version},
         {"UCX", "libucp.so.0", "ucp_get_version_string", print_ucx_version},
+        {"libzmq", "libzmq.so.5", "zmq_version", print_zmq_version},
     };
     for (size_t i = 0; i < COUNT_OF(libraries); i++) {
         printf("%s%s ", i == 0 ? "opened on use: " : ", ", libraries[i].name);
@@ -76,9 +85,10 @@ void print_version(void)
         "linked: libevent %s, json-c %s, PCRE2 %d.%d, utf8proc %s, LibYAML %s, libcrypto %s, XGrammar %s\n",
         event_get_version(), json_c_version(), PCRE2_MAJOR, PCRE2_MINOR, utf8proc_version(),
         yaml_get_version_string(), OpenSSL_version(OPENSSL_VERSION_STRING), GLIM_XGRAMMAR_VERSION);
-    printf("for images: libjpeg-turbo %d.%d.%d, libpng %s, libwebp %d.%d.%d\n",
+    printf("for images: libjpeg-turbo %d.%d.%d, libpng %s, libwebp %d.%d.%d, giflib %d.%d.%d\n",
            LIBJPEG_TURBO_VERSION_NUMBER / 1000000, LIBJPEG_TURBO_VERSION_NUMBER / 1000 % 1000,
            LIBJPEG_TURBO_VERSION_NUMBER % 1000, png_get_libpng_ver(NULL), WebPGetDecoderVersion() >> 16,
-           WebPGetDecoderVersion() >> 8 & 0xFF, WebPGetDecoderVersion() & 0xFF);
+           WebPGetDecoderVersion() >> 8 & 0xFF, WebPGetDecoderVersion() & 0xFF, GIFLIB_MAJOR, GIFLIB_MINOR,
+           GIFLIB_RELEASE);
     print_optional_libraries();
 }

@@ -1,8 +1,8 @@
-/* The processes that serve one model together, and the messages between them. Rank 0 leads: every other has
- * sockets to it, and none to each other.
+/* The processes (ranks) that serve one model together, and the messages between them. Rank 0 is the leader.
+ * Every other rank is a follower, which has sockets to the leader and to no other rank.
  *
- * A failure anywhere is a failure everywhere. Ranks that follow then exit at once. The leader's calls fail,
- * and it has a few seconds to tell its clients before it is ended too. */
+ * When one rank fails, the whole cluster fails. Followers exit at once. The leader's calls return false, and
+ * it has a few seconds to tell its clients before its process ends too. */
 #pragma once
 
 #include "base/buffer.h"
@@ -10,57 +10,102 @@
 
 enum { MAX_RANKS = 256, LEADER = 0 };
 
-/* What each following rank has to the leader. The relays are for CPU ranks' tensors. */
-typedef enum { LINE_COMMANDS, LINE_PULSE, LINE_GROUP_RELAY, LINE_ACROSS_RELAY, N_LINES } line_kind;
+/* A follower has one socket of each kind to the leader. All but the first two carry the collectives of
+ * CPU ranks. */
+typedef enum {
+    CHANNEL_COMMANDS,
+    CHANNEL_HEARTBEAT,
+    CHANNEL_TP_COLLECTIVES,
+    CHANNEL_PP_COLLECTIVES,
+    CHANNEL_DP_COLLECTIVES,
+    N_CHANNELS
+} channel_kind;
 
 typedef struct {
-    int sockets[N_LINES];
-} rank_lines;
+    int sockets[N_CHANNELS];
+} rank_channels;
 
 typedef struct cluster cluster;
 
-/* Takes over the sockets: the leader's `lines` are [n_ranks], of which the first is unused, and another's are
- * its own. With one rank there are none. */
-cluster *cluster_create(int32_t rank, int32_t n_ranks, const rank_lines *lines);
-/* The leader waits for the others to close. Accepts null. */
+/* Takes ownership of the sockets. `channels` is indexed by the rank at the other end, so the leader uses
+ * entries 1 to n_ranks - 1 and a follower uses entry 0. It may be null if there is only one rank. */
+cluster *cluster_create(int32_t rank, int32_t n_ranks, const rank_channels *channels);
+/* On the leader, this waits for the followers to close. Accepts null. */
 void cluster_close(cluster *c);
 
 int32_t cluster_rank(const cluster *c);
 int32_t cluster_size(const cluster *c);
-/* The leader's end of a rank's line, or that rank's own. */
-int cluster_socket(const cluster *c, int32_t rank, line_kind kind);
+/* On the leader, the socket to that rank. On a follower, the socket to the leader. */
+int cluster_socket(const cluster *c, int32_t rank, channel_kind kind);
 
-/* ---- Commands and replies. One thread at a time talks to a rank. `peer` is the leader for all but the
- * leader. A call that fails has failed the cluster. ---- */
+/* ---- Commands and replies (messages.c) ----
+ *
+ * Only one thread at a time may talk to a given rank. On a follower, `peer` is always LEADER. When a call
+ * returns false, the cluster has failed. */
 
 bool cluster_send(cluster *c, int32_t peer, int32_t kind, span payload);
 /* Replaces what `payload` holds. */
 bool cluster_receive(cluster *c, int32_t peer, int32_t *kind, buffer *payload);
+/* For a message whose size is known. Any other size fails the cluster. */
+bool cluster_receive_exactly(cluster *c, int32_t peer, void *to, size_t n_bytes);
 
-/* For start-up, when all ranks make the same calls. `all` gets each rank's item. */
-bool cluster_share(cluster *c, const void *own, size_t item_bytes, void *all, error *err);
-/* Fails, naming the difference, unless all give the same text. */
-bool cluster_compare(cluster *c, const char *what, const char *text, error *err);
+/* These are for start-up, when all ranks make the same calls in the same order. `all` gets each rank's item.
+ */
+bool cluster_all_gather(cluster *c, const void *own, size_t item_bytes, void *all, error *err);
+/* Replaces the value with the largest of any rank. */
+bool cluster_max(cluster *c, double *value, error *err);
+/* Fails unless all ranks give the same text. The error names `what`, and quotes two texts that differ. */
+bool cluster_require_same(cluster *c, const char *what, const char *text, error *err);
 
-/* ---- Any thread ---- */
+/* ---- Mailboxes (mailbox.c), for peers that must be able to send while this rank is busy or is sending ----
+ */
 
-/* Only the first cause is kept. */
+enum { ANY_MESSAGE = -1 };
+
+typedef struct {
+    int32_t last_kind; /* the mailbox reads nothing after a message of this kind */
+    void (*on_change)(
+        void *user); /* may be null; called on the mailbox's thread after each message or failure */
+    void *user;
+} mailbox_options;
+
+/* From now until it is closed, the peer's messages must be read with cluster_take_message(). */
+void cluster_open_mailbox(cluster *c, int32_t peer, mailbox_options options);
+/* Waits for the last message, or for the cluster's failure. It does nothing if the peer has no mailbox. */
+void cluster_close_mailbox(cluster *c, int32_t peer);
+/* As cluster_receive(). From a mailbox it takes the oldest message of `*kind`, which may be ANY_MESSAGE. */
+bool cluster_take_message(cluster *c, int32_t peer, int32_t *kind, buffer *payload);
+/* Whether cluster_take_message() would return at once. The peer must have a mailbox. */
+bool cluster_has_message(cluster *c, int32_t peer, int32_t kind);
+
+/* ---- Failures and the heartbeat (heartbeat.c), for any thread ---- */
+
+/* Only the first cause is kept. On a follower this does not return. */
 void cluster_fail(cluster *c, const char *cause);
-/* The same, unless within a second some rank gives its own reason, or is found dead. */
-void cluster_fail_for_want_of_a_cause(cluster *c, const char *symptom);
+/* For an error that may only be a symptom of another rank's failure. It first waits a second for a rank to
+ * report its own cause or to be found dead. */
+void cluster_fail_unless_explained(cluster *c, const char *symptom);
 bool cluster_is_healthy(cluster *c, error *err);
-/* It fails with that constant cause, unless this is called again in time. Null sets no deadline. */
+/* A watchdog: the cluster fails with `cause`, which must be a constant, unless this is called again in time.
+ * A null cause clears the deadline. */
 void cluster_set_deadline(cluster *c, double seconds, const char *cause);
-/* The hook runs once the leader has failed, to end whatever waits for other ranks. Null removes it. */
+/* The hook runs on the leader after a failure, to abort whatever waits for other ranks. Null removes it. */
 void cluster_on_failure(cluster *c, void (*hook)(void *user), void *user);
 
-/* A rank has done its part of some work that the leader does not wait for. */
+/* Says that one rank has finished its part of a KV transfer, which runs beside the steps. */
 typedef struct {
-    uint64_t subject;
+    uint64_t request_id;
     bool has_failed;
+    uint8_t verdict; /* of a fetch: the handover_verdict of the last source that answered */
     char cause[512];
-} rank_notice;
+    uint8_t is_trusted; /* of a fetch: whether every source that sent state has proved GLIM_CLUSTER_KEY */
+    /* 0, or the id of a transfer between tiers of the prefix cache. request_id is then the replica's dp_rank.
+     */
+    uint64_t tier_transfer;
+} transfer_result;
 
-void cluster_notify(cluster *c, const rank_notice *notice);
+/* Passes the result to the leader's listener. */
+void cluster_report_transfer(cluster *c, const transfer_result *result);
 /* For the leader. The listener must not block. Null removes it. */
-void cluster_listen(cluster *c, void (*listener)(void *user, const rank_notice *notice), void *user);
+void cluster_on_transfer_result(cluster *c, void (*listener)(void *user, const transfer_result *result),
+                                void *user);

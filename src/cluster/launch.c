@@ -1,7 +1,8 @@
 #include "cluster/launch.h"
 
+#include "base/host_limits.h"
 #include "base/log.h"
-#include "cluster/muster.h"
+#include "cluster/rendezvous.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -15,14 +16,14 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-static int32_t count_ranks(const cluster_options *o)
+int32_t cluster_count_ranks(const cluster_options *o)
 {
-    return MAX(o->group_size, 1) * MAX(o->n_groups, 1);
+    return MAX(o->tp_size, 1) * MAX(o->pp_size, 1) * MAX(o->dp_size, 1);
 }
 
 static int32_t ranks_on_host(const cluster_options *o)
 {
-    return count_ranks(o) / MAX(o->n_hosts, 1);
+    return cluster_count_ranks(o) / MAX(o->n_hosts, 1);
 }
 
 static bool read_devices(const cluster_options *o, int32_t devices[MAX_RANKS], error *err)
@@ -44,36 +45,51 @@ static bool read_devices(const cluster_options *o, int32_t devices[MAX_RANKS], e
 bool cluster_check_options(const cluster_options *o, error *err)
 {
     int32_t n_hosts = MAX(o->n_hosts, 1), devices[MAX_RANKS];
-    if (count_ranks(o) > MAX_RANKS)
-        return fail(err, "-tp times -dp is %d ranks, above the limit of %d", count_ranks(o), MAX_RANKS);
-    if (count_ranks(o) % n_hosts != 0)
-        return fail(err, "--nnodes %d does not divide the %d ranks of -tp times -dp", n_hosts,
-                    count_ranks(o));
+    if (cluster_count_ranks(o) > MAX_RANKS)
+        return fail(err, "-tp, -pp and -dp make %d ranks, above the limit of %d", cluster_count_ranks(o),
+                    MAX_RANKS);
+    if (cluster_count_ranks(o) % n_hosts != 0)
+        return fail(err, "--nnodes %d does not divide the %d ranks of -tp, -pp and -dp", n_hosts,
+                    cluster_count_ranks(o));
     if (o->host >= n_hosts)
         return fail(err, "--node-rank %d is not below --nnodes %d", o->host, n_hosts);
     if (o->is_headless != (o->host > 0))
-        return fail(err, "--headless goes with every --node-rank but 0, which serves HTTP");
+        return fail(err,
+                    "--headless goes with every --node-rank except 0, which is the host that serves HTTP");
     return read_devices(o, devices, err);
 }
 
-static rank_site site_of(const cluster_options *o, int32_t rank)
+bool cluster_check_address(const cluster_options *o, error *err)
 {
-    int32_t size = MAX(o->group_size, 1), n_on_host = ranks_on_host(o);
-    return (rank_site){.place = {size, MAX(o->n_groups, 1), rank % size, rank / size, o->spreads_experts},
-                       .may_use_one_shot = !o->disables_one_shot && n_on_host % size == 0,
-                       .n_on_host = n_on_host};
+    return o->n_hosts <= 1 || rendezvous_check_address(o->leader_address, err);
 }
 
-rank_site cluster_imagine(const cluster_options *options)
+static rank_context context_of(const cluster_options *o, int32_t rank)
 {
-    return site_of(options, LEADER);
+    int32_t size = MAX(o->tp_size, 1), n_stages = MAX(o->pp_size, 1), n_on_host = ranks_on_host(o);
+    return (rank_context){.place = {.tp_size = size,
+                                    .pp_size = n_stages,
+                                    .dp_size = MAX(o->dp_size, 1),
+                                    .tp_rank = rank % size,
+                                    .pp_rank = rank / size % n_stages,
+                                    .dp_rank = rank / size / n_stages,
+                                    .dcp_size = o->dcp_size,
+                                    .expert_parallel = o->expert_parallel},
+                          .may_use_one_shot = !o->disables_one_shot && n_on_host % size == 0,
+                          .n_on_host = n_on_host};
+}
+
+rank_context cluster_dry_run_context(const cluster_options *options)
+{
+    return context_of(options, LEADER);
 }
 
 /* ---- A rank's GPU ---- */
 
-/* Its own becomes the first, which every thread then uses. The others stay visible, to be mapped. A name that
- * is no GPU's leaves none visible. */
-static void put_first(const char *variable, int32_t own, int32_t n_used)
+/* Reorders CUDA_VISIBLE_DEVICES so that the rank's GPU is device 0, which every thread uses by default. The
+ * other GPUs stay visible, so that their memory can be mapped. If there is no such GPU, none is left visible.
+ */
+static void put_device_first(const char *variable, int32_t own, int32_t n_used)
 {
     const char *given = getenv(variable);
     char *names = xstrdup(given ? given : ""), *rest = names;
@@ -93,45 +109,54 @@ static void put_first(const char *variable, int32_t own, int32_t n_used)
     free(names);
 }
 
-static void take_device(const cluster_options *o, int32_t rank, rank_site *site)
+static void select_gpu(const cluster_options *o, int32_t rank, rank_context *context)
 {
-    int32_t devices[MAX_RANKS] = {0}, own = rank % site->n_on_host, n_used = 0;
-    error checked_before;
-    read_devices(o, devices, &checked_before);
-    for (int32_t i = 0; i < site->n_on_host; i++) {
+    int32_t devices[MAX_RANKS] = {0}, own = rank % context->n_on_host, n_used = 0;
+    error already_checked;
+    read_devices(o, devices, &already_checked);
+    for (int32_t i = 0; i < context->n_on_host; i++) {
         n_used = MAX(n_used, devices[i] + 1);
-        site->n_on_device += devices[i] == devices[own];
+        context->n_on_device += devices[i] == devices[own];
     }
-    /* HIP reads either. */
-    put_first(getenv("HIP_VISIBLE_DEVICES") ? "HIP_VISIBLE_DEVICES" : "CUDA_VISIBLE_DEVICES", devices[own],
-              n_used);
+    bool is_group_on_host = context->n_on_host % context->place.tp_size == 0;
+    for (int32_t i = 0; is_group_on_host && i < MIN(context->place.tp_size, MAX_LAMPORT_RANKS); i++) {
+        int32_t gpu = devices[own - context->place.tp_rank + i];
+        context->peer_gpus[i] = gpu == devices[own] ? 0 : gpu + (gpu < devices[own]);
+    }
+    /* HIP reads either variable. */
+    put_device_first(getenv("HIP_VISIBLE_DEVICES") ? "HIP_VISIBLE_DEVICES" : "CUDA_VISIBLE_DEVICES",
+                     devices[own], n_used);
+    /* NCCL would otherwise connect each algorithm, and allocate its buffers, when a step first needs it. */
+    setenv("NCCL_RUNTIME_CONNECT", "0", false);
     if (o->n_hosts <= 1)
         setenv("NCCL_SOCKET_IFNAME", "lo", false);
-    if (site->n_on_device > 1) { /* which NCCL allows only to ranks that it takes for different hosts */
+    if (context->n_on_device > 1) {
+        /* NCCL lets ranks share a GPU only if it believes that they are on different hosts. */
         char name[32];
         snprintf(name, sizeof name, "glim-rank-%d", rank);
         setenv("NCCL_HOSTID", name, true);
         setenv("NCCL_NET", "Socket", false);
         setenv("NCCL_IB_DISABLE", "1", false);
     }
-    omp_set_num_threads(MAX(omp_get_max_threads() / site->n_on_host, 1));
 }
 
 /* ---- Forking ---- */
 
-/* A copy of any other descriptor would keep a port bound, or hide that its owner has died. */
-static void keep_only(rank_lines *lines)
+/* Closes every descriptor but the standard three and the rank's own channels. An inherited copy of any other
+ * would keep a port bound, or hide from a peer that the descriptor's owner has died. */
+static void close_other_descriptors(rank_channels *channels)
 {
     const int FIRST = STDERR_FILENO + 1;
-    for (int i = 0; lines && i < N_LINES; i++)
-        lines->sockets[i] = fcntl(lines->sockets[i], F_DUPFD, FIRST + N_LINES);
-    for (int i = 0; lines && i < N_LINES; i++)
-        lines->sockets[i] = dup3(lines->sockets[i], FIRST + i, O_CLOEXEC);
-    closefrom(FIRST + (lines ? N_LINES : 0));
+    for (int i = 0; channels && i < N_CHANNELS; i++)
+        channels->sockets[i] = fcntl(channels->sockets[i], F_DUPFD, FIRST + N_CHANNELS);
+    for (int i = 0; channels && i < N_CHANNELS; i++)
+        channels->sockets[i] = dup3(channels->sockets[i], FIRST + i, O_CLOEXEC);
+    closefrom(FIRST + (channels ? N_CHANNELS : 0));
 }
 
-/* Signals that reach the whole group of processes are the leader's to act on. */
-static void become_child(pid_t parent, rank_lines *lines)
+/* Ctrl-C and service managers signal the whole process group. Only the leader acts on that, so that it can
+ * finish its requests first. */
+static void become_child(pid_t parent, rank_channels *channels)
 {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     if (getppid() != parent)
@@ -139,23 +164,25 @@ static void become_child(pid_t parent, rank_lines *lines)
     signal(SIGINT, SIG_IGN);
     signal(SIGTERM, SIG_IGN);
     log_set_level(LOG_LEVEL_ERROR);
-    keep_only(lines);
+    close_other_descriptors(channels);
 }
 
-/* Returns the rank of the process, or -1. The leader's own host needs no listener. */
-static int32_t fork_ranks(const cluster_options *o, rank_lines *lines, error *err)
+/* Returns, in each process, that process's rank, or -1 on failure. Ranks on the leader's host get socket
+ * pairs as their channels, so one host needs no listening port. */
+static int32_t fork_ranks(const cluster_options *o, rank_channels *channels, error *err)
 {
     int32_t first = o->host * ranks_on_host(o);
     pid_t parent = getpid();
     fflush(NULL);
     omp_pause_resource_all(omp_pause_hard);
     for (int32_t rank = first + 1; rank < first + ranks_on_host(o); rank++) {
-        rank_lines theirs;
+        rank_channels theirs;
         bool ok = true;
-        for (int i = 0; ok && first == LEADER && i < N_LINES; i++) {
+        for (int i = 0; ok && first == LEADER && i < N_CHANNELS; i++) {
             int pair[2] = {-1, -1};
             ok = socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, pair) == 0;
-            lines[rank].sockets[i] = pair[0], theirs.sockets[i] = pair[1];
+            channels[rank].sockets[i] = pair[0];
+            theirs.sockets[i] = pair[1];
         }
         pid_t child = ok ? fork() : -1;
         if (child < 0) {
@@ -163,43 +190,51 @@ static int32_t fork_ranks(const cluster_options *o, rank_lines *lines, error *er
             return -1;
         }
         if (child == 0) {
-            lines[LEADER] = first == LEADER ? theirs : (rank_lines){{0}};
-            become_child(parent, first == LEADER ? &lines[LEADER] : NULL);
+            channels[LEADER] = first == LEADER ? theirs : (rank_channels){{0}};
+            become_child(parent, first == LEADER ? &channels[LEADER] : NULL);
             return rank;
         }
-        for (int i = 0; first == LEADER && i < N_LINES; i++)
+        for (int i = 0; first == LEADER && i < N_CHANNELS; i++)
             close(theirs.sockets[i]);
     }
     return first;
 }
 
-bool cluster_launch(const cluster_options *o, rank_site *site, error *err)
+bool cluster_launch(const cluster_options *o, rank_context *context, error *err)
 {
-    rank_lines lines[MAX_RANKS];
-    int32_t n_ranks = count_ranks(o), n_on_host = ranks_on_host(o),
-            rank = n_ranks > 1 ? fork_ranks(o, lines, err) : LEADER;
+    rank_channels channels[MAX_RANKS];
+    int32_t n_ranks = cluster_count_ranks(o), n_on_host = ranks_on_host(o);
+    /* The host's ranks share its cores and its CPU quota. */
+    int32_t n_cpus = host_limits_read().n_cpus;
+    int32_t n_threads = MAX(MIN(omp_get_max_threads(), n_cpus) / n_on_host, 1);
+    int32_t rank = n_ranks > 1 ? fork_ranks(o, channels, err) : LEADER;
     if (rank < 0)
         return false;
-    muster_point point = {o->leader_address, o->leader_port, n_ranks, n_on_host};
-    if (n_ranks > 1 && !(rank == LEADER ? muster_ranks(&point, lines, err)
-                                        : muster_report(&point, rank, &lines[LEADER], err))) {
+    rendezvous_point point = {
+        .address = o->leader_address, .port = o->leader_port, .n_ranks = n_ranks, .n_on_host = n_on_host};
+    if (n_ranks > 1 && !(rank == LEADER ? rendezvous_host(&point, channels, err)
+                                        : rendezvous_join(&point, rank, &channels[LEADER], err))) {
         if (rank % n_on_host != 0)
-            _exit(EXIT_FAILURE); /* the host's first rank has the same to say */
+            _exit(EXIT_FAILURE); /* The host's first rank reports the same error. */
         return false;
     }
-    *site = site_of(o, rank);
+    *context = context_of(o, rank);
+    if (o->n_hosts > 1)
+        host_raise_soft_limit(RLIMIT_MEMLOCK); /* for NCCL over RDMA */
     if (n_ranks > 1 || o->devices)
-        take_device(o, rank, site);
-    site->ranks = cluster_create(rank, n_ranks, lines);
+        select_gpu(o, rank, context);
+    omp_set_num_threads(n_threads);
+    context->ranks = cluster_create(rank, n_ranks, channels);
     return true;
 }
 
-void cluster_disband(rank_site *site)
+void cluster_shutdown(rank_context *context)
 {
     error failure;
-    bool waits = site->ranks && cluster_size(site->ranks) > 1 && cluster_is_healthy(site->ranks, &failure);
-    cluster_close(site->ranks);
-    site->ranks = NULL;
+    bool waits =
+        context->ranks && cluster_size(context->ranks) > 1 && cluster_is_healthy(context->ranks, &failure);
+    cluster_close(context->ranks);
+    context->ranks = NULL;
     while (waits && wait(NULL) > 0)
         ;
 }

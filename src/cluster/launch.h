@@ -2,12 +2,12 @@
 #pragma once
 
 #include "cluster/cluster.h"
-#include "model/config.h"
+#include "model/config/config.h"
 
-/* Counts of 0 mean 1. Ranks are dealt to hosts in equal runs. */
+/* A count of 0 means 1. Each host gets an equal run of consecutive ranks. */
 typedef struct {
-    int32_t group_size, n_groups;
-    bool spreads_experts, disables_one_shot;
+    int32_t tp_size, pp_size, dp_size, dcp_size;
+    bool expert_parallel, disables_one_shot;
     int32_t n_hosts, host;
     bool is_headless;
     const char *leader_address;
@@ -15,20 +15,29 @@ typedef struct {
     const char *devices; /* "0,0,1,1": which visible GPU each of this host's ranks takes; null for one each */
 } cluster_options;
 
-/* Where a rank finds itself. Zeroed, it is the only one. */
+/* A rank's position in the cluster. A zeroed context describes a lone rank. */
 typedef struct {
-    cluster *ranks; /* null for a share that runs without the others */
-    rank_place place;
+    cluster *ranks; /* null when one rank is planned or benchmarked without the others */
+    parallel_config place;
     bool may_use_one_shot;
-    int32_t n_on_host, n_on_device; /* ranks that share those memories; 0 counts as 1 */
-} rank_site;
+    int32_t n_on_host, n_on_device; /* ranks that share this host and this GPU; 0 counts as 1 */
+    /* If this rank's tensor-parallel group is on one host, the GPU of each of its first ranks, as
+     * this process numbers them. Its own is 0. */
+    int32_t peer_gpus[MAX_LAMPORT_RANKS];
+    bool times_links; /* at start-up, for `glim selftest` */
+} rank_context;
 
+int32_t cluster_count_ranks(const cluster_options *options);
 bool cluster_check_options(const cluster_options *options, error *err);
-/* The first rank's, with no cluster. */
-rank_site cluster_imagine(const cluster_options *options);
+/* Checks that the hosts can meet safely at --master-addr. Call it before anything slow, such as a download.
+ */
+bool cluster_check_address(const cluster_options *options, error *err);
+/* The context that rank 0 would have, for planning without starting any rank. */
+rank_context cluster_dry_run_context(const cluster_options *options);
 
-/* Forks, and returns in each of this host's ranks. So it must precede any other thread and any use of a GPU.
- * The forked ranks end with the calling thread. On failure only the caller returns. */
-bool cluster_launch(const cluster_options *options, rank_site *site, error *err);
+/* Forks, and returns in each of this host's ranks, so it must come before any other thread starts and before
+ * any use of a GPU. The forked ranks are killed when the calling thread ends. On failure it returns only in
+ * the calling process. */
+bool cluster_launch(const cluster_options *options, rank_context *context, error *err);
 /* Closes the cluster, and waits for any ranks that this process has forked. */
-void cluster_disband(rank_site *site);
+void cluster_shutdown(rank_context *context);

@@ -1,4 +1,4 @@
-/* The part of glim.h that makes token ids and pictures. It reads only what is constant, so it needs no lock.
+/* The part of glim.h that makes token ids and images. It reads only what is constant, so it needs no lock.
  */
 #include "engine/engine.h"
 #include "text/tokenizer.h"
@@ -12,7 +12,7 @@ bool glim_encode(const glim_engine *engine, glim_text text, int32_t **ids, size_
                 : fail(&cause, "the engine was opened with skip_tokenizer");
     if (!ok) {
         token_list_free(&tokens);
-        export_error(err, &cause);
+        engine_export_error(err, &cause);
     }
     *ids = tokens.ids;
     *n_ids = tokens.count;
@@ -25,12 +25,13 @@ int32_t glim_picture_tokens(const glim_engine *engine, int32_t width, int32_t he
     if (glim_describe(engine)->picture_token_id == GLIM_NO_TOKEN)
         fail(&cause,
              "this model takes no images: it has no vision tower, or runs with --language-model-only");
-    else if (MIN(width, height) < 1 || MAX(width, height) > MAX_PICTURE_SIDE)
-        fail(&cause, "a picture's sides must be from 1 to %d pixels, not %d x %d", MAX_PICTURE_SIDE, width,
+    else if (MIN(width, height) < 1 || MAX(width, height) > MAX_IMAGE_SIDE)
+        fail(&cause, "an image's sides must be from 1 to %d pixels, not %d x %d", MAX_IMAGE_SIDE, width,
              height);
     else
-        return grid_tokens(picture_grid_for(&engine_model(engine)->config.tower, width, height));
-    export_error(err, &cause);
+        return image_grid_tokens(
+            image_grid_for(&engine_worker(engine)->config.checkpoint.vision, width, height));
+    engine_export_error(err, &cause);
     return 0;
 }
 
@@ -39,10 +40,10 @@ glim_picture *glim_picture_create(const glim_engine *engine, const uint8_t *rgb,
 {
     if (glim_picture_tokens(engine, width, height, err) == 0)
         return NULL;
-    return picture_create(&engine_model(engine)->config.tower, rgb, width, height);
+    return vision_image_create(&engine_worker(engine)->config.checkpoint.vision, rgb, width, height);
 }
 
 void glim_picture_release(glim_picture *released)
 {
-    picture_release(released);
+    vision_image_release(released);
 }

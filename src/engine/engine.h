@@ -1,23 +1,37 @@
 /* What the rest of the program and the tests need of an engine beyond glim.h. */
 #pragma once
 
-#include "engine/loaded_model.h"
+#include "engine/worker/worker.h"
 
-device *engine_open_device(glim_device which, error *err);
+device *engine_open_device(const glim_options *options, error *err);
 
 /* glim_open() on a device that is already open, and must outlive the engine. Ignores options->device. */
 glim_engine *engine_open(device *dev, const glim_options *options, error *err);
 glim_engine *engine_open_at(device *dev, const glim_options *options, const deployment *where, error *err);
 
-/* glim_open() for the leader of a cluster, and the whole life of any other rank. */
+/* The first is glim_open() for the leader of a cluster. The second runs any other rank until the leader shuts
+ * it down. */
 glim_engine *engine_lead(const glim_options *options, const deployment *where, error *err);
 bool engine_follow(const glim_options *options, const deployment *where, error *err);
 
-/* How many calls in a row have found one of its threads awake, and in the same step. */
-int32_t engine_count_still_looks(glim_engine *engine);
+/* glim_read_stats() for some of the data-parallel replicas. */
+glim_stats engine_read_replica_stats(glim_engine *engine, int32_t first, int32_t count);
 
-/* Its dispatcher and runner belong to the engine's thread, so only callbacks may use them. */
-const loaded_model *engine_model(const glim_engine *engine);
+/* For the watchdog: how many calls in a row have found one of the engine loops awake but still in the same
+ * step. */
+int32_t engine_count_stalled_checks(glim_engine *engine);
 
-/* Copies the message, and names no field. Returns false. */
-bool export_error(glim_error *to, const error *from);
+typedef struct {
+    bool preempts;      /* running requests, which would otherwise make the reset fail */
+    bool includes_disk; /* besides the device and host memory */
+} cache_reset_options;
+
+/* Empties the prefix cache, and returns whether every replica has done so. It waits for the step and for the
+ * copies between tiers that are under way, so it must not be called from a callback. */
+bool engine_reset_prefix_cache(glim_engine *engine, cache_reset_options options);
+
+/* The worker's dispatcher and runner belong to the engine's thread, so only callbacks may use them. */
+const worker *engine_worker(const glim_engine *engine);
+
+/* Turns an internal error into a public one, which names no field. Always returns false. */
+bool engine_export_error(glim_error *to, const error *from);

@@ -1,8 +1,11 @@
 /* Chooses a back end, and passes each call of device.h to it. */
 #include "ops/backend.h"
+#include "ops/cpu/numa.h"
 #include "ops/gpu_probe.h"
 
 #include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <sys/mman.h>
 
 device *device_open(device_kind kind, error *err)
@@ -20,10 +23,10 @@ device *device_open(device_kind kind, error *err)
     if (gpu)
         return gpu;
 
-    gpu_sighting sighting;
-    if (!saw_gpu && gpu_probe(&sighting)) {
+    detected_gpu detected;
+    if (!saw_gpu && gpu_probe(&detected)) {
         saw_gpu = true;
-        error_prefix(err, "cannot use %s", sighting.name);
+        error_prefix(err, "cannot use %s", detected.name);
     }
     if (kind != DEVICE_AUTO)
         return NULL;
@@ -35,11 +38,51 @@ device *device_open(device_kind kind, error *err)
     return NULL;
 }
 
+bool device_emulate_arch(device *d, const char *target, error *err)
+{
+    device_info *info = &d->info;
+    size_t name_length = strcspn(target, ":");
+    const gpu_card *wanted = gpu_architecture_find((span){target, name_length}, err);
+    if (!wanted)
+        return false;
+    if (info->kind != DEVICE_CUDA || wanted->is_amd)
+        return fail(err, "only an NVIDIA GPU can stand in for another, and %s cannot for %s", info->name,
+                    wanted->architecture);
+    const char *lacking = gpu_capabilities_lack(&info->capabilities, &wanted->capabilities);
+    if (lacking)
+        return fail(err, "%s cannot stand in for %s, for lack of %s", info->name, wanted->architecture,
+                    lacking);
+    if (target[name_length]) {
+        char *end;
+        long n_sms = strtol(target + name_length + 1, &end, 10);
+        if (*end || n_sms < 1 || n_sms > info->n_sms)
+            return fail(err, "the number of SMs in '%.200s' must be from 1 to %d", target, info->n_sms);
+        info->n_sms = (int32_t)n_sms;
+    }
+    int32_t n_wide_clusters = MIN(info->capabilities.n_wide_clusters, 2 * info->n_sms / WIDE_CLUSTER_BLOCKS);
+    info->capabilities = wanted->capabilities;
+    info->capabilities.n_wide_clusters = MIN(n_wide_clusters, wanted->capabilities.n_wide_clusters);
+    info->arch = wanted->arch;
+    size_t length = strlen(info->name);
+    snprintf(info->name + length, sizeof info->name - length, " as %s", target);
+    return true;
+}
+
 device *device_open_spare_cpu(void)
 {
     device *d = cpu_device_open();
-    d->info.n_cores = MAX(d->info.n_cores - 2, 1);
+    d->info.n_threads = MAX(d->info.n_threads - 2, 1);
     return d;
+}
+
+device *device_open_sibling(device *d, error *err)
+{
+    if (d->backend->open_sibling)
+        return d->backend->open_sibling(d);
+    device *sibling = device_open(d->info.kind, err);
+    if (sibling && d->info.kind == DEVICE_CUDA)
+        sibling->info = d->info; /* which device_emulate_arch() may have changed */
+    return sibling;
 }
 
 void device_close(device *d)
@@ -85,7 +128,7 @@ void device_free_host(device *d, void *memory)
         d->backend->free_host(d, memory);
 }
 
-void *device_alloc_host_in_bulk(device *d, size_t n_bytes, error *err)
+void *device_alloc_host_huge(device *d, size_t n_bytes, error *err)
 {
     enum { PAGE_BYTES = 4096 };
     uint8_t *memory = mmap(NULL, n_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -94,22 +137,27 @@ void *device_alloc_host_in_bulk(device *d, size_t n_bytes, error *err)
         return NULL;
     }
     madvise(memory, n_bytes, MADV_HUGEPAGE);
-    /* Pinning would have one thread clear every page. */
+    numa_interleave(memory, n_bytes);
+    /* All threads fault the pages in, since pinning would clear them on one thread. */
 #pragma omp parallel for
     for (size_t at = 0; at < n_bytes; at += PAGE_BYTES)
         memory[at] = 0;
-    if (!d->backend->pin || d->backend->pin(d, memory, n_bytes, err))
-        return memory;
-    munmap(memory, n_bytes);
-    return NULL;
+    if (d->backend->pin && !d->backend->pin(d, memory, n_bytes, err)) {
+        munmap(memory, n_bytes);
+        return NULL;
+    }
+    numa_record(memory, n_bytes);
+    return memory;
 }
 
-void device_free_host_in_bulk(device *d, void *memory, size_t n_bytes)
+void device_free_host_huge(device *d, void *memory, size_t n_bytes)
 {
-    if (memory && d->backend->unpin)
+    if (!memory)
+        return;
+    numa_forget(memory);
+    if (d->backend->unpin)
         d->backend->unpin(d, memory);
-    if (memory)
-        munmap(memory, n_bytes);
+    munmap(memory, n_bytes);
 }
 
 void *device_alloc_shared(device *d, size_t n_bytes, memory_handle *handle, error *err)
@@ -131,12 +179,18 @@ void device_unshare(device *d, void *memory, size_t n_bytes, const memory_handle
         d->backend->unshare(d, memory, n_bytes, own);
 }
 
-void device_upload_aside(device *d, void *to, const void *from_host, size_t n_bytes)
+bool device_has_nvlink(device *d, int32_t other_gpu)
 {
-    (d->backend->upload_aside ? d->backend->upload_aside : d->backend->upload)(d, to, from_host, n_bytes);
+    return !d->backend->has_nvlink || d->backend->has_nvlink(d, other_gpu);
 }
 
-void device_join(device *d)
+void device_upload_on_side_stream(device *d, void *to, const void *from_host, size_t n_bytes)
+{
+    (d->backend->upload_on_side_stream ? d->backend->upload_on_side_stream
+                                       : d->backend->upload)(d, to, from_host, n_bytes);
+}
+
+void device_join_side_stream(device *d)
 {
     if (d->backend->join)
         d->backend->join(d);

@@ -1,9 +1,9 @@
-/* Runs each operation on the kernel of highest priority that fits its arguments.
+/* Runs each operation on the kernel of highest priority that supports its arguments.
  *
  * A dispatcher is planned, then given its memory, then run:
  *
  *     dispatcher_begin_planning(d);
- *     dispatcher_plan_rows(d, max_rows, pass, user);
+ *     dispatcher_plan_batch_sizes(d, max_tokens, pass, user);
  *     if (!dispatcher_end_planning(d, err) || !dispatcher_allocate(d, err))
  *         ...
  *
@@ -24,24 +24,26 @@ void dispatcher_free(dispatcher *d);
 device *dispatcher_device(const dispatcher *d);
 dtype dispatcher_activations(const dispatcher *d);
 
-/* Of the operations that follow, planned or run. It starts as NO_ROLE. */
-void dispatcher_set_role(dispatcher *d, row_role role);
+/* Sets the role of the operations that follow, whether planned or run. It starts as NO_ROLE. */
+void dispatcher_set_role(dispatcher *d, token_role role);
 
 const char *op_name(op_id op);
 
-/* Narrows the choice, before planning. `choices` is a list, with commas, of OPERATION=NAME and of bare NAMEs,
- * where a name is a kernel's or a tier's. A bare one applies to every operation that has such a kernel and
- * no item of its own. Fails, changing nothing, on a name that the device's back end lacks. */
+/* Implements `--kernels`, and must be called before planning. `choices` is a comma-separated list of
+ * OPERATION=NAME and of bare NAMEs, where a name is a kernel's or a tier's. A bare name applies to every
+ * operation that has such a kernel and no item of its own. On a name that the device's back end lacks, it
+ * fails and changes nothing. */
 bool dispatcher_force(dispatcher *d, const char *choices, error *err);
 
-/* A pure function of the arguments' counts and formats. Null, with each kernel's reason, if none fits. */
+/* The choice is a pure function of the arguments' counts and formats. If no kernel supports them, it returns
+ * null with each kernel's reason. */
 const kernel *dispatcher_choose(const dispatcher *d, op_id op, const void *args, error *err);
 
-/* Whether it would find one. */
+/* Whether dispatcher_choose() would find a kernel. */
 bool dispatcher_fits(const dispatcher *d, op_id op, const void *args);
 
-/* Queues one operation on the device; one of no rows does nothing. Outside planning, arguments that no
- * kernel fits, or that need more scratch than was planned, are a broken invariant. */
+/* Queues one operation on the device; one with no tokens does nothing. Outside planning, arguments that no
+ * kernel supports, or that need more scratch than was planned, are a broken invariant. */
 void dispatcher_run(dispatcher *d, op_id op, const void *args);
 
 /* Runs a fusion if some kernel takes it. If none does, the caller runs its parts. */
@@ -61,28 +63,30 @@ FOR_EACH_OP(OP_FUNCTION)
  * Planning again adds to the plan. */
 void dispatcher_begin_planning(dispatcher *d);
 
-/* Calls `pass` for enough row counts to stand for all from 1 to max_rows: each up to 1024, a spread
- * beyond, and each one between two of the spread whose kernels differ. `pass` issues the operations of
- * every kind of batch that has that many rows, with as many sequences and as long a context as it may. */
-void dispatcher_plan_rows(dispatcher *d, int32_t max_rows, void (*pass)(void *user, int32_t n_rows),
-                          void *user);
+/* Calls `pass` for enough batch sizes to stand for all from 1 to max_tokens: each size up to 1024, a sample
+ * of the larger ones, and every size between two samples whose kernels differ. `pass` must issue the
+ * operations of every kind of batch with that many tokens, with the most sequences and the longest context
+ * allowed. */
+void dispatcher_plan_batch_sizes(dispatcher *d, int32_t max_tokens,
+                                 void (*pass)(void *user, int32_t n_tokens), void *user);
 
 /* Fails if some operation had no kernel. */
 bool dispatcher_end_planning(dispatcher *d, error *err);
 
-/* Logs a line for each planned operation: its kernels, and the row counts that each one takes. */
+/* Logs a line for each planned operation: its kernels, and the token counts that each one takes. They
+ * are debug lines unless a kernel is forced. */
 void dispatcher_log_plan(const dispatcher *d);
 
-/* What planning has made of a kernel. */
+/* What planning found out about a kernel. */
 typedef struct {
     const kernel *kernel;
-    int32_t fewest_rows, most_rows; /* of the calls planned on it; 0 if there were none */
-    bool has_fitted;                /* some call, whether or not it was chosen */
-    const char *objection;          /* its first, or null */
-} candidate;
+    int32_t min_tokens, max_tokens; /* of the calls planned on it; 0 if there were none */
+    bool has_fitted;                /* it supported some call, whether or not it was chosen */
+    const char *rejection_reason;   /* the first reason that it gave, or null */
+} kernel_candidate;
 
-/* An operation's kernels that forcing has left, by falling priority. */
-const candidate *dispatcher_candidates(const dispatcher *d, op_id op, int32_t *count);
+/* An operation's kernels by falling priority, without those that dispatcher_force() has excluded. */
+const kernel_candidate *dispatcher_candidates(const dispatcher *d, op_id op, int32_t *count);
 
 /* The device memory that dispatcher_allocate() takes for the plan so far. */
 size_t dispatcher_planned_bytes(const dispatcher *d);
@@ -106,7 +110,7 @@ typedef struct {
 /* Until dispatcher_end_profiling(), each operation runs between two events. Not for use inside a graph. */
 void dispatcher_begin_profiling(dispatcher *d);
 
-/* Waits for the device, and fails if it has. */
+/* Waits for the device, and reports its failure if there was one. */
 bool dispatcher_end_profiling(dispatcher *d, op_profile *profile, error *err);
 
 /* Calls `observer`, until it is replaced by null, after each operation that is queued to run. */

@@ -12,7 +12,7 @@
 enum { MAX_AMD_NODES = 256, MAX_PROPERTIES_BYTES = 1 << 16 };
 
 /* The driver applies CUDA_VISIBLE_DEVICES itself. It stays loaded, since it may have started threads. */
-static bool probe_nvidia(gpu_sighting *sighting)
+static bool probe_nvidia(detected_gpu *detected)
 {
     void *driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL);
     if (!driver)
@@ -22,7 +22,7 @@ static bool probe_nvidia(gpu_sighting *sighting)
     int (*get_name)(char *name, int n_bytes, int handle) = dlsym(driver, "cuDeviceGetName");
     int handle = 0;
     return init && get_device && get_name && init(0) == 0 && get_device(&handle, 0) == 0 &&
-           get_name(sighting->name, sizeof sighting->name, handle) == 0;
+           get_name(detected->name, sizeof detected->name, handle) == 0;
 }
 
 static bool amd_is_hidden(void)
@@ -37,7 +37,7 @@ static bool amd_is_hidden(void)
     return false;
 }
 
-/* 90402 for gfx942; 0 for a node that is a CPU, or absent. */
+/* Returns, for example, 90402 for gfx942. It returns 0 if the node is a CPU or does not exist. */
 static long amd_node_version(const char *nodes_folder, int node)
 {
     static const char key[] = "gfx_target_version ";
@@ -52,14 +52,14 @@ static long amd_node_version(const char *nodes_folder, int node)
     return version;
 }
 
-bool gpu_probe_amd(const char *nodes_folder, gpu_sighting *sighting)
+bool gpu_probe_amd(const char *nodes_folder, detected_gpu *detected)
 {
     if (amd_is_hidden())
         return false;
     for (int node = 0; node < MAX_AMD_NODES; node++) {
         long version = amd_node_version(nodes_folder, node);
         if (version > 0) {
-            snprintf(sighting->name, sizeof sighting->name, "AMD gfx%ld%lx%lx", version / 10000,
+            snprintf(detected->name, sizeof detected->name, "AMD gfx%ld%lx%lx", version / 10000,
                      version / 100 % 100, version % 100);
             return true;
         }
@@ -67,9 +67,9 @@ bool gpu_probe_amd(const char *nodes_folder, gpu_sighting *sighting)
     return false;
 }
 
-bool gpu_probe(gpu_sighting *sighting)
+bool gpu_probe(detected_gpu *detected)
 {
     /* A container sees its host's nodes whether or not it was given the device. */
-    return probe_nvidia(sighting) ||
-           (access("/dev/kfd", F_OK) == 0 && gpu_probe_amd("/sys/class/kfd/kfd/topology/nodes", sighting));
+    return probe_nvidia(detected) ||
+           (access("/dev/kfd", F_OK) == 0 && gpu_probe_amd("/sys/class/kfd/kfd/topology/nodes", detected));
 }

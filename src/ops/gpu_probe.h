@@ -5,11 +5,11 @@
 
 typedef struct {
     char name[256];
-} gpu_sighting;
+} detected_gpu;
 
 /* Whether NVIDIA's or AMD's compute driver offers this process a GPU. One that CUDA_VISIBLE_DEVICES or,
  * for AMD, HIP_VISIBLE_DEVICES or ROCR_VISIBLE_DEVICES hides does not count. */
-bool gpu_probe(gpu_sighting *sighting);
+bool gpu_probe(detected_gpu *detected);
 
-/* The AMD half, over a folder laid out like the driver's list of nodes. */
-bool gpu_probe_amd(const char *nodes_folder, gpu_sighting *sighting);
+/* The probe for AMD's GPUs, over a folder laid out like the driver's list of nodes. */
+bool gpu_probe_amd(const char *nodes_folder, detected_gpu *detected);

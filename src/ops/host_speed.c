@@ -5,7 +5,7 @@
 
 enum { LINE_WORDS = 8, PREFETCHED_LINES = 32, PIECE_BYTES = 1 << 20, N_RUNS = 5 };
 
-/* One word of each cache line brings all of it. */
+/* Reading one word of a cache line brings in the whole line. */
 double time_host_reading(const void *memory, size_t n_bytes)
 {
     const uint64_t *words = memory;
@@ -24,7 +24,7 @@ double time_host_reading(const void *memory, size_t n_bytes)
 bool measure_host_limits(device *dev, host_limits *limits, error *err)
 {
     const size_t N_BYTES = (size_t)2 << 30;
-    void *on_host = device_alloc_host_in_bulk(dev, N_BYTES, err);
+    void *on_host = device_alloc_host_huge(dev, N_BYTES, err);
     void *on_device = on_host ? device_alloc(dev, N_BYTES, err) : NULL;
     bool ok = on_device != NULL;
     double reading = INFINITY, uploading = INFINITY;
@@ -38,6 +38,6 @@ bool measure_host_limits(device *dev, host_limits *limits, error *err)
     *limits = (host_limits){(double)N_BYTES / reading, (double)N_BYTES / uploading};
     omp_pause_resource_all(omp_pause_soft); /* as weights_load() does */
     device_free(dev, on_device);
-    device_free_host_in_bulk(dev, on_host, N_BYTES);
+    device_free_host_huge(dev, on_host, N_BYTES);
     return ok;
 }

@@ -22,7 +22,7 @@ static bool open_library(device_kind kind, error *err)
         return fail(err, "several GPUs need %s: %s", kind == DEVICE_ROCM ? "RCCL" : "NCCL", dlerror());
 #define LOOK_UP(result, name, ...)                                                                           \
     if (!((name) = (result(*)(__VA_ARGS__))dlsym(library, #name)))                                           \
-        return fail(err, "the collectives' library lacks " #name);
+        return fail(err, "the NCCL or RCCL library lacks " #name);
     FOR_EACH_NCCL_FUNCTION(LOOK_UP)
     return true;
 }
@@ -33,14 +33,39 @@ static bool check(int status, const char *action, error *err)
            fail(err, "NCCL failed to %s: %s; NCCL_DEBUG=WARN says more", action, ncclGetErrorString(status));
 }
 
-static int queue(void *handle, const collective *call, void *stream)
+/* ncclAlltoAll() takes only equal counts. Sends and receives in one group progress together, and may name the
+ * rank itself. */
+static int queue_all_to_all(const nccl_communicator *c, const collective *call, void *stream)
 {
+    int status = ncclSuccess;
+    for (int32_t peer = 0; peer < c->base.n_ranks && status == ncclSuccess; peer++) {
+        token_range sent = call->sent[peer];
+        token_range received = call->received[peer];
+        if (sent.count > 0)
+            status = ncclSend((const uint8_t *)call->in + (size_t)sent.first * call->n_bytes,
+                              (size_t)sent.count * call->n_bytes, ncclUint8, peer, c->handle, stream);
+        if (received.count > 0 && status == ncclSuccess)
+            status = ncclRecv((uint8_t *)call->out + (size_t)received.first * call->n_bytes,
+                              (size_t)received.count * call->n_bytes, ncclUint8, peer, c->handle, stream);
+    }
+    return status;
+}
+
+static int queue(const nccl_communicator *c, const collective *call, void *stream)
+{
+    void *handle = c->handle;
+    if (call->kind == COLLECTIVE_ALL_TO_ALL)
+        return queue_all_to_all(c, call, stream);
+    if (call->kind == COLLECTIVE_SEND_NEXT)
+        return ncclSend(call->in, call->n_bytes, ncclUint8, c->base.rank + 1, handle, stream);
+    if (call->kind == COLLECTIVE_RECEIVE_PREVIOUS)
+        return ncclRecv(call->out, call->n_bytes, ncclUint8, c->base.rank - 1, handle, stream);
     size_t count = call->n_bytes / (size_t)dtype_bytes(call->type);
     int type = call->type == DTYPE_F32 ? ncclFloat32 : ncclBfloat16;
-    if (call->kind == COLLECTIVE_GATHER)
+    if (call->kind == COLLECTIVE_ALL_GATHER)
         return ncclAllGather(call->in, call->out, call->n_bytes, ncclUint8, handle, stream);
-    return (call->kind == COLLECTIVE_SUM ? ncclAllReduce : ncclReduceScatter)(call->in, call->out, count,
-                                                                              type, ncclSum, handle, stream);
+    return (call->kind == COLLECTIVE_ALL_REDUCE ? ncclAllReduce : ncclReduceScatter)(
+        call->in, call->out, count, type, ncclSum, handle, stream);
 }
 
 static void run(communicator *base, const collective *calls, int32_t n_calls, void *stream)
@@ -50,10 +75,10 @@ static void run(communicator *base, const collective *calls, int32_t n_calls, vo
         return;
     int status = ncclGroupStart();
     for (int32_t i = 0; i < n_calls && status == ncclSuccess; i++)
-        status = queue(c->handle, &calls[i], stream);
+        status = queue(c, &calls[i], stream);
     int ending = ncclGroupEnd();
     error err;
-    if (!check(status == ncclSuccess ? ending : status, "exchange a tensor", &err))
+    if (!check(status == ncclSuccess ? ending : status, "run a collective", &err))
         base->on_failure(base->user, err.message);
 }
 

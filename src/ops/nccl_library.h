@@ -15,7 +15,9 @@
     X(int, ncclGroupEnd, void) \
     X(int, ncclAllReduce, const void *, void *, size_t, int, int, void *, void *) \
     X(int, ncclReduceScatter, const void *, void *, size_t, int, int, void *, void *) \
-    X(int, ncclAllGather, const void *, void *, size_t, int, void *, void *)
+    X(int, ncclAllGather, const void *, void *, size_t, int, void *, void *) \
+    X(int, ncclSend, const void *, size_t, int, int, void *, void *) \
+    X(int, ncclRecv, void *, size_t, int, int, void *, void *)
 
 #define FOR_EACH_NCCL_CONSTANT(X) \
     X(ncclSuccess, 0) \

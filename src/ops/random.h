@@ -1,4 +1,5 @@
-/* Random numbers as pure functions of a key and a counter, so that no back end's order of work shows. */
+/* Random numbers as pure functions of a key and a counter, so that results do not depend on the order in
+ * which a back end does its work. */
 #pragma once
 
 #include "weights/formats.h"
@@ -14,14 +15,14 @@ HOST_DEVICE uint64_t random_bits(uint64_t key, uint64_t counter)
     return z ^ (z >> 31);
 }
 
-/* The key of one position's noise. */
+/* The key of the sampling noise at one position. */
 HOST_DEVICE uint64_t noise_key(uint64_t seed, int32_t position)
 {
     return random_bits(random_bits(seed, 0), (uint64_t)position);
 }
 
-/* Standard Gumbel noise, from -2.9 to 22.9. Winners come from uniform values near 1, where floats are
- * coarse, so `bits` gives the distance from 1. */
+/* Standard Gumbel noise, from -2.9 to 22.9. The values that win an argmax come from uniform values near 1,
+ * where floats are coarse, so `bits` gives the distance from 1. */
 HOST_DEVICE float gumbel_from_bits(uint32_t bits)
 {
     float distance = fminf(((float)bits + 0.5F) * 0x1p-32F, 0x1.fffffep-1F);

@@ -11,7 +11,7 @@ HOST_DEVICE float random_spread(weight_format format)
     switch (format_family(format)) {
     case FORMAT_Q5_0:
     case FORMAT_Q5_1:
-        return 16;
+        return format == FORMAT_Q4_1 ? 8 : 16;
     case FORMAT_Q8_0:
         return 128;
     case FORMAT_Q2_K:
@@ -24,6 +24,11 @@ HOST_DEVICE float random_spread(weight_format format)
         return 914;
     case FORMAT_Q6_K:
         return 2368;
+    case FORMAT_IQ1_S:
+    case FORMAT_IQ1_M:
+        return 12.5F;
+    case FORMAT_MXFP4:
+        return 5;
     case FORMAT_IQ2_XXS:
     case FORMAT_IQ2_XS:
     case FORMAT_IQ2_S:
@@ -57,7 +62,7 @@ HOST_DEVICE uint16_t random_coarse_scale(const fill_args *a, const row_layout *l
     uint64_t bits = random_bits(random_bits(a->seed, 1), (uint64_t)(row * a->n_in + block));
     float scale = (a->high - a->low) / random_spread(a->format) * (float)(56 + (bits & 15)) / 128;
     if (at * 8 % t.coarse_bits) /* the offset's: that of the middle code */
-        scale *= (float)((1 << (t.code_bits + t.high_bits)) - 1) * (a->format == FORMAT_Q5_1 ? -0.5F : 0.5F);
+        scale *= (float)((1 << (t.code_bits + t.high_bits)) - 1) * (t.family == FORMAT_Q5_1 ? -0.5F : 0.5F);
     scale = bits & 16 ? -scale : scale;
     return layout->has_bf16_scales ? bf16_from_float(scale) : f16_from_float(scale);
 }
@@ -75,6 +80,10 @@ HOST_DEVICE uint64_t random_row_word(const fill_args *a, const row_layout *layou
     int32_t at = (int32_t)(index % (layout->row_bytes / 8)) * 8;
     if (a->format == FORMAT_NVFP4) /* scales from 1 to 1.875 */
         return at < layout->fine_at ? word : (word & 0x0707070707070707U) | 0x3838383838383838U;
+    if (format_family(a->format) == FORMAT_MXFP4) { /* the two powers of two around the wanted scale */
+        uint64_t exponent = float_to_bits((a->high - a->low) / 2 / random_spread(FORMAT_MXFP4)) >> 23;
+        return at < layout->fine_at ? word : (word & 0x0101010101010101U) + exponent * 0x0101010101010101U;
+    }
     for (int shift = 0; shift < 64; shift += 16, at += 2) {
         if (at >= layout->coarse_at && at < layout->zeros_at) {
             uint64_t scale = random_coarse_scale(a, layout, row, at - layout->coarse_at);

@@ -14,6 +14,7 @@ EMBED(page_index, "index.html");
 EMBED(page_style, "style.css");
 EMBED(page_api, "api.js");
 EMBED(page_chat, "chat.js");
+EMBED(page_copy, "copy.js");
 EMBED(page_markdown, "markdown.js");
 
 #define SCRIPT "text/javascript; charset=utf-8"
@@ -23,10 +24,12 @@ static const page_file files[] = {
     {"/page/style.css", "text/css; charset=utf-8", page_style_start, page_style_end},
     {"/page/api.js", SCRIPT, page_api_start, page_api_end},
     {"/page/chat.js", SCRIPT, page_chat_start, page_chat_end},
+    {"/page/copy.js", SCRIPT, page_copy_start, page_copy_end},
     {"/page/markdown.js", SCRIPT, page_markdown_start, page_markdown_end},
 };
 
-/* The browser then reaches no other host, and refuses to make markup from a string at all. */
+/* Under this policy the page can reach no other host, and the browser refuses to turn any string into HTML.
+ */
 static const char policy[] =
     "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; "
     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";

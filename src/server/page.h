@@ -1,4 +1,4 @@
-/* The chat page's files, which are part of the binary. */
+/* The files of the chat page, which are embedded in the binary. */
 #pragma once
 
 #include "base/buffer.h"
@@ -13,5 +13,5 @@ typedef struct {
 /* Null if the page has no file at this path. */
 const page_file *page_find(const char *path);
 
-/* Appends the file, and adds the headers that confine it. */
+/* Appends the file, and adds its Content-Security-Policy and other headers. */
 void page_write(const page_file *file, struct evkeyvalq *headers, buffer *out);

@@ -1,5 +1,6 @@
 #include "server/service.h"
 
+#include "base/common.h"
 #include "commit.h"
 
 #include <stdio.h>
@@ -10,15 +11,13 @@ bool service_open(service *s, glim_engine *engine, const chat_template *template
 {
     *s = (service){.engine = engine, .options = *options, .started = time(NULL), .template = template};
     const glim_model *model = glim_describe(engine);
-    snprintf(s->fingerprint, sizeof s->fingerprint, "glim-" GLIM_VERSION "-" GLIM_COMMIT "-tp%d-pp1-dp%d%s",
-             model->tensor_parallel_size, model->data_parallel_size,
+    snprintf(s->fingerprint, sizeof s->fingerprint, "glim-" GLIM_VERSION "-" GLIM_COMMIT "-tp%d-pp%d-dp%d%s",
+             model->tensor_parallel_size, model->pipeline_parallel_size, model->data_parallel_size,
              model->has_expert_parallelism ? "-ep" : "");
     if (options->names.count == 0)
         s->options.names = (word_list){&s->options.model_id, 1};
-    s->metrics = metrics_open(service_name(s));
-    for (size_t i = 0; i < options->api_keys.count; i++)
-        if (!*options->api_keys.words[i])
-            return fail(err, "--api-key must not be empty");
+    s->endpoint.n_replicas = model->data_parallel_size;
+    s->metrics = metrics_open(service_name(s), 0);
     const tokenizer *vocabulary = model->tokenizer;
     if (!vocabulary)
         return true;
@@ -35,4 +34,13 @@ void service_close(service *s)
 span service_name(const service *s)
 {
     return span_of(s->options.names.words[0]);
+}
+
+bool service_check_name(const service *s, span name, error *err)
+{
+    bool is_served = span_equal(name, span_of(s->options.model_id));
+    for (size_t i = 0; i < s->options.names.count; i++)
+        is_served |= span_equal(name, span_of(s->options.names.words[i]));
+    return is_served || fail(err, "The model `%.*s` does not exist. This server has `%s`.",
+                             (int)MIN(name.length, 256), name.data, service_name(s).data);
 }

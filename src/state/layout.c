@@ -2,7 +2,7 @@
 
 #include "base/error.h"
 
-/* What a GPU's widest load needs, and what keeps two pages or slots out of one cache line. */
+/* Rows are aligned for a GPU's widest load. Pages and slots are aligned so that no two share a cache line. */
 enum { ROW_ALIGNMENT = 16, PAGE_ALIGNMENT = 64, SLOT_ALIGNMENT = 256 };
 
 /* The page has `trailing_bytes` more for each row, after all the rows. */
@@ -20,37 +20,55 @@ static state_component in_slots(int32_t n_rows, int32_t row_bytes)
                              .bytes = ROUND_UP((int64_t)n_rows * row_bytes, SLOT_ALIGNMENT)};
 }
 
-static void split_by_head(state_component *c, head_share heads, int32_t n_runs, int64_t run_bytes)
+static void split_by_head(state_component *c, head_range heads, int32_t n_runs, int64_t run_bytes)
 {
     if (c->bytes > 0 && heads.count > 0)
         c->heads = heads, c->n_runs = n_runs, c->head_bytes = run_bytes / heads.count;
+}
+
+/* Each rows_per_head rows of the whole page count as a head, unless the rank has fewer than that. */
+static void split_by_row(state_component *c, kv_shard part, int32_t rows_per_head, int32_t trailing_bytes)
+{
+    if (c->bytes == 0 || (part.size <= 1 && c->n_rows < rows_per_head))
+        return;
+    rows_per_head = MIN(rows_per_head, c->n_rows);
+    int32_t count = c->n_rows / rows_per_head;
+    c->heads = (head_range){.first = part.rank * count, .count = count, .n_whole = MAX(part.size, 1) * count};
+    c->head_bytes = (int64_t)rows_per_head * c->row_bytes;
+    c->tail_bytes = (int64_t)rows_per_head * trailing_bytes;
 }
 
 static void describe_layer(state_component *of, const layer_shape *shape, dtype type, cache_format cache)
 {
     int32_t value_bytes = dtype_bytes(type), pool = MAX(shape->index_pool, 1);
     int32_t kda_channels = shape->kda_heads * shape->kda_head_dim;
-    INVARIANT(PAGE_TOKENS % pool == 0);
+    int32_t n_latents = PAGE_TOKENS / MAX(shape->shard.size, 1);
+    INVARIANT(n_latents % pool == 0);
 
     if (cache == CACHE_FP8) {
         int32_t latent_bytes =
             fp8_latent_rope_at(shape->latent_width) + shape->rope_width * (int32_t)sizeof(bf16);
-        of[STATE_LATENTS] = in_pages(PAGE_TOKENS, latent_bytes, 0, true);
-        of[STATE_INDEX_KEYS] = in_pages(PAGE_TOKENS / pool, shape->index_width, sizeof(float), true);
+        of[STATE_LATENTS] = in_pages(n_latents, latent_bytes, 0, true);
+        of[STATE_INDEX_KEYS] = in_pages(n_latents / pool, shape->index_width, sizeof(float), true);
     } else {
         int32_t cached_bytes = cache == CACHE_BF16 ? dtype_bytes(DTYPE_BF16) : value_bytes;
         of[STATE_LATENTS] =
-            in_pages(PAGE_TOKENS, (shape->latent_width + shape->rope_width) * cached_bytes, 0, false);
-        of[STATE_INDEX_KEYS] = in_pages(PAGE_TOKENS / pool, shape->index_width * cached_bytes, 0, false);
+            in_pages(n_latents, (shape->latent_width + shape->rope_width) * cached_bytes, 0, false);
+        of[STATE_INDEX_KEYS] = in_pages(n_latents / pool, shape->index_width * cached_bytes, 0, false);
     }
     of[STATE_KEYS_VALUES] = in_pages(PAGE_TOKENS, shape->kv_width * value_bytes, 0, false);
-    of[STATE_OPEN_POOL] = in_slots(pool - 1, 2 * shape->index_width * value_bytes);
-    of[STATE_KDA_MATRICES] = in_slots(kda_channels, shape->kda_head_dim * dtype_bytes(DTYPE_F32));
-    of[STATE_KDA_HISTORY] = in_slots(MAX(shape->kda_taps - 1, 0), 3 * kda_channels * value_bytes);
+    of[STATE_KPOOL_TAIL] = in_slots(pool - 1, 2 * shape->index_width * value_bytes);
+    of[STATE_KDA_RECURRENT] = in_slots(kda_channels, shape->kda_head_dim * dtype_bytes(DTYPE_F32));
+    of[STATE_KDA_CONV] = in_slots(MAX(shape->kda_taps - 1, 0), 3 * kda_channels * value_bytes);
 
     for (state_component *c = of; c < of + N_STATE_KINDS; c++)
-        split_by_head(c, (head_share){0, 1, 1}, 1, c->bytes);
-    state_component *matrices = &of[STATE_KDA_MATRICES], *history = &of[STATE_KDA_HISTORY];
+        split_by_head(c, (head_range){0, 1, 1}, 1, c->bytes);
+    split_by_row(&of[STATE_LATENTS], shape->shard, 1, 0);
+    if (cache == CACHE_FP8)
+        split_by_row(&of[STATE_INDEX_KEYS], shape->shard, ROW_ALIGNMENT / sizeof(float), sizeof(float));
+    else
+        split_by_row(&of[STATE_INDEX_KEYS], shape->shard, 1, 0);
+    state_component *matrices = &of[STATE_KDA_RECURRENT], *history = &of[STATE_KDA_CONV];
     split_by_head(&of[STATE_KEYS_VALUES], shape->heads, 2 * PAGE_TOKENS, shape->kv_width / 2 * value_bytes);
     split_by_head(matrices, shape->heads, 1, (int64_t)matrices->n_rows * matrices->row_bytes);
     split_by_head(history, shape->heads, 3 * history->n_rows, history->row_bytes / 3);

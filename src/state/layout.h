@@ -1,26 +1,27 @@
-/* The one description of a sequence's state: what each layer keeps in a page and in a slot.
- * Whatever allocates, reads or copies state takes its sizes from here. */
+/* The one description of a sequence's state. A page holds the KV cache of PAGE_TOKENS tokens, and a slot
+ * holds a sequence's recurrent state, whose size does not depend on its length. This says what each layer
+ * keeps in either. Whatever allocates, reads or copies state takes its sizes from here. */
 #pragma once
 
 #include "ops/ops.h"
 
 typedef enum {
-    STATE_LATENTS,      /* in pages */
-    STATE_INDEX_KEYS,   /* in pages */
-    STATE_KEYS_VALUES,  /* in pages */
-    STATE_OPEN_POOL,    /* in slots */
-    STATE_KDA_MATRICES, /* in slots */
-    STATE_KDA_HISTORY,  /* in slots */
+    STATE_LATENTS,       /* in pages */
+    STATE_INDEX_KEYS,    /* in pages */
+    STATE_KEYS_VALUES,   /* in pages */
+    STATE_KPOOL_TAIL,    /* in slots */
+    STATE_KDA_RECURRENT, /* in slots */
+    STATE_KDA_CONV,      /* in slots */
     N_STATE_KINDS
 } state_kind;
 
-/* Of latents and index keys. */
+/* The number format of MLA's latents and of the indexer's keys. */
 typedef enum { CACHE_AS_ACTIVATIONS, CACHE_FP8, CACHE_BF16 } cache_format;
 
-/* Those of a layer's heads whose state a rank has. */
+/* The heads of a layer whose state one rank holds, out of n_whole. */
 typedef struct {
     int32_t first, count, n_whole;
-} head_share;
+} head_range;
 
 /* What decides one layer's state. The members of a part that the layer lacks are 0. */
 typedef struct {
@@ -28,7 +29,8 @@ typedef struct {
     int32_t index_width, index_pool;
     int32_t kda_heads, kda_head_dim, kda_taps;
     int32_t kv_width; /* of all key heads and value heads */
-    head_share heads; /* of KDA, or of keys and values */
+    head_range heads; /* of KDA, or of keys and values */
+    kv_shard shard;   /* of the latents and the indexer's keys */
 } layer_shape;
 
 /* One kind of state of one layer, in one page or slot. */
@@ -37,11 +39,13 @@ typedef struct {
     int32_t n_rows, row_bytes;
     int64_t bytes;  /* with padding; 0 if the layer lacks it */
     int64_t offset; /* the bytes of all earlier components of a page, or of a slot */
-    /* For moving it to ranks with other heads: it is n_runs, each with head_bytes for every head. What all
-     * ranks have alike counts as one head, and its one run includes the padding and whatever lies in that. */
-    head_share heads;
+    /* These describe it for a KV transfer to ranks that hold other heads. It consists of n_runs runs, each
+     * with head_bytes for every head, and then tail_bytes for every head. A component that all ranks
+     * replicate counts as one head with one run, padding included. Where context parallelism can divide a
+     * page, a few of its rows count as a head, and their FP8 scales as its tail. */
+    head_range heads;
     int32_t n_runs;
-    int64_t head_bytes;
+    int64_t head_bytes, tail_bytes;
 } state_component;
 
 typedef struct {
@@ -58,7 +62,7 @@ state_layout *state_layout_create(dtype type, cache_format cache, const layer_sh
                                   int32_t n_layers);
 
 /* Borrowed device memory, which needs no clearing. Each component's pages lie together, as do its slots,
- * so that the scattered reads of one layer stay within few of the device's address translations. */
+ * so that the scattered reads of one layer need few TLB entries. */
 typedef struct {
     const state_layout *layout;
     uint8_t *pages; /* n_pages * layout->page_bytes; null while planning */

@@ -2,93 +2,119 @@
 
 #include <stdlib.h>
 
-void cache_init(prefix_cache *c, cache_sizes sizes)
+static void init_tiers(cache_tiers *tiers, int32_t n_on_device, int32_t n_on_host, int32_t n_on_disk)
 {
-    /* In one step, a page can be spilled and then filled; a sequence restores its slot and spills for two
-     * snapshots. */
-    size_t most_copies = (sizes.n_host_pages > 0 ? 2 * (size_t)sizes.n_pages : 0) + 3 * (size_t)sizes.n_slots;
+    block_pool_init(&tiers->device, n_on_device);
+    block_pool_init(&tiers->host, n_on_host);
+    block_pool_init(&tiers->disk, n_on_disk);
+}
+
+static void destroy_tiers(cache_tiers *tiers)
+{
+    block_pool_destroy(&tiers->device);
+    block_pool_destroy(&tiers->host);
+    block_pool_destroy(&tiers->disk);
+}
+
+void prefix_cache_init(prefix_cache *c, cache_sizes sizes)
+{
+    /* Before one step, a sequence may get its slot and one page from a fork, and have another page cleared.
+     */
+    size_t max_copies = 3 * (size_t)sizes.n_slots;
     *c = (prefix_cache){
         .pages.is_paged = true,
         .snapshots.first_id = sizes.n_slots,
         .is_provisional = xcalloc((size_t)sizes.n_snapshots, sizeof *c->is_provisional),
-        .copies = xcalloc(most_copies, sizeof *c->copies),
+        .copies = xcalloc(max_copies, sizeof *c->copies),
     };
-    pool_init(&c->pages.device, sizes.n_pages);
-    pool_init(&c->pages.host, sizes.n_host_pages);
-    pool_init(&c->snapshots.device, sizes.n_snapshots);
-    pool_init(&c->snapshots.host, sizes.n_host_snapshots);
+    block_pool_init(&c->slots, sizes.n_slots);
+    init_tiers(&c->pages, sizes.n_pages, sizes.n_host_pages, sizes.n_disk_pages);
+    init_tiers(&c->snapshots, sizes.n_snapshots, sizes.n_host_snapshots, sizes.n_disk_snapshots);
 }
 
-void cache_destroy(prefix_cache *c)
+void prefix_cache_destroy(prefix_cache *c)
 {
-    pool_destroy(&c->pages.device);
-    pool_destroy(&c->pages.host);
-    pool_destroy(&c->snapshots.device);
-    pool_destroy(&c->snapshots.host);
+    for (pending_transfer *p = c->transfers, *next; p; p = next) {
+        next = p->next;
+        free(p->transfer);
+        free(p);
+    }
+    block_pool_destroy(&c->slots);
+    destroy_tiers(&c->pages);
+    destroy_tiers(&c->snapshots);
     free(c->is_provisional);
     free(c->copies);
+    cache_events_truncate(&c->events, 0);
+    buffer_free(&c->events);
 }
 
-/* ---- Either kind of item, numbered as its pools do ---- */
-
-static void list_copy(prefix_cache *c, const cache_tiers *tiers, copy_route route, int32_t to, int32_t from)
+void prefix_cache_list_copy(prefix_cache *c, state_copy copy)
 {
-    c->copies[c->n_copies++] = (state_copy){route, tiers->is_paged, to, from};
+    c->copies[c->n_copies++] = copy;
 }
 
-static bool is_cached(const cache_tiers *tiers, const prefix_key *key)
-{
-    return pool_find(&tiers->device, key) != NO_ITEM || pool_find(&tiers->host, key) != NO_ITEM;
-}
+/* ---- Events, and clearing ---- */
 
-/* Or NO_ITEM. */
-static int32_t find_and_hold(pool *p, const prefix_key *key)
+static void log_events_of(prefix_cache *c, cache_tiers *tiers)
 {
-    int32_t id = pool_find(p, key);
-    if (id != NO_ITEM)
-        pool_hold(p, id);
-    return id;
-}
-
-/* Copies between the tiers are published at once: only later work in the same stream can read them. */
-static int32_t take(prefix_cache *c, cache_tiers *tiers)
-{
-    const prefix_key *evicted = pool_next_eviction(&tiers->device);
-    int32_t on_host = evicted ? find_and_hold(&tiers->host, evicted) : NO_ITEM;
-    bool spills = evicted && on_host == NO_ITEM && tiers->host.n_free > 0;
-    if (spills) {
-        on_host = pool_take(&tiers->host);
-        pool_publish(&tiers->host, on_host, evicted);
+    block_pool *pools[N_CACHE_TIERS] = {
+        [TIER_DEVICE] = &tiers->device, [TIER_HOST] = &tiers->host, [TIER_DISK] = &tiers->disk};
+    for (int tier = 0; tier < N_CACHE_TIERS; tier++) {
+        pools[tier]->events.log = &c->events;
+        pools[tier]->events.tier = (cache_tier)tier;
+        pools[tier]->events.is_page = tiers->is_paged;
     }
-    int32_t id = pool_take(&tiers->device);
-    if (spills)
-        list_copy(c, tiers, COPY_TO_HOST, on_host, tiers->first_id + id);
-    if (on_host != NO_ITEM)
-        pool_release(&tiers->host, on_host);
-    return id;
+}
+
+void prefix_cache_log_events(prefix_cache *c)
+{
+    log_events_of(c, &c->pages);
+    log_events_of(c, &c->snapshots);
+}
+
+bool prefix_cache_is_unused(const prefix_cache *c)
+{
+    return !c->transfers && c->pages.device.n_free == c->pages.device.size &&
+           c->snapshots.device.n_free == c->snapshots.device.size;
+}
+
+static void clear_tiers(cache_tiers *tiers, bool includes_disk)
+{
+    block_pool_withdraw_all(&tiers->device);
+    block_pool_withdraw_all(&tiers->host);
+    if (includes_disk)
+        block_pool_withdraw_all(&tiers->disk);
+}
+
+void prefix_cache_clear(prefix_cache *c, bool includes_disk)
+{
+    INVARIANT(prefix_cache_is_unused(c));
+    size_t n_earlier_events = cache_events_count(&c->events);
+    clear_tiers(&c->pages, includes_disk);
+    clear_tiers(&c->snapshots, includes_disk);
+    /* If no tier keeps anything, one event says what all the removals do. */
+    if (c->pages.device.events.log && (includes_disk || c->pages.disk.size == 0)) {
+        cache_events_truncate(&c->events, n_earlier_events);
+        buffer_append(&c->events, &(cache_event){.kind = CACHE_CLEARED}, sizeof(cache_event));
+    }
 }
 
 /* ---- Pages ---- */
 
-int32_t cache_take_page(prefix_cache *c)
+int32_t prefix_cache_publish_page(prefix_cache *c, int32_t page, const block_hash *key)
 {
-    return take(c, &c->pages);
-}
-
-int32_t cache_publish_page(prefix_cache *c, int32_t page, const prefix_key *key)
-{
-    int32_t existing = find_and_hold(&c->pages.device, key);
+    block_pool *pages = &c->pages.device;
+    int32_t existing = block_pool_find(pages, key);
     if (existing == NO_ITEM) {
-        pool_publish(&c->pages.device, page, key);
+        block_pool_publish(pages, page, key);
         return page;
     }
-    cache_release_page(c, page);
+    /* A page that is still being loaded cannot stand in for the caller's, which then stays its own. */
+    if (!prefix_cache_has_loaded(c, pages->items[existing].filled_by))
+        return page;
+    block_pool_hold(pages, existing);
+    block_pool_release(pages, page);
     return existing;
-}
-
-void cache_release_page(prefix_cache *c, int32_t page)
-{
-    pool_release(&c->pages.device, page);
 }
 
 /* ---- Snapshots ---- */
@@ -99,94 +125,131 @@ static void set_provisional(prefix_cache *c, int32_t id, bool is_provisional)
     c->is_provisional[id] = is_provisional;
 }
 
-int32_t cache_take_snapshot(prefix_cache *c, bool is_provisional)
+int32_t prefix_cache_take_snapshot(prefix_cache *c, bool is_provisional)
 {
-    const pool *snapshots = &c->snapshots.device;
+    block_pool *snapshots = &c->snapshots.device;
     if (snapshots->n_free == 0 || (is_provisional && c->n_provisional >= snapshots->size / 2))
         return NO_SLOT;
-    int32_t id = take(c, &c->snapshots);
+    int32_t id = block_pool_take(snapshots);
     set_provisional(c, id, is_provisional);
     return c->snapshots.first_id + id;
 }
 
-int32_t cache_publish_snapshot(prefix_cache *c, int32_t snapshot, const prefix_key *key)
+int32_t prefix_cache_publish_snapshot(prefix_cache *c, int32_t snapshot, const block_hash *key)
 {
-    int32_t existing = find_and_hold(&c->snapshots.device, key);
+    int32_t existing = block_pool_find_and_hold(&c->snapshots.device, key);
     if (existing == NO_ITEM) {
-        pool_publish(&c->snapshots.device, snapshot - c->snapshots.first_id, key);
+        block_pool_publish(&c->snapshots.device, snapshot - c->snapshots.first_id, key);
         return snapshot;
     }
-    cache_release_snapshot(c, snapshot, false);
+    prefix_cache_release_snapshot(c, snapshot, false);
     return c->snapshots.first_id + existing;
 }
 
-void cache_release_snapshot(prefix_cache *c, int32_t snapshot, bool wants_it_kept)
+void prefix_cache_release_snapshot(prefix_cache *c, int32_t snapshot, bool wants_it_kept)
 {
-    pool *snapshots = &c->snapshots.device;
+    block_pool *snapshots = &c->snapshots.device;
     int32_t id = snapshot - c->snapshots.first_id;
-    bool is_dropped = c->is_provisional[id] && !wants_it_kept && snapshots->items[id].n_holders == 1;
+    const block_pool_item *item = &snapshots->items[id];
+    bool is_dropped = c->is_provisional[id] && !wants_it_kept && item->n_holders == 1;
     if (is_dropped)
-        pool_withdraw(snapshots, id);
+        block_pool_withdraw(snapshots, id);
     if (is_dropped || wants_it_kept)
         set_provisional(c, id, false);
-    pool_release(snapshots, id);
+    if (wants_it_kept && item->has_key)
+        prefix_cache_back_up(c, &c->snapshots, &item->key, 1);
+    block_pool_release(snapshots, id);
 }
 
 /* ---- Reading ---- */
 
-cache_match cache_look_up(const prefix_cache *c, const prefix_key *keys, int32_t n_keys)
+static bool is_cached(const cache_tiers *tiers, const block_hash *key, bool counts_disk)
 {
-    const pool *pages = &c->pages.device;
-    cache_match match = {0};
-    while (match.n_known < n_keys && is_cached(&c->pages, &keys[match.n_known]))
-        match.n_known++;
-    match.n_usable = match.n_known;
-    while (c->snapshots.device.size > 0 && match.n_usable > 0 &&
-           !is_cached(&c->snapshots, &keys[match.n_usable - 1]))
-        match.n_usable--;
-    for (int32_t i = 0; i < match.n_usable; i++) {
-        int32_t page = pool_find(pages, &keys[i]);
-        match.n_held += page != NO_ITEM && pages->items[page].n_holders > 0;
+    return block_pool_find(&tiers->device, key) != NO_ITEM || block_pool_find(&tiers->host, key) != NO_ITEM ||
+           (counts_disk && block_pool_find(&tiers->disk, key) != NO_ITEM);
+}
+
+static int32_t count_cached(const prefix_cache *c, const block_hash *keys, int32_t n_known, int32_t n_keys,
+                            bool counts_disk)
+{
+    while (n_known < n_keys && is_cached(&c->pages, &keys[n_known], counts_disk))
+        n_known++;
+    return n_known;
+}
+
+static int32_t count_usable(const prefix_cache *c, const block_hash *keys, int32_t n_cached, bool counts_disk)
+{
+    while (c->snapshots.device.size > 0 && n_cached > 0 &&
+           !is_cached(&c->snapshots, &keys[n_cached - 1], counts_disk))
+        n_cached--;
+    return n_cached;
+}
+
+static int32_t count_held(const prefix_cache *c, const block_hash *keys, int32_t n_keys)
+{
+    const block_pool *pages = &c->pages.device;
+    int32_t n_held = 0;
+    for (int32_t i = 0; i < n_keys; i++) {
+        int32_t page = block_pool_find(pages, &keys[i]);
+        n_held += page != NO_ITEM && pages->items[page].n_holders > 0;
     }
+    return n_held;
+}
+
+cache_match prefix_cache_look_up(const prefix_cache *c, const block_hash *keys, int32_t n_keys)
+{
+    cache_match match = {.n_cached = count_cached(c, keys, 0, n_keys, false)};
+    match.n_usable = count_usable(c, keys, match.n_cached, false);
+    /* Pages come from the disk through host memory, so no more count than fit there. */
+    int32_t max_with_disk = c->pages.disk.size > 0 ? MIN(n_keys, c->pages.host.size) : 0;
+    match.n_with_disk = match.n_usable;
+    if (max_with_disk > match.n_usable)
+        match.n_with_disk =
+            count_usable(c, keys, count_cached(c, keys, match.n_cached, max_with_disk, true), true);
+    match.n_held = count_held(c, keys, match.n_usable);
     return match;
 }
 
-static void restore_slot(prefix_cache *c, const prefix_key *key, int32_t slot)
+cache_match prefix_cache_look_up_pages(const prefix_cache *c, const block_hash *keys, int32_t n_keys)
+{
+    int32_t n_cached = count_cached(c, keys, 0, n_keys, false);
+    return (cache_match){.n_cached = n_cached,
+                         .n_usable = n_cached,
+                         .n_held = count_held(c, keys, n_cached),
+                         .n_with_disk = n_cached};
+}
+
+/* Returns the transfer that it takes, or 0. */
+static uint64_t restore_slot(prefix_cache *c, const block_hash *key, int32_t slot)
 {
     cache_tiers *tiers = &c->snapshots;
-    int32_t id = find_and_hold(&tiers->device, key);
-    if (id != NO_ITEM) {
-        list_copy(c, tiers, COPY_ON_DEVICE, slot, tiers->first_id + id);
-        cache_release_snapshot(c, tiers->first_id + id, true);
-    } else {
-        id = find_and_hold(&tiers->host, key);
-        list_copy(c, tiers, COPY_FROM_HOST, slot, id);
-        pool_release(&tiers->host, id);
-    }
+    int32_t id = block_pool_find_and_hold(&tiers->device, key);
+    if (id == NO_ITEM)
+        return prefix_cache_load_from_host(c, tiers, block_pool_find_and_hold(&tiers->host, key), slot);
+    prefix_cache_list_copy(c, (state_copy){.to = slot, .from = tiers->first_id + id});
+    prefix_cache_release_snapshot(c, tiers->first_id + id, true);
+    return 0;
 }
 
-/* Takes over the caller's hold on the host's page. */
-static int32_t fetch_page(prefix_cache *c, const prefix_key *key)
+uint64_t prefix_cache_resume(prefix_cache *c, const block_hash *keys, int32_t n_usable, int32_t *pages,
+                             int32_t slot)
 {
-    int32_t on_host = pool_find(&c->pages.host, key), page = cache_take_page(c);
-    list_copy(c, &c->pages, COPY_FROM_HOST, page, on_host);
-    pool_publish(&c->pages.device, page, key);
-    pool_release(&c->pages.host, on_host);
-    return page;
-}
-
-void cache_resume(prefix_cache *c, const prefix_key *keys, int32_t n_usable, int32_t *pages, int32_t slot)
-{
-    /* Everything is held before anything is fetched, which could evict it. */
+    block_pool *on_device = &c->pages.device;
+    /* All that is on the device is held first, since taking a page for the rest could evict it. */
+    for (int32_t i = 0; i < n_usable; i++)
+        pages[i] = block_pool_find_and_hold(on_device, &keys[i]);
+    uint64_t awaited = 0;
     for (int32_t i = 0; i < n_usable; i++) {
-        pages[i] = find_and_hold(&c->pages.device, &keys[i]);
-        if (pages[i] == NO_ITEM)
-            find_and_hold(&c->pages.host, &keys[i]);
+        if (pages[i] == NO_ITEM) {
+            /* It is published at once, so that others who want it wait for the same transfer. */
+            pages[i] = block_pool_take(on_device);
+            block_pool_publish(on_device, pages[i], &keys[i]);
+            prefix_cache_load_from_host(c, &c->pages, block_pool_find_and_hold(&c->pages.host, &keys[i]),
+                                        pages[i]);
+        }
+        awaited = MAX(awaited, on_device->items[pages[i]].filled_by);
     }
-    /* From the last, so that the host evicts a prefix from its end. */
-    for (int32_t i = n_usable - 1; i >= 0; i--)
-        if (pages[i] == NO_ITEM)
-            pages[i] = fetch_page(c, &keys[i]);
-    if (n_usable > 0 && c->snapshots.device.size > 0)
-        restore_slot(c, &keys[n_usable - 1], slot);
+    bool has_snapshot = slot != NO_SLOT && n_usable > 0 && c->snapshots.device.size > 0;
+    uint64_t of_slot = has_snapshot ? restore_slot(c, &keys[n_usable - 1], slot) : 0;
+    return MAX(awaited, of_slot);
 }

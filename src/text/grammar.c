@@ -1,10 +1,10 @@
-/* The cache of compiled grammars, their references, and how an output ends. */
+/* The cache of compiled grammars, and the matchers that follow one output through a grammar. */
 #include "text/grammar.h"
 
 #include "base/common.h"
-#include "text/grammar/schema.h"
-#include "text/grammar/source.h"
+#include "text/grammar/grammar_source.h"
 #include "text/grammar/xgrammar.h"
+#include "text/reply_format.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
@@ -15,10 +15,12 @@ enum { MAX_CACHED = 256, MAX_CACHED_BYTES = 1 << 28 };
 
 struct grammar {
     atomic_int n_references;
-    buffer source;
+    buffer key; /* its spec, as text */
     xgrammar_compiled *compiled;
-    size_t n_bytes;
-    int32_t n_tokens; /* of the vocabulary */
+    atomic_size_t n_bytes;
+    int32_t n_tokens; /* of the vocabulary; this is also the id of the end marker */
+    answer_kind answer;
+    const char *unenforced_format;
 };
 
 struct grammar_compiler {
@@ -33,11 +35,16 @@ struct grammar_compiler {
     size_t n_cached, cached_bytes;
 };
 
-static grammar *grammar_retain(grammar *g)
+grammar *grammar_retain(grammar *g)
 {
     if (g)
         atomic_fetch_add(&g->n_references, 1);
     return g;
+}
+
+size_t grammar_bytes(const grammar *g)
+{
+    return g->n_bytes;
 }
 
 void grammar_release(grammar *g)
@@ -45,8 +52,18 @@ void grammar_release(grammar *g)
     if (!g || atomic_fetch_sub(&g->n_references, 1) > 1)
         return;
     xgrammar_compiled_free(g->compiled);
-    buffer_free(&g->source);
+    buffer_free(&g->key);
     free(g);
+}
+
+bool grammar_requires_call(const grammar *g)
+{
+    return g->answer == ANSWER_NONE;
+}
+
+const char *grammar_unenforced_format(const grammar *g)
+{
+    return g->unenforced_format;
 }
 
 /* ---- The compiler ---- */
@@ -55,7 +72,7 @@ grammar_compiler *grammar_compiler_create(const tokenizer *t)
 {
     grammar_compiler *c = xcalloc(1, sizeof *c);
     c->tokenizer = t;
-    c->format = find_reply_format(t);
+    c->format = reply_format_from_vocabulary(t);
     pthread_mutex_init(&c->vocabulary_lock, NULL);
     pthread_mutex_init(&c->cache_lock, NULL);
     return c;
@@ -76,14 +93,16 @@ void grammar_compiler_free(grammar_compiler *c)
 static xgrammar_vocabulary *index_vocabulary(const tokenizer *t, const reply_format *format)
 {
     int32_t n_tokens = tokenizer_size(t);
-    span *tokens = xcalloc((size_t)n_tokens, sizeof *tokens);
+    span *tokens = xcalloc((size_t)n_tokens + 1, sizeof *tokens);
     for (int32_t id = 0; id < n_tokens; id++)
         tokens[id] = tokenizer_is_special(t, id) ? span_of("") : tokenizer_bytes(t, id);
-    /* No text matches a byte that UTF-8 lacks, so a tag is allowed only where a grammar gives its id. */
+    /* Tags get a byte that never occurs in UTF-8, so they match no text and are allowed only where a grammar
+     * names their id. */
     for (int tag = 0; tag < N_TAGS; tag++)
         if (format->ids[tag] >= 0)
             tokens[format->ids[tag]] = span_of("\xFF");
-    xgrammar_vocabulary *vocabulary = xgrammar_vocabulary_create(tokens, n_tokens);
+    tokens[n_tokens] = span_of("\xFF"); /* the end marker: see grammar_source_write() */
+    xgrammar_vocabulary *vocabulary = xgrammar_vocabulary_create(tokens, n_tokens + 1);
     free(tokens);
     return vocabulary;
 }
@@ -97,7 +116,7 @@ static const xgrammar_vocabulary *vocabulary_of(grammar_compiler *c)
     return c->vocabulary;
 }
 
-/* The caller gets the cache's reference. */
+/* Removes a grammar from the cache, and gives the caller the cache's reference. */
 static grammar *take_cached(grammar_compiler *c, size_t index)
 {
     grammar *g = c->cached[index];
@@ -108,13 +127,13 @@ static grammar *take_cached(grammar_compiler *c, size_t index)
     return g;
 }
 
-/* Returns a new reference to the grammar of this source, and makes it the most recent. If the cache has
+/* Returns a new reference to the grammar with this key, and makes it the most recent. If the cache has
  * none, that is `fresh`, which may be null; the caller gives up its reference to that. */
-static grammar *use_cache(grammar_compiler *c, span source, grammar *fresh)
+static grammar *use_cache(grammar_compiler *c, span key, grammar *fresh)
 {
     pthread_mutex_lock(&c->cache_lock);
     size_t index = 0;
-    while (index < c->n_cached && !span_equal(buffer_span(&c->cached[index]->source), source))
+    while (index < c->n_cached && !span_equal(buffer_span(&c->cached[index]->key), key))
         index++;
     grammar *g = fresh;
     if (index < c->n_cached) {
@@ -122,6 +141,7 @@ static grammar *use_cache(grammar_compiler *c, span source, grammar *fresh)
         grammar_release(fresh); /* another thread was quicker */
     }
     if (g) {
+        g->n_bytes = g->key.length + xgrammar_compiled_bytes(g->compiled); /* it grows as it is used */
         while (c->n_cached == MAX_CACHED ||
                (c->n_cached > 0 && c->cached_bytes + g->n_bytes > MAX_CACHED_BYTES))
             grammar_release(take_cached(c, 0));
@@ -132,67 +152,83 @@ static grammar *use_cache(grammar_compiler *c, span source, grammar *fresh)
     return g;
 }
 
-static grammar *compile_anew(grammar_compiler *c, span source, error *err)
+/* A client's grammar is Lark unless it has EBNF's sign for a definition, as in vLLM. */
+static bool add_clients_grammar(xgrammar_source *source, span text, error *err)
 {
-    xgrammar_compiled *compiled = xgrammar_compile(vocabulary_of(c), source, err);
+    if (text.length == 0 || strlen(text.data) < text.length)
+        return fail(err, "the grammar must not be empty, nor hold the character U+0000");
+    if (text.length > MAX_GRAMMAR_BYTES)
+        return fail(err, "the grammar is too large: it is over %d MiB", MAX_GRAMMAR_BYTES >> 20);
+    source->clients = text;
+    source->is_lark = !strstr(text.data, "::=");
+    return true;
+}
+
+static xgrammar_compiled *compile_source(grammar_compiler *c, const grammar_spec *spec,
+                                         optional_checks *checks, error *err)
+{
+    buffer own = {0};
+    xgrammar_source source = {0};
+    bool ok = grammar_source_write(&own, &c->format, tokenizer_size(c->tokenizer), spec, checks, err) &&
+              (spec->answer != ANSWER_GRAMMAR || add_clients_grammar(&source, json_span(spec->value), err));
+    source.own = buffer_span(&own);
+    xgrammar_compiled *compiled = ok ? xgrammar_compile(vocabulary_of(c), source, err) : NULL;
+    buffer_free(&own);
+    return compiled;
+}
+
+static grammar *compile_anew(grammar_compiler *c, const grammar_spec *spec, span key, error *err)
+{
+    optional_checks checks = {0};
+    for (const grammar_tool *tool = spec->tools; tool < spec->tools + spec->n_tools; tool++) {
+        checks.has_schemas |= spec->answer == ANSWER_NONE && !tool->is_strict;
+        checks.has_formats |= tool->has_format && !tool->is_strict;
+    }
+    xgrammar_compiled *compiled = compile_source(c, spec, &checks, err);
+    if (!compiled && checks.has_schemas) { /* together they may have been too large */
+        checks.has_schemas = false;
+        compiled = compile_source(c, spec, &checks, err);
+    }
+    if (!compiled && checks.has_formats) {
+        checks = (optional_checks){.unenforced_format = "the tools' grammars are too large or too complex"};
+        compiled = compile_source(c, spec, &checks, err);
+    }
     if (!compiled)
         return NULL;
     grammar *fresh = xcalloc(1, sizeof *fresh);
     atomic_init(&fresh->n_references, 1);
-    buffer_append(&fresh->source, source.data, source.length);
+    buffer_append(&fresh->key, key.data, key.length);
     fresh->compiled = compiled;
-    fresh->n_bytes = source.length + xgrammar_compiled_bytes(compiled);
+    fresh->answer = spec->answer;
+    fresh->unenforced_format = checks.unenforced_format;
     fresh->n_tokens = tokenizer_size(c->tokenizer);
-    return use_cache(c, source, fresh);
+    return use_cache(c, key, fresh);
 }
 
-/* Frees the source, which is of use only if it was written. */
-static grammar *compile(grammar_compiler *c, bool is_written, buffer *source, error *err)
+grammar *grammar_compile(grammar_compiler *c, const grammar_spec *spec, error *err)
 {
-    grammar *g = NULL;
-    if (source->length > MAX_GRAMMAR_BYTES) {
-        fail(err, "the grammar is too large: its source is over %d KiB", MAX_GRAMMAR_BYTES / 1024);
-    } else if (is_written) {
-        g = use_cache(c, buffer_span(source), NULL);
-        g = g ? g : compile_anew(c, buffer_span(source), err);
+    buffer key = {0};
+    buffer_printf(&key, "%d %d ", (int)spec->answer, spec->is_parallel);
+    json_write(&key, spec->value, NULL);
+    for (const grammar_tool *tool = spec->tools; tool < spec->tools + spec->n_tools; tool++) {
+        buffer_printf(&key, " %d %d", tool->is_strict, tool->has_format);
+        json_write_string(&key, tool->name);
+        json_write_string(&key, tool->lark);
+        if (spec->answer == ANSWER_NONE || tool->is_strict || tool->has_format)
+            json_write(&key, tool->parameters, NULL);
     }
-    buffer_free(source);
-    return g;
-}
-
-grammar *grammar_of_schema(grammar_compiler *c, const json_object *schema, error *err)
-{
-    buffer source = {0};
-    return compile(c, source_of_schema(&source, schema, err), &source, err);
-}
-
-grammar *grammar_of_any_object(grammar_compiler *c, error *err)
-{
-    json_object *schema = json_parse_object(span_of("{\"type\": \"object\"}"), err);
-    grammar *g = grammar_of_schema(c, schema, err);
-    json_object_put(schema);
+    grammar *g = use_cache(c, buffer_span(&key), NULL);
+    g = g ? g : compile_anew(c, spec, buffer_span(&key), err);
+    buffer_free(&key);
     return g;
 }
 
 grammar *grammar_of_regex(grammar_compiler *c, span pattern, error *err)
 {
-    buffer source = {0};
-    source_of_regex(&source, pattern);
-    return compile(c, true, &source, err);
-}
-
-grammar *grammar_of_choices(grammar_compiler *c, const json_object *choices, error *err)
-{
-    buffer source = {0};
-    return compile(c, source_of_choices(&source, choices, err), &source, err);
-}
-
-grammar *grammar_of_tool_calls(grammar_compiler *c, const grammar_tool *tools, size_t n_tools,
-                               bool is_parallel, error *err)
-{
-    buffer source = {0};
-    return compile(c, source_of_tool_calls(&source, &c->format, tools, n_tools, is_parallel, err), &source,
-                   err);
+    json_object *value = json_object_new_string_len(pattern.data, (int)pattern.length);
+    grammar *g = grammar_compile(c, &(grammar_spec){.answer = ANSWER_REGEX, .value = value}, err);
+    json_object_put(value);
+    return g;
 }
 
 /* ---- Matching ---- */
@@ -204,7 +240,7 @@ struct grammar_matcher {
     uint32_t *wide_mask; /* with a bit for each of the model's ids and of the tokenizer's */
     int32_t *end_ids;
     size_t n_end_ids;
-    int32_t n_ends_accepted; /* XGrammar never sees these */
+    int32_t n_ends_accepted; /* end tokens are counted here, and never passed to XGrammar */
 };
 
 static size_t mask_bytes(int32_t n_tokens)
@@ -219,7 +255,7 @@ grammar_matcher *grammar_matcher_create(grammar *g, int32_t vocab_size, const in
     m->grammar = grammar_retain(g);
     m->state = xgrammar_matcher_create(g->compiled);
     m->vocab_size = vocab_size;
-    m->wide_mask = xcalloc(1, mask_bytes(MAX(vocab_size, g->n_tokens)));
+    m->wide_mask = xcalloc(1, mask_bytes(MAX(vocab_size, g->n_tokens + 1)));
     m->end_ids = xcalloc(n_end_ids, sizeof *end_ids);
     for (size_t i = 0; i < n_end_ids; i++)
         if (end_ids[i] >= 0 && end_ids[i] < vocab_size)
@@ -238,6 +274,11 @@ void grammar_matcher_free(grammar_matcher *m)
     free(m);
 }
 
+size_t grammar_matcher_bytes(const grammar_matcher *m)
+{
+    return xgrammar_matcher_bytes(m->state);
+}
+
 static void allow_ends(const grammar_matcher *m, uint32_t *mask, bool are_allowed)
 {
     for (size_t i = 0; i < m->n_end_ids; i++) {
@@ -254,15 +295,22 @@ static bool allows_any(const uint32_t *mask, int32_t vocab_size)
     return false;
 }
 
+static bool is_complete(grammar_matcher *m)
+{
+    if (m->grammar->answer != ANSWER_REGEX || !xgrammar_accept(m->state, m->grammar->n_tokens))
+        return xgrammar_is_complete(m->state);
+    xgrammar_roll_back(m->state, 1);
+    return true;
+}
+
 static bool fill_open_mask(grammar_matcher *m, uint32_t *mask, error *err)
 {
     if (!xgrammar_fill_mask(m->state, m->wide_mask, err))
         return false;
     int32_t n_shared = MIN(m->vocab_size, m->grammar->n_tokens);
-    if (n_shared % 32 != 0)
-        m->wide_mask[n_shared / 32] &= (1U << n_shared % 32) - 1;
+    m->wide_mask[n_shared / 32] &= (1U << n_shared % 32) - 1;
     memcpy(mask, m->wide_mask, mask_bytes(m->vocab_size));
-    allow_ends(m, mask, xgrammar_is_complete(m->state));
+    allow_ends(m, mask, is_complete(m));
     return allows_any(mask, m->vocab_size) || fail(err, "the grammar allows no token after this output");
 }
 
@@ -279,12 +327,12 @@ bool grammar_matcher_accept(grammar_matcher *m, int32_t id)
 {
     for (size_t i = 0; i < m->n_end_ids; i++) {
         if (id == m->end_ids[i]) {
-            bool is_complete = xgrammar_is_complete(m->state);
-            m->n_ends_accepted += is_complete;
-            return is_complete;
+            bool may_end = is_complete(m);
+            m->n_ends_accepted += may_end;
+            return may_end;
         }
     }
-    return m->n_ends_accepted == 0 && xgrammar_accept(m->state, id);
+    return m->n_ends_accepted == 0 && id < m->grammar->n_tokens && xgrammar_accept(m->state, id);
 }
 
 void grammar_matcher_roll_back(grammar_matcher *m, int32_t n_tokens)

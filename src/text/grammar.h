@@ -11,36 +11,64 @@ typedef struct grammar_compiler grammar_compiler;
 typedef struct grammar grammar;
 typedef struct grammar_matcher grammar_matcher;
 
-/* Costs nothing: the first compilation indexes the vocabulary. Borrows the tokenizer. */
+/* This is cheap, since the vocabulary is indexed by the first compilation. Borrows the tokenizer. */
 grammar_compiler *grammar_compiler_create(const tokenizer *t);
 /* Its grammars stay valid. Accepts null. */
 void grammar_compiler_free(grammar_compiler *c);
 
-/* ---- Compiling ----
- *
- * Each of these returns a reference for the caller to release, or null with a message for the client.
- * Recent grammars are remembered. Others may take seconds, in which they hold up no other call; so call
- * them on a thread that nothing else waits for. */
+/* ---- Compiling ---- */
 
-/* Refuses, by name, any keyword that would not be enforced. */
-grammar *grammar_of_schema(grammar_compiler *c, const json_object *schema, error *err);
-grammar *grammar_of_any_object(grammar_compiler *c, error *err);
-/* The whole output matches the pattern. */
-grammar *grammar_of_regex(grammar_compiler *c, span pattern, error *err);
-/* `choices` is an array of strings. */
-grammar *grammar_of_choices(grammar_compiler *c, const json_object *choices, error *err);
+/* What the output may be when it is not a tool call. */
+typedef enum {
+    ANSWER_TEXT,       /* anything, and it may also come before, between and after calls */
+    ANSWER_NONE,       /* a tool must be called */
+    ANSWER_SCHEMA,     /* JSON that matches the schema in `value` */
+    ANSWER_ANY_OBJECT, /* any JSON object */
+    ANSWER_REGEX,      /* a match of the whole regex in `value` */
+    ANSWER_CHOICES,    /* one of the array of strings in `value` */
+    ANSWER_GRAMMAR,    /* a sentence of the EBNF or Lark grammar in `value` */
+} answer_kind;
+
+/* The model sees a custom (freeform) tool as a function with this one string argument. */
+#define CUSTOM_TOOL_ARGUMENT "input"
 
 typedef struct {
     span name;
     const json_object *parameters; /* the schema of its arguments, or null if it takes none */
+    /* The schema is enforced in full, or refused. Any other tool never causes a refusal: with ANSWER_NONE it
+     * is held to as much of its schema as can be enforced, and otherwise it takes any arguments. */
+    bool is_strict;
+    /* A custom tool's grammar binds every call, if it can be enforced: see grammar_unenforced_format(). It is
+     * either a pattern in `parameters`, or this Lark grammar for the argument CUSTOM_TOOL_ARGUMENT. */
+    bool has_format;
+    span lark;
 } grammar_tool;
 
-/* One call, or with is_parallel one or more, in GLM's format and with nothing around them.
- * For a named tool_choice, list that tool alone. */
-grammar *grammar_of_tool_calls(grammar_compiler *c, const grammar_tool *tools, size_t n_tools,
-                               bool is_parallel, error *err);
+typedef struct {
+    answer_kind answer;
+    const json_object *value;
+    const grammar_tool *tools; /* that may be called, in GLM's format */
+    size_t n_tools;
+    bool is_parallel; /* there may be more than one call */
+    /* With tools: whether the reply's parser would take this text as a string when it is that argument. */
+    bool (*reads_as_string)(const json_object *parameters, const char *key, span text);
+} grammar_spec;
 
-/* Accepts null. */
+/* Returns a reference for the caller to release, or null with a message for the client, which names any
+ * keyword that cannot be enforced. Recent grammars are remembered. Others may take seconds, in which they
+ * hold up no other call, so call this on a thread that nothing else waits for. */
+grammar *grammar_compile(grammar_compiler *c, const grammar_spec *spec, error *err);
+/* A shorthand for ANSWER_REGEX without tools. */
+grammar *grammar_of_regex(grammar_compiler *c, span pattern, error *err);
+
+/* Whether the output must be a tool call. */
+bool grammar_requires_call(const grammar *g);
+/* Why some custom tool is not held to its grammar, or null if all are. It does not quote the request. */
+const char *grammar_unenforced_format(const grammar *g);
+/* The host memory that it takes. */
+size_t grammar_bytes(const grammar *g);
+/* These accept null. */
+grammar *grammar_retain(grammar *g);
 void grammar_release(grammar *g);
 
 /* ---- Matching ---- */
@@ -52,6 +80,8 @@ grammar_matcher *grammar_matcher_create(grammar *g, int32_t vocab_size, const in
                                         size_t n_end_ids);
 /* Accepts null. */
 void grammar_matcher_free(grammar_matcher *m);
+/* The host memory that its state has taken so far. */
+size_t grammar_matcher_bytes(const grammar_matcher *m);
 
 /* Writes CEIL_DIV(vocab_size, 32) words, in which bit id % 32 of word id / 32 allows token `id`.
  * Fails, allowing only the end tokens, if the output cannot go on; its request should end in that error. */

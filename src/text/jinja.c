@@ -18,6 +18,7 @@ typedef struct {
 typedef struct {
     const jinja_template *template;
     const json_object *context;
+    const jinja_classifier *classifier;
 } render_job;
 
 static void compile(run *r, void *data)
@@ -45,15 +46,24 @@ void jinja_free(jinja_template *template)
 static void render(run *r, void *data)
 {
     const render_job *job = data;
-    jinja_execute(r, job->template->body, jinja_as_dict(r, jinja_from_json(r, job->context)));
+    value variables = jinja_from_json(r, job->context, ORIGIN_TEMPLATE, job->classifier);
+    jinja_execute(r, job->template->body, jinja_as_dict(r, variables));
+}
+
+bool jinja_render_with_origins(const jinja_template *template, const json_object *context,
+                               const jinja_classifier *classifier, buffer *out, buffer *origins, error *err)
+{
+    run r = {0};
+    bool ok = jinja_attempt(&r, render, &(render_job){template, context, classifier}, err);
+    if (ok)
+        buffer_append(out, r.text.data, r.text.length);
+    if (ok && origins)
+        buffer_append(origins, r.origins.data, r.origins.length);
+    jinja_run_free(&r);
+    return ok;
 }
 
 bool jinja_render(const jinja_template *template, const json_object *context, buffer *out, error *err)
 {
-    run r = {0};
-    bool ok = jinja_attempt(&r, render, &(render_job){template, context}, err);
-    if (ok)
-        buffer_append(out, r.text.data, r.text.length);
-    jinja_run_free(&r);
-    return ok;
+    return jinja_render_with_origins(template, context, NULL, out, NULL, err);
 }

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "base/json.h"
+#include "text/origin.h"
 
 typedef struct jinja_template jinja_template;
 
@@ -15,3 +16,16 @@ void jinja_free(jinja_template *template);
  * Recursion, work and memory are bounded. A failure, raise_exception() included, gives the line number
  * and leaves `out` as it was. */
 bool jinja_render(const jinja_template *template, const json_object *context, buffer *out, error *err);
+
+/* Says where the context's strings come from. `classify` is asked about each field of each object, given the
+ * origin of the object itself, and its answer covers everything in that field's value. The context's own
+ * origin is ORIGIN_TEMPLATE. */
+typedef struct {
+    text_origin (*classify)(const void *user, const json_object *object, const char *key,
+                            text_origin inherited);
+    const void *user;
+} jinja_classifier;
+
+/* As jinja_render(), and appends to `origins` one text_origin for each byte of the output. */
+bool jinja_render_with_origins(const jinja_template *template, const json_object *context,
+                               const jinja_classifier *classifier, buffer *out, buffer *origins, error *err);

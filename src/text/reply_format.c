@@ -1,6 +1,6 @@
 #include "text/reply_format.h"
 
-const char *tag_spelling(reply_tag tag)
+const char *reply_tag_text(reply_tag tag)
 {
     static const char *const spellings[N_TAGS] = {
         "<think>",   "</think>",   "<tool_call>", "</tool_call>",
@@ -9,11 +9,11 @@ const char *tag_spelling(reply_tag tag)
     return spellings[tag];
 }
 
-reply_format find_reply_format(const tokenizer *t)
+reply_format reply_format_from_vocabulary(const tokenizer *t)
 {
     reply_format format = {.has_thinking = true, .has_calls = true};
     for (reply_tag tag = 0; tag < N_TAGS; tag++) {
-        format.ids[tag] = tokenizer_find(t, span_of(tag_spelling(tag)));
+        format.ids[tag] = tokenizer_find(t, span_of(reply_tag_text(tag)));
         if (format.ids[tag] < 0)
             *(tag < TAG_CALL ? &format.has_thinking : &format.has_calls) = false;
     }

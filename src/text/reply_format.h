@@ -15,13 +15,13 @@ typedef enum {
     N_TAGS,
 } reply_tag;
 
-/* Zeroed, everything is text. */
+/* A zeroed format has no tags, so all output is text. */
 typedef struct {
     bool has_thinking, has_calls;
     int32_t ids[N_TAGS]; /* -1 for a tag that the vocabulary lacks */
 } reply_format;
 
-const char *tag_spelling(reply_tag tag);
+const char *reply_tag_text(reply_tag tag);
 
-/* As much of the format as the vocabulary has tags for. */
-reply_format find_reply_format(const tokenizer *t);
+/* Enables reasoning and tool calls if the vocabulary has all of their tags. */
+reply_format reply_format_from_vocabulary(const tokenizer *t);

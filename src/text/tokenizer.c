@@ -4,11 +4,13 @@
 
 #include "base/common.h"
 #include "base/utf8.h"
+#include "base/work_monitor.h"
 #include "text/tokenizer/bpe.h"
-#include "text/tokenizer/splitter.h"
+#include "text/tokenizer/pre_tokenizer.h"
 #include "text/tokenizer/trie.h"
 
 #include <stdlib.h>
+#include <string.h>
 #include <utf8proc.h>
 
 struct tokenizer {
@@ -16,7 +18,7 @@ struct tokenizer {
     trie raw_tokens, normalized_tokens;
     bool uses_nfc, has_first_token;
     int32_t first_token; /* of a plain prompt */
-    splitter *splitter;
+    pre_tokenizer *pre_tokenizer;
     bpe bpe;
 };
 
@@ -50,7 +52,7 @@ static void *normalize(const tokenizer *t, span *text)
     return composed;
 }
 
-/* An absent section passes. */
+/* Checks the type of a section, if the file has it. */
 static bool check_section(const json_object *file, const char *key, const char *supported, error *err)
 {
     const json_object *section = json_field(file, key), *type = json_field(section, "type");
@@ -66,6 +68,18 @@ static bool check_sections(const json_object *file, error *err)
             return false;
     /* "truncation" and "padding" are defaults for batches, which transformers overrides at every call. */
     return check_section(file, "normalizer", "NFC", err) && check_section(file, "decoder", "ByteLevel", err);
+}
+
+/* Role and media markers that a tokenizer.json may leave without the `special` flag, as GLM's does <|image|>.
+ */
+static bool is_marker(span content)
+{
+    static const char *const markers[] = {"<|system|>", "<|user|>",  "<|assistant|>", "<|observation|>",
+                                          "<|image|>",  "<|video|>", "<|audio|>"};
+    for (size_t i = 0; i < COUNT_OF(markers); i++)
+        if (span_equal(content, span_of(markers[i])))
+            return true;
+    return false;
 }
 
 static bool read_added_token(tokenizer *t, const json_object *token, error *err)
@@ -87,12 +101,13 @@ static bool read_added_token(tokenizer *t, const json_object *token, error *err)
 
     void *memory = is_normalized ? normalize(t, &content) : NULL;
     vocabulary_add(&t->vocabulary, id, content, is_special);
-    trie_add(is_normalized ? &t->normalized_tokens : &t->raw_tokens, content, id);
+    trie_add(is_normalized ? &t->normalized_tokens : &t->raw_tokens, content, id,
+             is_special || is_marker(content) ? ORIGIN_TEMPLATE : ORIGIN_MESSAGE);
     free(memory);
     return true;
 }
 
-/* The template of a single text may put one token before it, and nothing after. */
+/* Reads a TemplateProcessing step. It may put one token before a single text, and nothing after it. */
 static bool read_template(tokenizer *t, const json_object *step, error *err)
 {
     const json_object *parts = json_field(step, "single");
@@ -134,8 +149,8 @@ static bool read_sections(tokenizer *t, const json_object *file, error *err)
     if (!check_sections(file, err) || !json_get_array(file, "added_tokens", &added, err))
         return false;
     t->uses_nfc = json_field(file, "normalizer") != NULL;
-    t->splitter = splitter_read(json_field(file, "pre_tokenizer"), err);
-    if (!t->splitter)
+    t->pre_tokenizer = pre_tokenizer_read(json_field(file, "pre_tokenizer"), err);
+    if (!t->pre_tokenizer)
         return error_prefix(err, "pre_tokenizer");
     if (!bpe_read(&t->bpe, &t->vocabulary, json_field(file, "model"), err))
         return error_prefix(err, "model");
@@ -174,7 +189,7 @@ void tokenizer_close(tokenizer *t)
     vocabulary_free(&t->vocabulary);
     trie_free(&t->raw_tokens);
     trie_free(&t->normalized_tokens);
-    splitter_free(t->splitter);
+    pre_tokenizer_free(t->pre_tokenizer);
     bpe_free(&t->bpe);
     free(t);
 }
@@ -183,27 +198,47 @@ typedef struct {
     const tokenizer *tokenizer;
     bpe_scratch scratch;
     token_list *out;
+    size_t n_unreserved; /* ids that the work monitor has not been told of */
 } encoder;
 
-static bool encode_piece(void *context, span piece, error *err)
+static bool report_progress(encoder *e, size_t n_new_ids, error *err)
+{
+    const size_t IDS_A_CHECKPOINT = 1024;
+    e->n_unreserved += n_new_ids;
+    if (e->n_unreserved < IDS_A_CHECKPOINT)
+        return true;
+    size_t n_bytes = e->n_unreserved * sizeof *e->out->ids;
+    e->n_unreserved = 0;
+    return work_checkpoint(err) && work_reserve_memory(n_bytes, err);
+}
+
+static bool encode_word(void *context, span word, error *err)
 {
     encoder *e = context;
-    if (piece.length > INT32_MAX)
-        return fail(err, "a word of %zu bytes is too long", piece.length);
-    return bpe_encode(&e->tokenizer->bpe, piece, &e->scratch, e->out, err);
+    if (word.length > INT32_MAX)
+        return fail(err, "a word of %zu bytes is too long", word.length);
+    size_t old_count = e->out->count;
+    return bpe_encode(&e->tokenizer->bpe, word, &e->scratch, e->out, err) &&
+           report_progress(e, e->out->count - old_count, err);
 }
 
-static bool encode_ordinary_text(encoder *e, span text, error *err)
+/* A stage of encoding. `origins` has one entry for each byte of the text, or is null. */
+typedef bool text_encoder(encoder *e, span text, const text_origin *origins, error *err);
+
+static bool encode_ordinary_text(encoder *e, span text, const text_origin *origins, error *err)
 {
-    return splitter_run(e->tokenizer->splitter, text, encode_piece, e, err);
+    (void)origins;
+    return pre_tokenizer_split(e->tokenizer->pre_tokenizer, text, encode_word, e, err);
 }
 
-static bool encode_around(encoder *e, const trie *tokens, span text,
-                          bool (*encode_gap)(encoder *, span, error *), error *err)
+/* Appends the added tokens that the trie finds, and passes the text between them to the next stage. */
+static bool encode_around(encoder *e, const trie *tokens, span text, const text_origin *origins,
+                          text_encoder *encode_gap, error *err)
 {
     for (size_t at = 0; at < text.length;) {
-        trie_match match = trie_search(tokens, text, at);
-        if (match.start > at && !encode_gap(e, (span){text.data + at, match.start - at}, err))
+        trie_match match = trie_search(tokens, text, origins, at);
+        span gap = {text.data + at, match.start - at};
+        if (gap.length > 0 && !encode_gap(e, gap, origins ? origins + at : NULL, err))
             return false;
         if (match.id >= 0)
             token_list_append(e->out, match.id);
@@ -212,25 +247,60 @@ static bool encode_around(encoder *e, const trie *tokens, span text,
     return true;
 }
 
-static bool normalize_and_encode(encoder *e, span text, error *err)
+/* The origins of the text's normal form, which has `n_normal_bytes`. Release them with free(). */
+static text_origin *normalize_origins(const tokenizer *t, span text, const text_origin *origins,
+                                      size_t n_normal_bytes)
 {
-    void *memory = normalize(e->tokenizer, &text);
-    bool ok = encode_around(e, &e->tokenizer->normalized_tokens, text, encode_ordinary_text, err);
+    buffer normal = {0};
+    text_origin least_trusted = ORIGIN_TEMPLATE;
+    for (size_t start = 0, end = 0; start < text.length; start = end) {
+        while (end < text.length && origins[end] == origins[start])
+            end++;
+        span run = {text.data + start, end - start};
+        free(normalize(t, &run));
+        memset(buffer_extend(&normal, run.length), origins[start], run.length);
+        least_trusted = MAX(least_trusted, origins[start]);
+    }
+    /* Characters of two origins were combined, so the boundaries are lost. Trust the least. */
+    if (normal.length != n_normal_bytes) {
+        buffer_truncate(&normal, 0);
+        memset(buffer_extend(&normal, n_normal_bytes), least_trusted, n_normal_bytes);
+    }
+    return (text_origin *)normal.data;
+}
+
+static bool normalize_and_encode(encoder *e, span text, const text_origin *origins, error *err)
+{
+    const tokenizer *t = e->tokenizer;
+    span normal = text;
+    void *memory = normalize(t, &normal);
+    text_origin *moved = origins && memory && !span_equal(normal, text)
+                             ? normalize_origins(t, text, origins, normal.length)
+                             : NULL;
+    bool ok =
+        encode_around(e, &t->normalized_tokens, normal, moved ? moved : origins, encode_ordinary_text, err);
+    free(moved);
     free(memory);
     return ok;
 }
 
-bool tokenizer_encode(const tokenizer *t, span text, token_list *out, error *err)
+bool tokenizer_encode_with_origins(const tokenizer *t, span text, const text_origin *origins, token_list *out,
+                                   error *err)
 {
     size_t n_valid = utf8_valid_length(text), old_count = out->count;
     if (n_valid < text.length)
         return fail(err, "the text is not UTF-8 at byte %zu", n_valid);
     encoder e = {.tokenizer = t, .out = out};
-    bool ok = encode_around(&e, &t->raw_tokens, text, normalize_and_encode, err);
+    bool ok = encode_around(&e, &t->raw_tokens, text, origins, normalize_and_encode, err);
     bpe_scratch_free(&e.scratch);
     if (!ok)
         out->count = old_count;
     return ok;
+}
+
+bool tokenizer_encode(const tokenizer *t, span text, token_list *out, error *err)
+{
+    return tokenizer_encode_with_origins(t, text, NULL, out, err);
 }
 
 void tokenizer_begin_prompt(const tokenizer *t, token_list *out)
@@ -258,7 +328,7 @@ int32_t tokenizer_find(const tokenizer *t, span bytes)
 {
     const trie *added[] = {&t->raw_tokens, &t->normalized_tokens};
     for (size_t i = 0; i < COUNT_OF(added); i++) {
-        trie_match match = trie_search(added[i], bytes, 0);
+        trie_match match = trie_search(added[i], bytes, NULL, 0);
         if (match.start == 0 && match.end == bytes.length)
             return match.id;
     }

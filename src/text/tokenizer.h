@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/json.h"
+#include "text/origin.h"
 
 #include <stdint.h>
 
@@ -26,6 +27,10 @@ void tokenizer_close(tokenizer *t);
 /* Appends the ids of the text, and no others. Added tokens, such as <|user|>, are recognised in it.
  * Fails, leaving the list as it was, if the text is not UTF-8 or has a byte that the vocabulary lacks. */
 bool tokenizer_encode(const tokenizer *t, span text, token_list *out, error *err);
+/* The same for a rendered chat template, with one origin for each byte. Characters that spell an added token
+ * are ordinary text if the origin of any of them may not use that token. */
+bool tokenizer_encode_with_origins(const tokenizer *t, span text, const text_origin *origins, token_list *out,
+                                   error *err);
 
 /* Appends the token, if there is one, that the file puts before a plain prompt, as Llama 3's does.
  * A chat template writes its own. */

@@ -1,20 +1,15 @@
 /* Finds a model's shards, and joins their tensors into one sorted list. */
 #include "weights/checkpoint.h"
 
-#include "base/log.h"
 #include "weights/gguf/files.h"
 
+#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-static const char *file_name(const shard *s)
-{
-    return strrchr(s->path, '/') + 1;
-}
-
-/* Takes the shard, and passes on the failure of a null one. */
+/* Takes ownership of the shard. Returns false for a null one, whose error the caller already has. */
 static bool adopt(checkpoint *c, shard *s)
 {
     if (!s)
@@ -50,10 +45,23 @@ static json_object *read_weight_map(const char *folder, error *err)
 
 static bool has_name(const json_object *names, const char *name)
 {
-    for (size_t i = json_object_array_length(names); i-- > 0;) /* neighbours mostly share the latest */
+    for (size_t i = json_object_array_length(names); i-- > 0;) /* the last name is the likeliest */
         if (json_is_text(json_object_array_get_idx(names, i), name))
             return true;
     return false;
+}
+
+bool checkpoint_is_inner_path(span path)
+{
+    if (strlen(path.data) != path.length)
+        return false;
+    for (const char *part = path.data;; part += strcspn(part, "/") + 1) {
+        size_t length = strcspn(part, "/");
+        if (length <= 2 && strspn(part, ".") == length)
+            return false;
+        if (!part[length])
+            return true;
+    }
 }
 
 static json_object *list_shards(const char *folder, json_object *weight_map, error *err)
@@ -62,8 +70,7 @@ static json_object *list_shards(const char *folder, json_object *weight_map, err
     json_object_object_foreach(weight_map, tensor, file)
     {
         span name = json_span(file);
-        if (name.length == 0 || strcspn(name.data, "/") != name.length ||
-            strspn(name.data, ".") == name.length) {
+        if (!checkpoint_is_inner_path(name)) {
             fail(err, "%s/" CHECKPOINT_INDEX_FILE ": tensor %s must map to the name of a file in that folder",
                  folder, tensor);
             json_object_put(names);
@@ -114,8 +121,8 @@ static bool check_listed_tensors(const checkpoint *c, const char *folder, json_o
 {
     json_object_object_foreach(weight_map, tensor, file)
     {
-        ptrdiff_t place = checkpoint_find(c, tensor);
-        if (place < 0 || !json_is_text(file, file_name(c->tensors[place]->shard)))
+        ptrdiff_t index = checkpoint_find(c, tensor);
+        if (index < 0 || !json_is_text(file, c->tensors[index]->shard->path + strlen(folder) + 1))
             return fail(err, "%s/%s: missing tensor %s, which " CHECKPOINT_INDEX_FILE " puts there", folder,
                         json_span(file).data, tensor);
     }
@@ -199,11 +206,12 @@ checkpoint *checkpoint_open(const char *path, error *err)
     return NULL;
 }
 
-static void keep_tensors(shard *s, const char *prefix)
+/* Keeps either the tensors that have the prefix, or the others. */
+static void filter_tensors(shard *s, const char *prefix, bool keeps_matches)
 {
     size_t n_kept = 0;
     for (size_t i = 0; i < s->n_tensors; i++) {
-        if (strncmp(s->tensors[i].name, prefix, strlen(prefix)) == 0)
+        if ((strncmp(s->tensors[i].name, prefix, strlen(prefix)) == 0) == keeps_matches)
             s->tensors[n_kept++] = s->tensors[i];
         else
             free(s->tensors[i].name);
@@ -211,21 +219,24 @@ static void keep_tensors(shard *s, const char *prefix)
     s->n_tensors = n_kept;
 }
 
-bool checkpoint_add_mtp_file(checkpoint *c, const char *prefix, error *err)
+bool checkpoint_add_mtp_file(checkpoint *c, const char *named, const char *prefix, error *err)
 {
-    char *path = NULL;
-    if (!gguf_find_mtp_file(c->shards[0]->path, &path, err))
-        return false;
-    if (!path)
-        return true;
-    log_info("reading the MTP layer from %s", path);
-    size_t start = c->n_shards;
-    bool ok = add_gguf_parts(c, path, err);
-    free(path);
-    /* The rest are copies of the embedding and the head. */
-    for (size_t i = start; i < c->n_shards; i++)
-        keep_tensors(c->shards[i], prefix);
+    json_object *nearby = gguf_find_companions(c->shards[0]->path, GGUF_MTP);
+    const char *path = named && access(named, F_OK) == 0 ? named : gguf_choose_companion(nearby, named);
+    size_t n_own = c->n_shards;
+    bool ok =
+        path ? add_gguf_parts(c, path, err)
+             : !named || fail(err, "there is no MTP file %s, nor one of that name beside the model", named);
+    json_object_put(nearby);
+    /* The MTP file's other tensors are copies of the embedding and the LM head. */
+    for (size_t i = 0; i < c->n_shards; i++)
+        filter_tensors(c->shards[i], prefix, i >= n_own);
     return ok && list_tensors(c, err);
+}
+
+bool checkpoint_add_shard(checkpoint *c, shard *s, error *err)
+{
+    return adopt(c, s) && list_tensors(c, err);
 }
 
 void checkpoint_close(checkpoint *c)
@@ -239,7 +250,7 @@ void checkpoint_close(checkpoint *c)
     free(c);
 }
 
-/* The place of the first tensor whose name does not sort before this one. */
+/* The index of the first tensor whose name does not sort before this one. */
 static size_t lower_bound(const checkpoint *c, const char *name)
 {
     size_t low = 0, high = c->n_tensors;
@@ -253,14 +264,23 @@ static size_t lower_bound(const checkpoint *c, const char *name)
     return low;
 }
 
+void checkpoint_drop_page_cache(const checkpoint *c, bool flushes)
+{
+    for (size_t i = 0; i < c->n_shards; i++) {
+        if (flushes)
+            fdatasync(c->shards[i]->file);
+        posix_fadvise(c->shards[i]->file, 0, 0, POSIX_FADV_DONTNEED);
+    }
+}
+
 ptrdiff_t checkpoint_find(const checkpoint *c, const char *name)
 {
-    size_t place = lower_bound(c, name);
-    return place < c->n_tensors && strcmp(c->tensors[place]->name, name) == 0 ? (ptrdiff_t)place : -1;
+    size_t index = lower_bound(c, name);
+    return index < c->n_tensors && strcmp(c->tensors[index]->name, name) == 0 ? (ptrdiff_t)index : -1;
 }
 
 bool checkpoint_has_prefix(const checkpoint *c, const char *prefix)
 {
-    size_t place = lower_bound(c, prefix);
-    return place < c->n_tensors && strncmp(c->tensors[place]->name, prefix, strlen(prefix)) == 0;
+    size_t index = lower_bound(c, prefix);
+    return index < c->n_tensors && strncmp(c->tensors[index]->name, prefix, strlen(prefix)) == 0;
 }

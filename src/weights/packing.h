@@ -3,11 +3,18 @@
 
 #include "weights/formats.h"
 
-/* False unless the group is 32, 64 or 128. The scales are BF16, or else F16. */
-bool int4_format(weight_format *format, int32_t group, bool has_f16_scales, bool has_zeros);
+typedef struct {
+    int32_t bits, group_values;
+    bool has_f16_scales; /* otherwise they are BF16 */
+    bool has_zeros;
+} integer_scheme;
 
-/* In place, from the order of file_order.h to that of quantised.h. Other formats have only one. */
-void reorder_rows(void *rows, weight_format format, int32_t n_rows, int32_t n_in);
+/* Finds the integer format with the largest group that divides the scheme's. False if there is none. */
+bool integer_format(weight_format *format, integer_scheme scheme);
 
-/* The values of one row of a matrix in any format, with every scale applied. Plain, and not fast. */
-void decode_matrix_row(float *to, const matrix *m, int32_t row);
+/* Repacks rows in place, from the file order of repack.h to the planes of quantised.h. Rows that are not
+ * quantised are left as they are. */
+void repack_rows(void *rows, weight_format format, int32_t n_rows, int32_t n_in);
+
+/* The values of one row of a matrix in any format, with every scale applied. It is simple, not fast. */
+void dequantise_matrix_row(float *to, const matrix *m, int32_t row);

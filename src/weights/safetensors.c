@@ -12,12 +12,12 @@ static const struct {
     int32_t value_bytes;
     stored_type type;
 } file_types[] = {
-    {"BF16", 2, STORED_BF16},     {"F32", 4, STORED_F32},   {"F8_E4M3", 1, STORED_E4M3},
-    {"F16", 2, STORED_F16},       {"F64", 8, STORED_OTHER}, {"F8_E5M2", 1, STORED_OTHER},
-    {"U8", 1, STORED_U8},         {"I8", 1, STORED_OTHER},  {"U16", 2, STORED_OTHER},
-    {"I16", 2, STORED_OTHER},     {"U32", 4, STORED_OTHER}, {"I32", 4, STORED_I32},
-    {"U64", 8, STORED_OTHER},     {"I64", 8, STORED_I64},   {"BOOL", 1, STORED_OTHER},
-    {"F8_E8M0", 1, STORED_OTHER},
+    {"BF16", 2, STORED_BF16},  {"F32", 4, STORED_F32},   {"F8_E4M3", 1, STORED_E4M3},
+    {"F16", 2, STORED_F16},    {"F64", 8, STORED_OTHER}, {"F8_E5M2", 1, STORED_OTHER},
+    {"U8", 1, STORED_U8},      {"I8", 1, STORED_I8},     {"U16", 2, STORED_OTHER},
+    {"I16", 2, STORED_OTHER},  {"U32", 4, STORED_OTHER}, {"I32", 4, STORED_I32},
+    {"U64", 8, STORED_OTHER},  {"I64", 8, STORED_I64},   {"BOOL", 1, STORED_OTHER},
+    {"F8_E8M0", 1, STORED_U8},
 };
 
 /* Leaves the size of one value in n_bytes. */
@@ -78,7 +78,7 @@ static bool parse_place(stored_tensor *t, const json_object *entry, int64_t data
     return true;
 }
 
-/* The format allows no gaps. One also betrays a name that the header gives twice. */
+/* The format allows no gaps between tensors. A gap also reveals a name that the header gives twice. */
 static bool check_coverage(shard *s, int64_t data_start, int64_t file_bytes, error *err)
 {
     int64_t covered = data_start;

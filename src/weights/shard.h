@@ -1,25 +1,26 @@
-/* One file of tensors, safetensors or GGUF: a header, of which nothing is believed until checked, and the
- * bytes behind it. */
+/* One file of tensors, in safetensors or GGUF. Its header is untrusted input, and is checked as it is read.
+ */
 #pragma once
 
 #include "base/json.h"
 #include "weights/formats.h"
 
-enum { MAX_TENSOR_RANK = 8 };
+enum { MAX_TENSOR_RANK = 8, MAX_GGUF_RANK = 4 };
 
 typedef enum {
     STORED_BF16,
     STORED_F32,
     STORED_E4M3,
     STORED_F16,
-    STORED_U8,
+    STORED_U8, /* or F8_E8M0, since the exponents of the MX formats are stored as either */
+    STORED_I8,
     STORED_I32,
     STORED_I64,
     STORED_GGUF, /* rows of GGUF's blocks, or of its F16 */
     STORED_OTHER,
 } stored_type;
 
-/* Outermost first, in either kind of file. */
+/* The outermost size comes first, whichever kind of file the tensor is from. */
 typedef struct {
     int32_t rank;
     int64_t sizes[MAX_TENSOR_RANK];
@@ -56,7 +57,7 @@ void shard_close(shard *s);
 /* Reads n_bytes of a tensor, from its byte `first`. Any number of threads may read at once. */
 bool stored_read(const stored_tensor *tensor, int64_t first, size_t n_bytes, void *out, error *err);
 
-/* The same for `count` values of a BF16, F16 or F32 tensor, widened to F32. */
+/* Reads `count` values of a BF16, F16 or F32 tensor, and widens them to F32. */
 bool stored_read_floats(const stored_tensor *tensor, int64_t first, size_t count, float *out, error *err);
 
 /* ---- For the readers of headers ---- */

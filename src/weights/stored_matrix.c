@@ -1,7 +1,7 @@
 #include "weights/stored_matrix.h"
 
-#include "weights/file_order.h"
 #include "weights/packing.h"
+#include "weights/readers/readers.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -18,80 +18,57 @@ void stored_matrix_slice(stored_matrix *m, bool of_columns, int32_t index, int32
     }
 }
 
-static int32_t whole_inputs(const stored_matrix *m)
+static bool read_whole_rows(const stored_matrix *m, row_range r, uint8_t *rows, error *err)
 {
-    return m->n_in + m->n_other_in;
-}
-
-/* Whole rows of a tensor. */
-typedef struct {
-    uint8_t *bytes; /* null without a tensor */
-    int64_t row_bytes;
-} band;
-
-/* The caller frees the bytes, failure or not. */
-static bool read_band(band *b, const stored_tensor *tensor, int64_t row_bytes, int64_t first, int64_t n_rows,
-                      error *err)
-{
-    *b = (band){tensor ? xmalloc((size_t)(n_rows * row_bytes)) : NULL, row_bytes};
-    return !tensor || stored_read(tensor, first * row_bytes, (size_t)(n_rows * row_bytes), b->bytes, err);
-}
-
-static const uint8_t *in_band(const band *b, const stored_matrix *m, int64_t row)
-{
-    return b->bytes ? b->bytes + row * b->row_bytes + b->row_bytes * m->first_in / whole_inputs(m) : NULL;
-}
-
-/* GGUF's blocks, and formats that have none. */
-static bool read_blocks(const stored_matrix *m, row_range r, uint8_t *rows, error *err)
-{
-    int64_t first = m->rows_before + r.first, whole_bytes = format_stored_bytes(m->format, whole_inputs(m));
-    int64_t own_bytes = format_stored_bytes(m->format, m->n_in),
-            row_bytes = format_row_bytes(m->format, m->n_in);
-    if (m->n_other_in == 0 && own_bytes == row_bytes)
-        return stored_read(m->values, first * row_bytes, (size_t)(r.count * row_bytes), rows, err);
-    band values;
-    bool ok = read_band(&values, m->values, whole_bytes, first, r.count, err);
+    int64_t row_bytes = format_row_bytes(m->format, m->n_in);
+    tensor_window window = {
+        .row_bytes = format_stored_bytes(m->format, stored_whole_inputs(m)),
+        .first_row = m->rows_before + r.first,
+        .n_rows = r.count,
+        .first_byte = format_stored_bytes(m->format, m->first_in),
+        .n_bytes = format_stored_bytes(m->format, m->n_in),
+    };
+    if (m->n_other_in == 0 && window.n_bytes == row_bytes)
+        return stored_read(m->values, window.first_row * row_bytes, (size_t)(r.count * row_bytes), rows, err);
+    window_bytes values;
+    bool ok = stored_read_window(m->values, window, &values, err);
     for (int64_t i = 0; ok && i < r.count; i++, rows += row_bytes) {
-        memcpy(rows, in_band(&values, m, i), (size_t)own_bytes);
-        memset(rows + own_bytes, 0, (size_t)(row_bytes - own_bytes));
+        memcpy(rows, window_row(&values, i), (size_t)window.n_bytes);
+        memset(rows + window.n_bytes, 0, (size_t)(row_bytes - window.n_bytes));
     }
-    free(values.bytes);
+    free(values.memory);
     return ok;
 }
 
-/* NVFP4 and INT4, whose codes, scales and zero points are tensors of their own. */
-static bool read_nibbles(const stored_matrix *m, row_range r, uint8_t *rows, error *err)
+/* A row is [channel, frame, pixel], and each frame's tensor has rows of [channel, pixel]. */
+static bool read_frames(const stored_matrix *m, row_range r, uint8_t *rows, error *err)
 {
-    bool is_nvfp4 = m->format == FORMAT_NVFP4;
-    int64_t n_groups = whole_inputs(m) / (is_nvfp4 ? 16 : format_block_values(m->format)),
-            scale_bytes = is_nvfp4 ? 1 : 2;
-    int64_t first_word = r.first / 8, n_words = CEIL_DIV(r.first + r.count, 8) - first_word;
-    band codes = {0}, scales = {0}, zeros = {0};
-    bool ok = read_band(&codes, m->values, whole_inputs(m) / 2, r.first, r.count, err) &&
-              read_band(&scales, m->scales, n_groups * scale_bytes, r.first, r.count, err) &&
-              read_band(&zeros, m->zeros, 4 * n_groups, first_word, n_words, err);
-    row_layout layout = row_layout_of(m->format, m->n_in);
-    for (int64_t i = 0; ok && i < r.count; i++, rows += layout.row_bytes) {
-        memcpy(rows, in_band(&codes, m, i), (size_t)layout.fine_at);
-        memcpy(rows + layout.fine_at, in_band(&scales, m, i), (size_t)(layout.zeros_at - layout.fine_at));
-        memset(rows + layout.zeros_at, 0, (size_t)(layout.row_bytes - layout.zeros_at));
-        /* A group's zero points are packed eight rows to a word. */
-        const uint8_t *words = in_band(&zeros, m, (r.first + i) / 8 - first_word);
-        for (int64_t group = 0; words && group < m->n_in / format_block_values(m->format); group++)
-            rows[layout.zeros_at + group / 2] |= nibble_of(words, 8 * group + (r.first + i) % 8)
-                                                 << group % 2 * 4;
-    }
-    free(codes.bytes);
-    free(scales.bytes);
-    free(zeros.bytes);
-    return ok;
+    const stored_tensor *frames[] = {m->values, m->second_frame};
+    int64_t n_channels = m->values->shape.sizes[1];
+    int64_t n_bytes = format_row_bytes(m->format, m->n_in) / n_channels / (int64_t)COUNT_OF(frames);
+    for (int64_t i = r.first * n_channels; i < (r.first + r.count) * n_channels; i++)
+        for (size_t frame = 0; frame < COUNT_OF(frames); frame++, rows += n_bytes)
+            if (!stored_read(frames[frame], i * n_bytes, (size_t)n_bytes, rows, err))
+                return false;
+    return true;
 }
 
 bool stored_matrix_read(const stored_matrix *m, row_range r, void *rows, error *err)
 {
     r.first += m->first_row;
-    return (m->format >= FORMAT_NVFP4 ? read_nibbles : read_blocks)(m, r, rows, err);
+    switch (m->arrangement) {
+    case ARRANGED_AS_PLANES:
+        return stored_read_planes(m, r, rows, err);
+    case ARRANGED_AS_GPTQ:
+    case ARRANGED_AS_AWQ:
+        return stored_read_transposed(m, r, rows, err);
+    case ARRANGED_AS_MXFP8:
+        return stored_read_mxfp8(m, r, rows, NULL, err);
+    case ARRANGED_AS_FRAMES:
+        return read_frames(m, r, rows, err);
+    default:
+        return read_whole_rows(m, r, rows, err);
+    }
 }
 
 static bool read_global_scale(const stored_matrix *m, float *scale, error *err)
@@ -108,7 +85,10 @@ bool stored_matrix_read_scales(const stored_matrix *m, row_range r, float *scale
 {
     if (m->format != FORMAT_FP8_BLOCK)
         return m->format != FORMAT_NVFP4 || read_global_scale(m, scales, err);
-    int64_t first = m->first_row + r.first, n_whole = CEIL_DIV(whole_inputs(m), FP8_BLOCK),
+    r.first += m->first_row;
+    if (m->arrangement == ARRANGED_AS_MXFP8)
+        return stored_read_mxfp8(m, r, NULL, scales, err);
+    int64_t first = r.first, n_whole = CEIL_DIV(stored_whole_inputs(m), FP8_BLOCK),
             n_own = CEIL_DIV(m->n_in, FP8_BLOCK);
     int64_t n_rows = CEIL_DIV(r.count, FP8_BLOCK);
     INVARIANT(first % FP8_BLOCK == 0 && m->first_in % FP8_BLOCK == 0);
@@ -129,10 +109,10 @@ bool stored_matrix_read_floats(const stored_matrix *m, row_range r, float *value
     void *rows = xcalloc((size_t)whole.count, (size_t)format_row_bytes(m->format, m->n_in));
     float *scales = xcalloc((size_t)format_scale_count(m->format, whole.count, m->n_in) + 1, sizeof *scales);
     bool ok = stored_matrix_read(m, whole, rows, err) && stored_matrix_read_scales(m, whole, scales, err);
-    reorder_rows(rows, m->format, whole.count, m->n_in);
+    repack_rows(rows, m->format, whole.count, m->n_in);
     for (int32_t i = 0; ok && i < r.count; i++)
-        decode_matrix_row(values + (int64_t)i * m->n_in,
-                          &(matrix){m->format, whole.count, m->n_in, rows, scales}, n_skipped + i);
+        dequantise_matrix_row(values + (int64_t)i * m->n_in,
+                              &(matrix){m->format, whole.count, m->n_in, rows, scales}, n_skipped + i);
     free(rows);
     free(scales);
     return ok;

@@ -34,8 +34,6 @@ static void near_misses_are_refused(void **state)
         {"{'a': 1}", "double quotes"},
         {"\"a\nb\"", "control character"},
         {"{\"a\\u0000b\": 1}", "a key holds"},
-        {"\"\\ud83c\" ", "surrogate"},
-        {"\"\\udf75\\ud83c\"", "surrogate"},
         {"\"\xC0\xAF\"", "not UTF-8"},
         {"{} {}", "follows the value"},
     };

@@ -11,31 +11,32 @@ extern const kernel cpu_embed, cpu_select, cpu_store_latent, cpu_store_keys, cpu
 
 static bool is_padding(const batch_view *batch, int32_t row)
 {
-    return batch->rows[row].slot == NO_SLOT;
+    return batch->token_info[row].slot == NO_SLOT;
 }
 
 static const int32_t *pages_of(const batch_view *batch, int32_t row)
 {
-    return batch->pages + batch->rows[row].first_page;
+    return batch->pages + batch->token_info[row].first_page;
 }
 
-/* As many positions as the indexer would choose, but the latest ones. */
+/* Selects as many positions as the indexer would, but always the latest ones, like a sliding window. */
 static void select_recent_window(const void *args, const op_context *context)
 {
     const select_args *a = args;
     cpu_select.run(args, context);
-    for (int64_t row = 0; row < a->batch.n_rows; row++)
+    for (int64_t row = 0; row < a->batch.n_tokens; row++)
         for (int32_t i = 0; i < a->counts[row]; i++)
-            a->positions[row * a->max_selected + i] = a->batch.rows[row].position + 1 - a->counts[row] + i;
+            a->positions[row * a->max_selected + i] =
+                a->batch.token_info[row].position + 1 - a->counts[row] + i;
 }
 
-/* What a copy does that takes pages of 64 tokens for pages of 16. */
+/* Imitates a KV cache copy that mistakes pages of 64 tokens for pages of 16. */
 static void store_start_of_page(const void *args, const op_context *context)
 {
     const store_latent_args *a = args;
     cpu_store_latent.run(args, context);
-    for (int32_t row = a->batch.n_generating; row < a->batch.n_rows; row++) {
-        int32_t position = a->batch.rows[row].position;
+    for (int32_t row = a->batch.n_decode_tokens; row < a->batch.n_tokens; row++) {
+        int32_t position = a->batch.token_info[row].position;
         if (!is_padding(&a->batch, row) && position % PAGE_TOKENS >= ROWS_KEPT)
             memset(paged_row(a->cache, pages_of(&a->batch, row), position), 0, a->cache.row_bytes);
     }
@@ -46,24 +47,24 @@ static void store_keys_without_scales(const void *args, const op_context *contex
 {
     const store_keys_args *a = args;
     INVARIANT(a->cache.is_fp8);
-    float **scales = xcalloc(a->batch.n_rows, sizeof *scales),
-          *stale = xcalloc(a->batch.n_rows, sizeof *stale);
-    for (int32_t row = 0; row < a->batch.n_rows; row++) {
+    float **scales = xcalloc(a->batch.n_tokens, sizeof *scales),
+          *stale = xcalloc(a->batch.n_tokens, sizeof *stale);
+    for (int32_t row = 0; row < a->batch.n_tokens; row++) {
         if (!is_padding(&a->batch, row)) {
-            scales[row] =
-                fp8_key_scale(a->cache, pages_of(&a->batch, row), a->batch.rows[row].position / a->pool);
+            scales[row] = fp8_key_scale(a->cache, pages_of(&a->batch, row),
+                                        a->batch.token_info[row].position / a->pool);
             stale[row] = *scales[row];
         }
     }
     cpu_store_keys.run(args, context);
-    for (int32_t row = 0; row < a->batch.n_rows; row++)
+    for (int32_t row = 0; row < a->batch.n_tokens; row++)
         if (scales[row])
             *scales[row] = stale[row];
     free(scales);
     free(stale);
 }
 
-/* Too slight to change an answer. */
+/* This error is too small to change an answer, but shows in the log-probabilities. */
 static void attend_with_wrong_scale(const void *args, const op_context *context)
 {
     attend_args a = *(const attend_args *)args;
@@ -75,7 +76,7 @@ static bool is_device_lost;
 
 static bool has_fatal_token(const embed_args *a)
 {
-    for (int32_t row = a->batch.n_generating; row < a->batch.n_rows; row++)
+    for (int32_t row = a->batch.n_decode_tokens; row < a->batch.n_tokens; row++)
         if (!is_padding(&a->batch, row) && a->tokens[row] == FATAL_TOKEN)
             return true;
     return false;

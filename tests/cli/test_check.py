@@ -92,7 +92,7 @@ def test_a_server_that_reasons_at_length_passes(check, thinks_in_content):
 
 
 @pytest.mark.parametrize("thinks_in_content", [False, True])
-def test_a_right_thought_does_not_excuse_a_wrong_or_missing_answer(check, thinks_in_content):
+def test_correct_reasoning_does_not_excuse_a_wrong_or_missing_answer(check, thinks_in_content):
     with Reader(thought="Paris Beijing 4 你好 " * 10, thinks_in_content=thinks_in_content) as server:
         server.known = dict(zip(KNOWN, ["Parisian", "", "14", "\x1b[2J" + "!" * 500], strict=True))
         result = check(server.url.removeprefix("http://"))
@@ -144,9 +144,9 @@ def test_a_planted_divergence_is_located(check):
         assert check(*flags, "--tolerance", 0.1).verdicts[-1] == "PARTED"
     assert result.returncode == 0
     assert result.verdicts == ["ok"] * 14 + ["PARTED", "same", "PARTED", "same", "same", "PARTED", "same"]
-    assert 'tokens part at token 4: "**Paris**." (-0.100) against "surely" (-0.100)' in result.stdout
-    assert 'tokens part at token 3: the end against "Yes."' in result.stdout
-    assert "log-probabilities part at token 4, by 0.800" in result.stdout
+    assert 'tokens diverge at token 4: "**Paris**." (-0.100) against "surely" (-0.100)' in result.stdout
+    assert 'tokens diverge at token 3: the end against "Yes."' in result.stdout
+    assert "log-probabilities diverge at token 4, by 0.800" in result.stdout
 
 
 def test_a_comparison_without_log_probabilities_fails(check):

@@ -1,4 +1,4 @@
-"""`glim check` against the tiny models, on sound kernels and on those of faulty_kernels.c."""
+"""`glim check` against the tiny models, on correct kernels and on those of faulty_kernels.c."""
 
 import re
 
@@ -48,5 +48,5 @@ def test_a_fault_that_changes_no_answer_is_found_against_a_sound_server(glim, se
             result = glim.run("check", sound.url, "--against", faulty.url)
     assert (result.returncode, verdicts(result)[:15]) == (0, ["ok"] * 14 + ["PARTED"])
     assert re.search(
-        r"France +log-probabilities part at token \d+, by .*; the same \d+ tokens", result.stdout
+        r"France +log-probabilities diverge at token \d+, by .*; the same \d+ tokens", result.stdout
     )

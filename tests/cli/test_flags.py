@@ -33,8 +33,8 @@ def refusal(glim):
 
 @pytest.fixture
 def object_of(refusal):
-    """The JSON that flags make, read back from the refusal of --kv-events-config."""
-    return lambda *flags: json.loads(re.search(r"--kv-events-config (.*) is refused", refusal(*flags))[1])
+    """The JSON that flags make, read back from the refusal of --watermark-config."""
+    return lambda *flags: json.loads(re.search(r"--watermark-config (.*) is refused", refusal(*flags))[1])
 
 
 @pytest.fixture
@@ -86,15 +86,14 @@ def test_a_recipe_for_one_device_is_accepted_with_one_notice(glim, monkeypatch):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        (["--pipeline-parallel-size=2"], "--pipeline-parallel-size 2 is refused"),
-        (["--speculative-config", '{"method":"dflash"}'], "the method dflash is refused"),
-        (["--speculative-config.model", "a/b"], "the draft model a/b is refused"),
-        (["--speculative-config", '{"method":"mtp","num_speculative_tokens":8}'], "num_speculative_tokens"),
-        (["--speculative-config", '{"method":"mtp","prompt_lookup_max":4}'], "prompt_lookup_max is not"),
-        (["--tokenizer", "other"], "the tokenizer is always the checkpoint's own"),
-        (["--enable-lora"], "LoRA adapters are not built"),
-        (["--lora-modules", "a=b", "c=d"], "LoRA adapters are not built"),
-        (["--kv-events-config", "{}"], "no cache events"),
+        (["--speculative-config", '{"method":"eagle3"}'], "the method eagle3 is refused"),
+        (["--speculative-config", '{"method":"mtp","model":"a/b"}'], "the model a/b is refused"),
+        (["--speculative-config", '{"method":"mtp","num_speculative_tokens":16}'], "num_speculative_tokens"),
+        (["--speculative-config", '{"method":"mtp","rejection_sample_method":"fly"}'], "standard or block"),
+        (["--speculative-config", '{"method":"ngram","prompt_lookup_min":0}'], "prompt_lookup_min"),
+        (["--speculative-config", '{"method":"mtp","draft_depth":4}'], "draft_depth is not"),
+        (["--enable-lora"], "does not support LoRA"),
+        (["--lora-modules", "a=b", "c=d"], "does not support LoRA"),
         (["--no-enable-auto-tool-choice"], "--no-enable-auto-tool-choice is refused"),
         (["--kv-cache-dtype", "fp8_e5m2"], "not 'fp8_e5m2'"),
         (["--tokenizer-mode", "mistral"], "not 'mistral'"),
@@ -102,7 +101,7 @@ def test_a_recipe_for_one_device_is_accepted_with_one_notice(glim, monkeypatch):
         (["--compilation-config", "{mode: 3}"], "--compilation-config: "),
         (["--default-chat-template-kwargs", "[]"], "--default-chat-template-kwargs: "),
         (["--allowed-origins", "[1]"], "array of one or more strings"),
-        (["--api-key", ""], "no empty word"),
+        (["--api-key", ""], "cannot take an empty value"),
         (["--no-enable-prefix-cashing"], "did you mean --no-enable-prefix-caching?"),
         (["--no-port"], "unknown option --no-port"),
         (["--no-enable"], "could be any of --no-enable-"),
@@ -142,7 +141,8 @@ def test_what_is_not_built_or_not_valid_is_refused_by_name(refusal, flags, words
         (OFFLOADING | {"kv_rank": 0}, "kv_rank is not supported"),
         (OFFLOADING | {"kv_connector_extra_config": {"cpu_bytes_to_use": -1}}, "cpu_bytes_to_use"),
         (
-            OFFLOADING | {"kv_connector_extra_config": {"cpu_bytes_to_use": 1, "secondary_tiers": []}},
+            OFFLOADING
+            | {"kv_connector_extra_config": {"cpu_bytes_to_use": 1, "secondary_tiers": [{"type": "obj"}]}},
             "secondary_tiers",
         ),
     ],
@@ -177,15 +177,15 @@ def test_allowed_origins_may_be_a_json_array(glim):
 
 
 def test_dotted_keys_build_an_object(object_of):
-    flags = ["--kv_events_config.draft_model", "a_b", "--kv-events-config.n=5", "--kv-ev.size", "2K"]
-    flags += ["--kv-events-config.a.b", '{"c": null}', "--kv-events-config.a.d", "-1.5"]
-    flags += ["--kv-events-config.list+", "x,y", "--kv-events-config.list+=z=1"]
+    flags = ["--watermark_config.draft_model", "a_b", "--watermark-config.n=5", "--watermark-c.size", "2K"]
+    flags += ["--watermark-config.a.b", '{"c": null}', "--watermark-config.a.d", "-1.5"]
+    flags += ["--watermark-config.list+", "x,y", "--watermark-config.list+=z=1"]
     expected = {"draft_model": "a_b", "n": 5, "size": 2048, "a": {"b": {"c": None}, "d": -1.5}}
     assert object_of(*flags) == expected | {"list": ["x", "y", "z=1"]}
 
 
 def test_dotted_keys_replace_a_whole_value_on_either_side(object_of):
-    whole, dotted = ["--kv-events-config", '{"a": 1}'], ["--kv-events-config.b", 2]
+    whole, dotted = ["--watermark-config", '{"a": 1}'], ["--watermark-config.b", 2]
     assert object_of(*whole, *dotted) == object_of(*dotted, *whole) == {"b": 2}
 
 
@@ -200,7 +200,7 @@ def test_the_command_line_overrides_the_config_file(glim, config):
         enable-prefix-caching: no
         no-enable-flashinfer-autotune: true
         revision:
-        api-key: []
+        allowed-media-domains: []
         chat-template: {FLASH}/chat_template.jinja
         """)
     with glim.serve(FLASH, "--max-model-len", 300, *flags) as server:
@@ -232,9 +232,9 @@ def test_the_config_file_may_name_the_model(glim, config, tmp_path):
 
 def test_a_map_in_the_config_file_becomes_json(object_of, config):
     yaml = pytest.importorskip("yaml")
-    text = 'kv-events-config: {a: &x [1, 2.5, "3", true, Off, ~, "no"], b: {c: 茶 "x", d: *x}, e: null}'
-    assert object_of(*config(text)) == yaml.safe_load(text)["kv-events-config"]
-    assert object_of(*config("kv-events-config.n: 5\nkv-events-config.l+: [a, b]")) == {
+    text = 'watermark-config: {a: &x [1, 2.5, "3", true, Off, ~, "no"], b: {c: 茶 "x", d: *x}, e: null}'
+    assert object_of(*config(text)) == yaml.safe_load(text)["watermark-config"]
+    assert object_of(*config("watermark-config.n: 5\nwatermark-config.l+: [a, b]")) == {
         "n": 5,
         "l": ["a", "b"],
     }
@@ -246,7 +246,7 @@ def test_a_map_in_the_config_file_becomes_json(object_of, config):
         ("port: 1\nmax-modle-len: 5", "serve.yaml: line 2: unknown option --max-modle-len; did you mean"),
         ("port: [1, 2]", "--port takes one value, not 2"),
         ("enforce-eager: maybe", "true or false, not 'maybe'"),
-        ("pipeline-parallel-size: 8", "--pipeline-parallel-size 8 is refused"),
+        ("runner: pooling", "--runner pooling is refused"),
         ("config: other.yaml", "cannot name another"),
         ("- port", "must be a map"),
         ("port: 1\n---\nport: 2", "more than one document"),

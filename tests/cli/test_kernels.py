@@ -6,7 +6,7 @@ import pytest
 
 from support import TINY
 from support.emulated import emulated
-from support.expected import MODELS, all_cases, text_cases
+from support.expected import all_cases, text_cases
 
 SMALL = ["--max-model-len", 256, "--max-num-seqs", 1, "--max-num-batched-tokens", 96]
 PLANTED = "GLIM_EMULATOR_SHUFFLES_32=1"
@@ -24,25 +24,65 @@ def listing(program, *flags):
 
 
 def test_every_kernel_is_reachable(with_kernels):
-    hopper, other = (listing(with_kernels, "--arch", arch) for arch in ("sm_90", "sm_121"))
-    assert hopper.keys() == other.keys()
-    assert len(hopper) > 30
-    assert [key for key in hopper if "unused" in hopper[key] and "unused" in other[key]] == []
+    cards = [listing(with_kernels, "--arch", arch) for arch in ("sm_90", "sm_121", "gfx942")]
+    assert len(cards[0]) > 30
+    assert [key for key in cards[0] if all("unused" in card[key] for card in cards)] == []
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_121", "gfx942"])
-def test_another_gpu_gets_the_portable_tier_and_is_told_why(with_kernels, arch):
-    """The least step has one row, the least round two, and the least picture four."""
-    for (_, kernel), verdict in listing(with_kernels, "--arch", arch).items():
-        expected = r"[124]-\d+ rows" if kernel.startswith("portable/") else "unused: it needs a Hopper GPU"
-        assert re.match(expected, verdict), kernel
+def test_amd_gets_the_portable_tier_and_is_told_why(with_kernels):
+    """The smallest decode step has one token, the smallest verify step two, and the smallest image four."""
+    for (_, kernel), verdict in listing(with_kernels, "--arch", "gfx942").items():
+        assert re.match(
+            r"[124]-\d+ rows" if kernel.startswith("portable/") else "unused: it needs", verdict
+        ), kernel
+
+
+@pytest.mark.parametrize(
+    ("arch", "has_fp8", "has_clusters", "has_large_memory"),
+    [
+        ("sm_80", False, False, False),
+        ("sm_89", True, False, False),
+        ("sm_100", True, True, True),
+        ("sm_120", True, True, False),
+    ],
+)
+def test_other_nvidia_cards_get_the_tuned_kernels_that_they_can_run(
+    with_kernels, arch, has_fp8, has_clusters, has_large_memory
+):
+    found = listing(with_kernels, "--arch", arch)
+    used = {key for key, verdict in found.items() if "unused" not in verdict}
+    for operation in ("linear", "mlp", "experts"):
+        assert {(operation, f"hopper/{name}") for name in ("stream", "mma", "tiles", "dequant_mma")} <= used
+        assert found[operation, "hopper/wgmma"] == "unused: it needs wgmma, which only Hopper has"
+    assert {("kda", "hopper/chunked"), ("select", "hopper/select"), ("attend", "portable/tiles")} <= used
+    assert (("moe", "hopper/row") in used) == has_fp8
+    assert (("mix", "hopper/row") in used) == has_clusters
+    assert (("experts", "hopper/packed") in used) == has_large_memory
+
+
+def test_a_gpu_stands_in_only_for_a_lesser_one(glim):
+    gpu = emulated(glim)
+    lowered = listing(gpu, "--emulate-arch", "sm_86:48")
+    assert lowered["mix", "hopper/row"] == "unused: it needs clusters of blocks"
+    assert "unused" not in listing(gpu)["mix", "hopper/row"]
+    for program, target, cause in [
+        (gpu, "sm_90", "cannot stand in for sm_90, for lack of wgmma"),
+        (gpu, "sm_120:133", "must be from 1 to 132"),
+        (gpu, "sm_120:", "must be from 1 to 132"),
+        (gpu, "gfx942", "only an NVIDIA GPU can stand in for another"),
+        (gpu, "ampere", "unknown GPU architecture 'ampere'"),
+        (emulated(glim, "amd"), "sm_80", "only an NVIDIA GPU can stand in for another"),
+    ]:
+        result = program.run("kernels", "--emulate-arch", target)
+        assert result.returncode == 1
+        assert cause in result.stderr
 
 
 def test_a_choice_can_be_forced_unless_it_is_impossible(with_kernels):
     forced = listing(with_kernels, "--arch", "sm_90", "--kernels", "portable,select=hopper")
     assert [key for key in forced if not key[1].startswith("portable/")] == [("select", "hopper/select")]
     for flags, cause in [
-        (["--arch", "sm_121", "--kernels", "kda=hopper"], "it needs a Hopper GPU"),
+        (["--arch", "sm_121", "--kernels", "attend=hopper"], "it needs wgmma"),
         (["--arch", "sm_70"], "unknown GPU architecture 'sm_70'; there are sm_80"),
         (["sm_90"], "takes only options"),
     ]:
@@ -71,8 +111,15 @@ def test_the_selftest_reports_a_planted_32_lane_assumption_and_serve_refuses(gli
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("model", MODELS)
-@pytest.mark.parametrize("vendor", ["nvidia", "amd"])
+@pytest.mark.parametrize(
+    ("vendor", "model"),
+    [
+        ("nvidia", "tiny-flash"),
+        ("amd", "tiny-dsa"),
+        pytest.param("nvidia", "tiny-dsa", marks=pytest.mark.extended),
+        pytest.param("amd", "tiny-flash", marks=pytest.mark.extended),
+    ],
+)
 def test_whole_models_answer_and_draft_on_the_portable_tier(glim, vendor, model):
     drafts = '{"method": "mtp", "num_speculative_tokens": 2, "adaptive": false}'
     flags = [
@@ -105,8 +152,8 @@ def test_whole_models_answer_and_draft_on_the_portable_tier(glim, vendor, model)
         )
 
 
-@pytest.mark.heavy
-def test_a_picture_is_seen_on_an_emulated_gpu(glim):
+@pytest.mark.extended
+def test_an_image_is_seen_on_an_emulated_gpu(glim):
     case = all_cases("tiny-flash")["picture-blue"]
     with emulated(glim).serve(TINY / "tiny-flash", *SMALL, "--enforce-eager") as server:
         reply = server.post(

@@ -1,27 +1,40 @@
-"""Prefill on one server and decode on another: tickets, leases, strangers, and servers that stall or restart."""
+"""Prefill on one server and decode on another: tickets, leases, strangers, and servers that restart."""
 
 import copy
+import hashlib
 import json
 import os
 import random
-import shutil
 import signal
 import socket
-import subprocess
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from contextlib import ExitStack
 
-import httpx
 import pytest
 
-from support import ROOT, TINY, Glim
+from support import TINY
+from support.checkpoints import fine_tuned
 from support.dense_models import CASES, N_GENERATED, N_PROMPT, OUTPUTS
 from support.expected import text_cases
-from support.float_models import as_stored, read_floats, write_model
+from support.handovers import (
+    FLASH,
+    NEEDLE,
+    NEEDLES,
+    PREFILL,
+    SHORT,
+    SIZES,
+    assert_fails,
+    assert_right,
+    body_of,
+    over_tcp,
+    pair,
+    prefill_server,
+    redeem,
+    through_proxy,
+    ticket_for,
+)
 from support.layouts import (
     Router,
     deployed,
@@ -33,56 +46,11 @@ from support.layouts import (
 )
 from support.random_model import random_prompt, write_random_model
 
-FLASH = TINY / "tiny-flash"
-SIZES = ["--max-model-len", 1024, "--max-num-seqs", 4, "--enable-prompt-tokens-details"]
-PREFILL = {
-    "max_tokens": 1,
-    "kv_transfer_params": {"do_remote_decode": True, "do_remote_prefill": False, "remote_host": None},
-}
-NEEDLES = [text_cases("tiny-flash")[name] for name in ("needle-40", "needle-8")]
-NEEDLE = NEEDLES[0]
-
 
 @pytest.fixture(autouse=True)
 def on_the_cpu(glim):
     if glim.device != "cpu":
-        pytest.skip("test_layouts.py has those for a GPU")
-
-
-def body_of(case):
-    return {"prompt": case["prompt_ids"], "temperature": 0, "max_tokens": 100, "return_token_ids": True}
-
-
-def ticket_for(server, case=NEEDLE):
-    return server.post("/v1/completions", **body_of(case) | PREFILL)["kv_transfer_params"]
-
-
-def redeem(server, params, case=NEEDLE, **options):
-    return server.http.post("/v1/completions", json=body_of(case) | {"kv_transfer_params": params}, **options)
-
-
-def assert_right(reply, case=NEEDLE, *, is_fetched=True):
-    assert reply.status_code == 200, reply.text
-    assert reply.json()["choices"][0]["token_ids"] == case["output_ids"]
-    assert reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"] == is_fetched * (
-        len(case["prompt_ids"]) - 1
-    )
-
-
-def assert_fails(reply, words, status=500):
-    assert (reply.status_code, words in reply.text) == (status, True), reply.text
-
-
-@contextmanager
-def pair(glim, *flags, policy="fail", extra=None, second=FLASH, theirs=()):
-    flags = [*SIZES, *flags]
-    with (
-        glim.serve(
-            FLASH, *flags, *transfer_flags("kv_producer", extra=extra), "--shutdown-timeout", 0
-        ) as prefill,
-        glim.serve(second, *flags, *theirs, *transfer_flags("kv_consumer", policy)) as decode,
-    ):
-        yield prefill, decode
+        pytest.skip("test_layouts.py has the handovers for a GPU")
 
 
 @pytest.fixture(scope="module")
@@ -104,6 +72,7 @@ def test_a_ticket_serves_once_and_only_its_own_prompt(servers):
     assert_fails(redeem(decode, params, other), "another prompt")
     assert_right(redeem(decode, params))
     assert_fails(redeem(decode, params), "holds nothing for this ticket")
+    prefill.wait_for_log("decode server at 127.0.0.1 use UCX", timeout=10)
     wait_until(lambda: holds_nothing(prefill) and holds_nothing(decode))
 
 
@@ -147,14 +116,15 @@ def test_strangers_learn_nothing_and_hold_nobody_up(servers):
     with ExitStack() as stack:
         for _ in range(20):
             stack.enter_context(socket.create_connection(address))
-        for size in (10, 120):
+        for size in (10, 136):
             stranger = stack.enter_context(socket.create_connection(address, 10))
             stranger.sendall(
                 (
                     noise.randbytes(32)
-                    + b"glim-kv1"
+                    + b"glim-kv3"
                     + bytes.fromhex(params["tickets"][0]["id"])
-                    + noise.randbytes(72)
+                    + bytes(8)
+                    + noise.randbytes(80)
                 )[:size]
             )
         heard = stranger.makefile("rb").read()
@@ -162,20 +132,118 @@ def test_strangers_learn_nothing_and_hold_nobody_up(servers):
         assert_right(redeem(decode, params))
 
 
-@pytest.mark.parametrize("difference", ["cache", "weights"])
-def test_servers_that_differ_hand_nothing_over(glim, tmp_path, difference):
-    second = FLASH
-    if difference == "weights":
-        config, arrays = read_floats("tiny-flash")
-        arrays["model.language_model.norm.weight"][0] += 0.5
-        second = write_model(
-            tmp_path / "tuned", "tiny-flash", config, {name: as_stored(x) for name, x in arrays.items()}
-        )
-    with pair(glim, second=second, theirs=["--kv-cache-dtype", "fp8"] if difference == "cache" else []) as (
-        prefill,
-        decode,
+def test_servers_with_different_caches_hand_nothing_over(glim, servers):
+    with glim.serve(FLASH, *SIZES, "--kv-cache-dtype", "fp8", *transfer_flags("kv_consumer")) as decode:
+        assert_fails(redeem(decode, ticket_for(servers[0])), "another model or layout of state")
+        wait_until(lambda: holds_nothing(servers[0]))
+
+
+@pytest.mark.parametrize(
+    "tensor", ["kv_a_proj_with_mqa.weight", "experts.3.up_proj.weight", "language_model.norm.weight"]
+)
+def test_a_fine_tune_of_any_one_tensor_is_refused(glim, servers, tmp_path, tensor):
+    tuned = fine_tuned(FLASH, tmp_path / "tuned", tensor)
+    with glim.serve(tuned, *SIZES, *transfer_flags("kv_consumer")) as decode:
+        assert_fails(redeem(decode, ticket_for(servers[0])), "need the same weights")
+
+
+@pytest.mark.parametrize(
+    "refused",
+    [
+        {"structured_outputs": {"json": {"type": "no such type"}}},
+        {"temperature": "hot"},
+        {"max_tokens": 100_000},
+    ],
+)
+def test_a_request_that_decode_refuses_frees_the_state_at_once(servers, refused):
+    """The lease lasts for 60 s, which is twice as long as this waits."""
+    prefill, decode = servers
+    params = ticket_for(prefill, SHORT, n=4)
+    assert redeem(decode, params, SHORT, n=4, **refused).status_code == 400
+    wait_until(lambda: holds_nothing(prefill) and prefill.metric("handovers_held") == 0, 30)
+    assert_fails(redeem(decode, params, SHORT), "holds nothing for this ticket")
+
+
+# ---- State that awaits a decode server ----
+
+
+def test_unclaimed_state_holds_no_running_slot(servers):
+    prefill, decode = servers
+    params = ticket_for(prefill, SHORT, n=4)
+    health = prefill.http.get("/health").json()
+    assert (health["free_slots"], prefill.metric("handovers_held")) == (4, 4)
+    assert_right(redeem(decode, ticket_for(prefill)))
+    assert_all_fetched(decode, params, [SHORT] * 4, n=4)
+
+
+def assert_all_fetched(decode, params, cases, **fields):
+    before = decode.metric("handovers_fetched_total")
+    reply = redeem(decode, params, cases[0], **fields)
+    assert [choice["token_ids"] for choice in reply.json()["choices"]] == [
+        case["output_ids"] for case in cases
+    ]
+    assert decode.metric("handovers_fetched_total") == before + len(cases)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("model", "flags"), [("tiny-flash", ["--no-enable-prefix-caching"]), ("tiny-dsa", ["-tp", 2])]
+)
+def test_one_request_may_have_more_prompts_than_there_are_slots(glim, model, flags):
+    cases = [text_cases(model)[name] for name in ("needle-8", "two-plus-two", "chat-france")] * 3
+    prompts = [case["prompt_ids"] for case in cases]
+    with (
+        glim.serve(TINY / model, *SIZES, *flags, *transfer_flags("kv_producer")) as prefill,
+        glim.serve(TINY / model, *SIZES, *transfer_flags("kv_consumer")) as decode,
     ):
-        assert_fails(redeem(decode, ticket_for(prefill)), "another model or layout of state")
+        cases = [
+            case | {"output_ids": redeem(decode, None, case).json()["choices"][0]["token_ids"]}
+            for case in cases[:3]
+        ] * 3
+        assert_all_fetched(decode, ticket_for(prefill, prompt=prompts), cases, prompt=prompts)
+
+
+@pytest.mark.parametrize("lacking", ["pages", "slots"])
+def test_unclaimed_state_gives_way_and_its_request_is_still_served(glim, servers, lacking):
+    """One server has pages for two such prompts. The other has one slot, and four snapshots to spare."""
+    sizes = {
+        "pages": ["--num-gpu-blocks-override", 6, "--max-model-len", 256, "-tp", 2],
+        "slots": ["--max-num-seqs", 1, "--num-gpu-blocks-override", 32],
+    }
+    n_fitting, evicted = {"pages": (2, 0), "slots": (5, 4)}[lacking]
+    with prefill_server(
+        glim, *sizes[lacking], "--no-enable-prefix-caching", extra={"kv_lease_duration": 600}
+    ) as prefill:
+        tickets = [ticket_for(prefill, SHORT) for _ in range(n_fitting + 1)]
+        assert prefill.metric("handovers_unclaimed_total") == 1
+        for i, params in enumerate(tickets):
+            assert_right(redeem(servers[1], params, SHORT), SHORT, is_fetched=i != evicted)
+        wait_until(lambda: holds_nothing(prefill))
+
+
+def test_a_handover_carries_nothing_of_an_earlier_request(glim, servers):
+    """Pages and slots are sent whole, though a prompt fills only a part of its last page."""
+    flags = [
+        "--max-num-seqs",
+        1,
+        "--num-gpu-blocks-override",
+        1,
+        "--max-model-len",
+        64,
+        "--no-enable-prefix-caching",
+    ]
+    with prefill_server(over_tcp(glim), *flags) as prefill:
+
+        def state_after(earlier_prompt):
+            prefill.post("/v1/completions", prompt=earlier_prompt, max_tokens=1)
+            sent = bytearray()
+            with through_proxy(ticket_for(prefill, prompt=[7, 8]), record=sent) as params:
+                assert redeem(servers[1], params, prompt=[7, 8], max_tokens=1).status_code == 200
+            return bytes(sent[1000:])
+
+        states = [state_after(list(range(first, first + 63))) for first in (100, 200)]
+    assert len(states[0]) > 100_000
+    assert hashlib.sha256(states[0]).digest() == hashlib.sha256(states[1]).digest()
 
 
 # ---- Time ----
@@ -206,77 +274,32 @@ def test_nothing_is_read_after_a_lease_has_run_out(glim, policy):
         wait_until(lambda: holds_nothing(prefill) and holds_nothing(decode))
 
 
-def test_pages_wait_for_a_stalled_source_even_once_their_request_is_cancelled(glim):
-    with pair(glim) as (prefill, decode):
-        params = ticket_for(prefill)
-        prefill.process.send_signal(signal.SIGSTOP)
-        try:
-            with pytest.raises(httpx.ReadTimeout):
-                redeem(decode, params, timeout=0.5)
-            decode.wait_for_log("abandoned")
-            assert not holds_nothing(decode)
-            assert_right(redeem(decode, None, NEEDLES[1]), NEEDLES[1], is_fetched=False)
-            with ThreadPoolExecutor(1) as pool:
-                meanwhile = pool.submit(redeem, decode, None)
-                prefill.process.send_signal(signal.SIGCONT)
-                assert_right(meanwhile.result(), is_fetched=False)
-        finally:
-            prefill.process.send_signal(signal.SIGCONT)
-        wait_until(lambda: holds_nothing(prefill) and holds_nothing(decode))
-        assert decode.metric("handovers_fetched_total") == 1
-
-
-@contextmanager
-def meddler(params, n_messages, change=None):
-    """Passes on so many messages between reader and source, and then falls silent. It yields a ticket that leads to it."""
-    params = copy.deepcopy(params)
-    source = params["tickets"][0]["sources"][0]
-    with socket.create_server(("127.0.0.1", 0)) as listener, ExitStack() as stack:
-        address, source["port"] = (source["host"], source["port"]), listener.getsockname()[1]
-
-        def relay():
-            ends = [
-                stack.enter_context(socket.create_connection(address)),
-                stack.enter_context(listener.accept()[0]),
-            ]
-            for i, size in enumerate([16, 120, 84, 16472, 192, 1][:n_messages]):
-                message = ends[i % 2].recv(size, socket.MSG_WAITALL)
-                ends[1 - i % 2].sendall(change(i, message) if change else message)
-
-        thread = threading.Thread(target=relay)
-        thread.start()
-        yield params
-        thread.join()
-
-
 @pytest.mark.heavy
-def test_silence_at_any_stage_costs_no_page(glim):
-    with ExitStack() as stack, ThreadPoolExecutor(3) as pool:
+def test_a_lease_is_renewed_while_its_request_waits_at_the_decode_server(glim):
+    """Decode has one slot, which a transfer that stalls for three leases keeps busy."""
+    has_stalled = threading.Event()
 
-        def stall(both, stages):
-            prefill, decode = both
-            with ExitStack() as meddlers, ThreadPoolExecutor(2) as clients:
-                tickets = [meddlers.enter_context(meddler(ticket_for(prefill), n)) for n in stages]
-                for stage, reply in zip(
-                    stages, clients.map(lambda params: redeem(decode, params), tickets), strict=True
-                ):
-                    assert_right(reply) if stage == 5 else assert_fails(reply, "said nothing for 10 s")
-                wait_until(lambda: holds_nothing(prefill) and holds_nothing(decode))
-            assert_right(redeem(decode, ticket_for(prefill)))
+    def stall(byte):
+        has_stalled.set()
+        time.sleep(6)
+        return byte
 
-        pairs = [stack.enter_context(pair(glim, extra={"kv_lease_duration": 5})) for _ in range(3)]
-        list(pool.map(stall, pairs, [(0, 1), (2, 4), (5,)]))
-
-
-def test_a_checksum_that_differs_fails_the_handover(servers):
-    with meddler(
-        ticket_for(servers[0]), 5, lambda i, message: bytes(len(message)) if i == 4 else message
-    ) as params:
-        assert_fails(redeem(servers[1], params), "damaged on its way")
+    with (
+        pair(over_tcp(glim), extra={"kv_lease_duration": 2}, theirs=["--max-num-seqs", 1]) as (
+            prefill,
+            decode,
+        ),
+        through_proxy(ticket_for(prefill, SHORT), 5000, stall) as slow,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        first = pool.submit(redeem, decode, slow, SHORT)
+        assert has_stalled.wait(30)
+        assert_right(redeem(decode, ticket_for(prefill, SHORT), SHORT), SHORT)
+        assert_right(first.result(), SHORT)
 
 
 def test_two_transfers_that_fill_the_cache_both_finish(glim):
-    """Each needs five of the ten pages to arrive, and then another."""
+    """Each needs five of the ten pages for its transfer, and then a sixth to decode."""
     drafts = [
         "--speculative-config",
         json.dumps({"method": "mtp", "num_speculative_tokens": 3, "adaptive": False}),
@@ -309,7 +332,7 @@ def test_a_server_that_is_told_to_stop_first_hands_over_what_it_holds(glim, serv
 # ---- Behind the router ----
 
 
-def test_the_router_carries_samples_streams_and_scores(servers):
+def test_samples_streams_and_prompt_logprobs_work_through_the_router(servers):
     with Router(*(x.url for x in servers)) as router:
         before = servers[1].metric("handovers_fetched_total")
         choices = router.post("/v1/completions", **body_of(NEEDLE), n=3)["choices"]
@@ -400,66 +423,3 @@ def test_service_recovers_after_either_server_is_killed_under_load(glim):
             client.result()
         assert both[1].metric("handovers_fetched_total") > 0
         wait_until(lambda: all(map(holds_nothing, both)))
-
-
-# ---- Across networks ----
-
-WITH_OWN_SYS = ["sh", "-c", 'mount -t sysfs none /sys && exec "$@"', "sh"]
-ACROSS = """
-import sys
-from support import Glim
-from cluster.test_handovers import serve_across
-serve_across(Glim([sys.argv[1]], "cpu"))
-"""
-
-
-def serve_across(glim):
-    """Runs in a network namespace of its own, and makes a second for the prefill server."""
-    with subprocess.Popen(["unshare", "--net", "cat"], stdin=subprocess.PIPE) as holder:
-        wait_until(
-            lambda: Path(f"/proc/{holder.pid}/ns/net").readlink() != Path("/proc/self/ns/net").readlink()
-        )
-        there = ["nsenter", f"--net=/proc/{holder.pid}/ns/net"]
-        subprocess.run(f"ip link add near type veth peer name far netns {holder.pid}".split(), check=True)
-        for prefix, name, address in [([], "near", "10.77.0.1"), (there, "far", "10.77.0.2")]:
-            for words in (f"address add {address}/24 dev {name}", f"link set {name} up", "link set lo up"):
-                subprocess.run([*prefix, "ip", *words.split()], check=True)
-        for prefix, name in [([], "near"), (there, "far")]:
-            wait_until(
-                lambda show=[*prefix, "ip", "link", "show", name]: (
-                    b"state UP" in subprocess.check_output(show)
-                )
-            )
-        os.environ["UCX_TLS"] = "tcp"
-        flags = [*SIZES, "-tp", 4, "--dtype", "float32"]
-        far_flags = ["--host", "10.77.0.2", *transfer_flags("kv_producer", kv_ip="10.77.0.2")]
-        with (
-            Glim([*there, "unshare", "--mount", *WITH_OWN_SYS, *glim.command], "cpu").serve(
-                FLASH, *flags, *far_flags, ready=r"listening on http://\S+:(\d+)"
-            ) as prefill,
-            glim.serve(FLASH, *flags, *transfer_flags("kv_consumer", kv_ip="10.77.0.1")) as decode,
-            Router(f"http://10.77.0.2:{prefill.port}", decode.url) as router,
-        ):
-            for case in NEEDLES:
-                assert (
-                    router.post("/v1/completions", **body_of(case))["choices"][0]["token_ids"]
-                    == case["output_ids"]
-                )
-            assert decode.metric("handovers_fetched_total") == len(NEEDLES)
-
-
-@pytest.mark.heavy
-def test_four_ranks_hand_over_to_four_in_another_network_namespace(glim):
-    """UCX finds devices in /sys, which shows those of the namespace that mounted it."""
-    inside = ["unshare", "--user", "--map-root-user", "--net", "--mount"]
-    if (
-        not shutil.which("ip")
-        or subprocess.run([*inside, "mount", "-t", "sysfs", "none", "/sys"], check=False).returncode
-    ):
-        pytest.skip("this host does not allow network namespaces")
-    subprocess.run(
-        [*inside, *WITH_OWN_SYS, sys.executable, "-c", ACROSS, glim.command[-1]],
-        cwd=ROOT / "tests",
-        timeout=120,
-        check=True,
-    )

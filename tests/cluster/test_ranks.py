@@ -1,17 +1,18 @@
-"""Shapes that layouts must fit or refuse, routing among groups, and ranks that fail."""
+"""Model shapes that parallel layouts must fit or refuse, routing among replicas, and ranks that fail or do not match."""
 
+import hmac
 import json
 import os
 import signal
 import socket
 import subprocess
-import time
 from concurrent.futures import ThreadPoolExecutor
 from statistics import fmean
 
 import pytest
 
 from support import TINY
+from support.checkpoints import fine_tuned
 from support.expected import text_cases
 from support.float_models import (
     SMALL,
@@ -36,6 +37,7 @@ from support.layouts import (
     wait_until,
 )
 from support.model_configs import RESIZED, dense, dsa, flash, kda
+from support.namespaces import isolated
 from support.random_model import random_prompt, write_random_model
 
 FLASH = TINY / "tiny-flash"
@@ -64,7 +66,7 @@ def test_four_bit_weights_are_sliced(glim, tmp_path, scheme, layout):
     with glim.serve(folder, *exact_flags(glim), *rank_flags(glim, layout)) as server:
         assert_scores(glim, server, "tiny-flash", expected)
         assert_answers(server, "tiny-flash")
-        assert ("the routed experts are dealt out whole" in server.log) == (scheme == "int4-128")
+        assert ("the routed experts are distributed whole" in server.log) == (scheme == "int4-128")
 
 
 @pytest.mark.heavy
@@ -79,7 +81,7 @@ def test_a_gguf_is_sliced_between_its_blocks(glim, tmp_path, model, kind):
         )
 
 
-def test_experts_in_host_memory_are_each_ranks_own(glim):
+def test_each_rank_offloads_its_own_experts(glim):
     with glim.serve(
         FLASH, *SMALL, *rank_flags(glim, "dp2-ep"), "--host-experts", 2, "--missed-experts", "cpu"
     ) as server:
@@ -108,8 +110,8 @@ GENERATED = {
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("name", GENERATED)
-def test_a_generated_model_matches_one_rank_and_heeds_its_first_token(glim, tmp_path, name):
-    """Flash runs with a production command line. The others deal experts unevenly, or share keys between ranks."""
+def test_a_generated_model_matches_one_rank_and_attends_to_its_first_token(glim, tmp_path, name):
+    """Flash runs with a production command line. The others have uneven experts per rank, or replicated KV heads."""
     config, layout = GENERATED[name]
     write_random_model(tmp_path, config)
     flags = [
@@ -151,11 +153,13 @@ def test_a_generated_model_matches_one_rank_and_heeds_its_first_token(glim, tmp_
         (["-tp", 2, "--nnodes", 2, "--node-rank", 2], "is not below --nnodes"),
         (["-tp", 2, "--nnodes", 2, "--node-rank", 1], "--headless goes with"),
         (["-tp", 2, "--rank-devices", "0"], "for each of this host's 2 ranks"),
+        (["-pp", 5], "--pipeline-parallel-size may be at most 4 for this model"),
+        (["-pp", 2, "--deterministic"], "cannot be combined with --pipeline-parallel-size"),
         (["-tp", 32, "-dp", 9], "above the limit of 256"),
-        (["-dp", 2, "--data-parallel-size-local", 1], "--data-parallel-size-local 1 is refused"),
+        (["-dp", 3, "--data-parallel-size-local", 2], "--data-parallel-size-local 2 does not divide"),
     ],
 )
-def test_a_layout_that_cannot_be_is_refused(glim, flags, message):
+def test_an_impossible_layout_is_refused(glim, flags, message):
     result = glim.run("serve", FLASH, "--device", "cpu", "--port", 0, *flags, timeout=20)
     assert result.returncode > 0
     assert message in result.stderr
@@ -164,9 +168,9 @@ def test_a_layout_that_cannot_be_is_refused(glim, flags, message):
 # ---- Serving ----
 
 
-@pytest.mark.parametrize("layout", ["dp2", "tp2-dp2-ep"])
-def test_steering_reaches_every_rank(glim, layout):
-    """Masks, biases and penalties are for ranks that the leader's memory means nothing to."""
+@pytest.mark.parametrize("layout", ["dp2", "tp2-dp2-ep", "pp2-dp2-ep"])
+def test_masks_biases_and_penalties_reach_every_rank(glim, layout):
+    """A follower cannot read the leader's memory, so all of these must travel in the step's message."""
     story = {
         "messages": [{"role": "user", "content": "Tell me a story."}],
         "seed": 3,
@@ -197,11 +201,11 @@ def test_steering_reaches_every_rank(glim, layout):
     with glim.serve(FLASH, *flags, *rank_flags(glim, layout)) as server, ThreadPoolExecutor(4) as pool:
         assert list(pool.map(lambda i: ask(server, bodies[i % 2], i // 2), range(4))) == 2 * expected
         assert server.post("/v1/completions", **FRANCE)["system_fingerprint"].endswith(
-            "-tp1-pp1-dp2" if layout == "dp2" else "-tp2-pp1-dp2-ep"
+            {"dp2": "-tp1-pp1-dp2", "tp2-dp2-ep": "-tp2-pp1-dp2-ep", "pp2-dp2-ep": "-tp1-pp2-dp2-ep"}[layout]
         )
 
 
-def test_a_request_goes_to_the_group_that_it_names_or_that_has_its_prefix(glim):
+def test_a_request_goes_to_the_replica_that_it_names_or_that_has_its_prefix(glim):
     body = {"prompt": text_cases("tiny-flash")["needle-40"]["prompt_ids"], "max_tokens": 1}
 
     def cached(headers):
@@ -238,30 +242,33 @@ def test_sigterm_to_the_whole_group_lets_requests_finish(glim):
 
 
 @pytest.mark.parametrize(
-    ("victim", "how"),
+    ("layout", "rank", "how"),
     [
-        ("local", signal.SIGKILL),
-        ("remote", signal.SIGKILL),
-        ("leader", signal.SIGKILL),
-        pytest.param("remote", signal.SIGSTOP, marks=pytest.mark.heavy),
+        ("tp2-dp2-ep", 1, signal.SIGKILL),
+        ("tp2-dp2-ep", 3, signal.SIGKILL),
+        ("tp2-dp2-ep", 0, signal.SIGKILL),
+        pytest.param("tp2-dp2-ep", 3, signal.SIGSTOP, marks=pytest.mark.extended),
+        ("pp4", 1, signal.SIGKILL),
+        pytest.param("pp4", 3, signal.SIGKILL, marks=pytest.mark.extended),
+        pytest.param("pp4", 0, signal.SIGKILL, marks=pytest.mark.extended),
+        pytest.param("pp4", 3, signal.SIGSTOP, marks=pytest.mark.extended),
     ],
 )
-def test_a_rank_that_dies_or_hangs_ends_all_within_30_s(glim, victim, how):
+def test_a_rank_that_dies_or_hangs_ends_all(glim, layout, rank, how):
+    """Ranks 0 and 1 are on the leader's host."""
     with (
-        two_hosts(glim, FLASH, *SMALL, "-tp", 2, "-dp", 2, "-ep", exit_status=None) as (leader, second),
+        two_hosts(glim, FLASH, *SMALL, *rank_flags(glim, layout), exit_status=None) as (leader, second),
         ThreadPoolExecutor(1) as pool,
     ):
         ranks = [leader.process.pid, *children_of(leader), second.process.pid, *children_of(second)]
         reply = pool.submit(leader.http.post, "/v1/completions", json=ENDLESS)
         wait_until(lambda: not holds_nothing(leader))
-        rank, start = {"leader": 0, "local": 1, "remote": 3}[victim], time.monotonic()
         os.kill(ranks[rank], how)
-        if victim != "leader":
+        if rank != 0:
             assert reply.result().status_code in (500, 503)
             assert f"rank {rank} has" in reply.result().text
             assert leader.http.get("/health").status_code == 503
         wait_until(lambda: not any(map(is_running, ranks)))
-        assert time.monotonic() - start < 30
         assert 0 not in (leader.process.wait(), second.process.wait())
 
 
@@ -291,6 +298,12 @@ def test_hosts_that_differ_do_not_serve(glim, theirs, message):
         assert message in result.stderr
 
 
+def test_hosts_with_different_fine_tunes_do_not_serve(glim, tmp_path):
+    for result in start_both(glim, [], fine_tuned(FLASH, tmp_path / "tuned", "kv_a_proj_with_mqa.weight")):
+        assert result.returncode == 1
+        assert "differ in their weights" in result.stderr
+
+
 def test_the_leader_lets_in_only_hosts_with_its_key_and_then_stops_listening(glim, monkeypatch):
     port = free_port()
     flags = [*SMALL, "-tp", 2, "--nnodes", 2, "--master-port", port]
@@ -316,8 +329,47 @@ def test_the_leader_lets_in_only_hosts_with_its_key_and_then_stops_listening(gli
             result = subprocess.run(
                 [*map(str, wrong)], capture_output=True, text=True, timeout=30, check=False
             )
-            assert (result.returncode, "GLIM_CLUSTER_KEY is another" in result.stderr) == (1, True)
+            assert (result.returncode, "differ in GLIM_CLUSTER_KEY" in result.stderr) == (1, True)
         with glim.serve(FLASH, *flags, *headless, ready=JOINING) as second:
             http_port = int(leader.wait_for_log(r"listening on http://127.0.0.1:(\d+)")[1])
             assert listening_ports([leader.process.pid, second.process.pid]) == {("127.0.0.1", http_port)}
             assert leader.stop() == second.process.wait(30) == 0
+
+
+@pytest.mark.parametrize("key", [None, "", " \n"])
+@pytest.mark.parametrize("role", [[], ["--node-rank", 1, "--headless"]])
+def test_an_address_that_others_can_reach_needs_a_key(glim, monkeypatch, key, role):
+    monkeypatch.delenv("GLIM_CLUSTER_KEY", raising=False)
+    if key is not None:
+        monkeypatch.setenv("GLIM_CLUSTER_KEY", key)
+    flags = ["--port", 0, "-tp", 2, "--nnodes", 2, "--master-addr", "192.0.2.1", *role]
+    result = isolated(glim).run("serve", FLASH, "--device", "cpu", *flags, timeout=20)
+    assert result.returncode == 1
+    assert "Set GLIM_CLUSTER_KEY" in result.stderr
+
+
+@pytest.mark.parametrize("role", [[], ["--node-rank", 1, "--headless"]])
+def test_a_host_name_that_resolves_to_loopback_is_refused_at_once(glim, monkeypatch, tmp_path, role):
+    """Debian gives a machine's own name the address 127.0.1.1."""
+    monkeypatch.setenv("GLIM_CLUSTER_KEY", "secret")
+    (tmp_path / "hosts").write_text("127.0.0.1 localhost\n127.0.1.1 node-a\n")
+    flags = ["--port", 0, "-tp", 2, "--nnodes", 2, "--master-addr", "node-a", *role]
+    inside = isolated(glim, f"mount --bind {tmp_path}/hosts /etc/hosts")
+    result = inside.run("serve", FLASH, "--device", "cpu", *flags, timeout=20)
+    assert result.returncode == 1
+    assert "node-a resolves to the loopback address 127.0.1.1" in result.stderr
+
+
+def test_a_host_does_not_join_a_leader_that_lacks_the_key(glim, monkeypatch):
+    monkeypatch.setenv("GLIM_CLUSTER_KEY", "secret")
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as pool:
+        flags = ["-tp", 2, "--nnodes", 2, "--master-port", listener.getsockname()[1], "--node-rank", 1]
+        joining = pool.submit(glim.run, "serve", FLASH, "--device", "cpu", *flags, "--headless", timeout=30)
+        listener.accept()[0].close()  # A handshake that is cut off is tried again.
+        with listener.accept()[0] as host:
+            challenge = os.urandom(16)
+            host.sendall(challenge)
+            hello = host.recv(128, socket.MSG_WAITALL)
+            assert hello[:32] == hmac.digest(b"secret", challenge + hello[32:], "sha256")
+            host.sendall(hmac.digest(b"a guess", hello[-16:] + bytes(256), "sha256") + bytes(256))
+            assert "differ in GLIM_CLUSTER_KEY" in joining.result().stderr

@@ -47,6 +47,7 @@ glim_engine *open_tiny(device *dev, glim_options options)
 {
     log_set_level(LOG_LEVEL_ERROR);
     options.dtype = GLIM_DTYPE_FLOAT32;
+    options.host_cache_bytes = options.host_cache_bytes ? options.host_cache_bytes : -1;
     options.max_num_seqs = options.max_num_seqs ? options.max_num_seqs : 8;
     options.max_num_batched_tokens = options.max_num_batched_tokens ? options.max_num_batched_tokens : 256;
     options.max_model_len = options.max_model_len || options.num_pages ? options.max_model_len : 512;

@@ -40,7 +40,7 @@ typedef struct {
 reference reference_read(const char *model, const char *name);
 void reference_free(reference *r);
 
-/* In float32, with short limits wherever `options` sets none. */
+/* In float32, with short limits and no host tier wherever `options` sets none. */
 glim_engine *open_tiny(device *dev, glim_options options);
 
 /* A greedy request that has not been sent. */

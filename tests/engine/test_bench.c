@@ -1,8 +1,8 @@
-/* The benchmark: its models against the real configs, its floors against figures counted by hand from the
- * official tensors, and its script on a pretend GPU. */
+/* The benchmark: its models against the real configs, its floors (roofline limits) against figures counted
+ * from the official tensors, and its script on a fake GPU. */
 #include "base/log.h"
-#include "cli/bench_report.h"
-#include "pretend_gpu.h"
+#include "cli/bench/report.h"
+#include "fake_gpu.h"
 #include "replies.h"
 
 #include <stdlib.h>
@@ -44,7 +44,7 @@ static void test_a_token_of_flash_reads_22_73_gb(void **state)
 {
     (void)state;
     model_config deep = config_of("deep"), real = deep;
-    real.moe.n_experts = 288;
+    real.checkpoint.moe.n_experts = 288;
     assert_float_equal(decode_gb(&real, 1, 4096, 8), 22.73, 0.01);
     assert_float_equal(decode_gb(&real, 1, 131072, 8), 22.82, 0.01);
     /* With 32 experts, each of the 42 routers has 256 fewer rows, and that is all. */
@@ -71,7 +71,7 @@ static void test_a_prompt_token_of_wide_flash_takes_2_25_and_3_87_gflop(void **s
     weights_free(weights);
 }
 
-#define ASSERT_SAME(field) assert_true(cut.field == real.field)
+#define ASSERT_SAME(field) assert_true(cut.checkpoint.field == real.checkpoint.field)
 
 static void assert_cut_from(const char *name, const char *folder, int32_t n_layers, int32_t n_dense,
                             int32_t n_experts)
@@ -79,8 +79,8 @@ static void assert_cut_from(const char *name, const char *folder, int32_t n_laye
     model_config cut = config_of(name), real;
     error err;
     assert_true(config_read(&real, folder, &err));
-    assert_int_equal(cut.n_layers, n_layers);
-    real.moe.n_experts = n_experts;
+    assert_int_equal(cut.checkpoint.n_layers, n_layers);
+    real.checkpoint.moe.n_experts = n_experts;
     ASSERT_SAME(architecture);
     ASSERT_SAME(vocab_size);
     ASSERT_SAME(hidden_size);
@@ -91,14 +91,15 @@ static void assert_cut_from(const char *name, const char *folder, int32_t n_laye
     ASSERT_SAME(ties_embeddings);
     ASSERT_SAME(residual.n_streams);
     ASSERT_SAME(residual.sinkhorn_iters);
-    assert_memory_equal(&cut.kda, &real.kda, sizeof cut.kda);
-    assert_memory_equal(&cut.mla, &real.mla, offsetof(mla_config, rope_interleaved));
-    assert_memory_equal(&cut.indexer, &real.indexer, offsetof(indexer_config, rope_interleaved));
-    assert_memory_equal(&cut.moe, &real.moe, offsetof(moe_config, normalise));
+    assert_memory_equal(&cut.checkpoint.kda, &real.checkpoint.kda, sizeof cut.checkpoint.kda);
+    assert_memory_equal(&cut.checkpoint.mla, &real.checkpoint.mla, offsetof(mla_config, rope_interleaved));
+    assert_memory_equal(&cut.checkpoint.indexer, &real.checkpoint.indexer,
+                        offsetof(indexer_config, rope_interleaved));
+    assert_memory_equal(&cut.checkpoint.moe, &real.checkpoint.moe, offsetof(moe_config, normalise));
     for (int32_t i = 0; i < n_layers; i++) {
         ASSERT_SAME(layers[i].mixer);
         ASSERT_SAME(layers[i].has_indexer);
-        assert_int_equal(cut.layers[i].feed_forward == FEED_FORWARD_DENSE, i < n_dense);
+        assert_int_equal(cut.checkpoint.layers[i].feed_forward == FEED_FORWARD_DENSE, i < n_dense);
     }
 }
 
@@ -131,13 +132,13 @@ static void test_timed_steps_replay_graphs_and_observed_ones_are_counted_exactly
                             .skip_tokenizer = true,
                             .max_num_batched_tokens = decode->model->step_tokens};
     workload_reserve(decode, &options);
-    device *gpu = pretend_gpu_open((size_t)8 << 30);
+    device *gpu = fake_gpu_open((size_t)8 << 30);
     glim_engine *engine = open_tiny(gpu, options);
     measurement m;
     error err;
 
     assert_true(workload_measure(decode, engine, 1, &m, &err));
-    assert_true(pretend_gpu_read_counts(gpu).n_graph_launches >=
+    assert_true(fake_gpu_read_counts(gpu).n_graph_launches >=
                 (int64_t)2 * N_TIMED_RUNS * decode->steps_per_run);
     assert_in_range(m.n_tokens, decode->n_tokens - 2, decode->n_tokens + 2);
     assert_true(m.n_distinct_experts > 2 && m.n_distinct_experts <= 2 * decode->n_streams);
@@ -147,7 +148,7 @@ static void test_timed_steps_replay_graphs_and_observed_ones_are_counted_exactly
     assert_true(calls_of(&m, OP_EMBED) == 2 && calls_of(&m, OP_SAMPLE) == 1);
     assert_nothing_is_held(engine);
 
-    pretend_gpu_break(gpu);
+    fake_gpu_break(gpu);
     assert_false(workload_measure(decode, engine, 3, &m, &err));
     assert_non_null(strstr(err.message, "the device has failed"));
     glim_close(engine);
@@ -158,12 +159,22 @@ static void test_the_share_is_the_floor_over_the_median(void **state)
 {
     (void)state;
     measurement runs[] = {
-        {.workload = workload_named("deep"), .seconds = {0.5, 0.125, 0.25, 4, 0.2}, .work = {.bytes = 100}},
+        {.workload = workload_named("deep"),
+         .architecture = "",
+         .seconds = {0.5, 0.125, 0.25, 4, 0.2},
+         .work = {.bytes = 100}},
         {.workload = workload_named("wide-prefill"),
+         .architecture = "",
          .seconds = {8, 8, 8, 8, 8},
          .work = {.bf16_flops = 10, .fp8_flops = 100}},
     };
-    bench_report report = {"Card", true, {1000, 10, 20}, {0, 0}, true, runs, COUNT_OF(runs)};
+    bench_report report = {.device_name = "Card",
+                           .options = &(glim_options){0},
+                           .has_limits = true,
+                           .limits = {1000, 10, 20},
+                           .uses_graphs = true,
+                           .measurements = runs,
+                           .n_measurements = COUNT_OF(runs)};
     char *text = NULL;
     size_t length = 0;
     FILE *out = open_memstream(&text, &length);

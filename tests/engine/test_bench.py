@@ -48,6 +48,20 @@ def test_a_round_of_drafts_is_timed_and_counted_as_one_step(glim):
     assert 1.5 < drafting["bytes"] / plain["bytes"] < 3
 
 
+def test_a_sweep_times_decode_prefill_and_a_verify_step(glim):
+    result = glim.run("bench", "sweep:toy@3", "prefill:toy@27", "--json", "--device", glim.device)
+    assert result.returncode == 0, result.stderr
+    rows = {row["name"]: row for row in json.loads(result.stdout)["workloads"]}
+    assert {name: (row["phase"], row["streams"], row["drafts"]) for name, row in rows.items()} == {
+        **{f"decode:toy@{n}": ("decode", n, 0) for n in (1, 2, 3)},
+        **{f"prefill:toy@{n}": ("prefill", 1, 0) for n in (8, 12, 27, 40)},
+        "verify:toy@1": ("decode", 1, 3),
+    }
+    assert rows["prefill:toy@27"]["tokens"] == 27
+    assert rows["decode:toy@3"]["fp8_flops"] == 3 * rows["decode:toy@1"]["fp8_flops"] > 0
+    assert rows["prefill:toy@40"]["bytes"] > 0
+
+
 def test_text_is_labelled_synthetic(glim):
     result = glim.run("bench", "toy-prefill", "--device", glim.device)
     assert result.returncode == 0, result.stderr
@@ -63,9 +77,20 @@ def test_text_is_labelled_synthetic(glim):
         (["toy-decode@0"], "from 1 to 64 streams, not '0'"),
         (["toy-http@2x"], "not '2x'"),
         (["toy-prefill@2"], "takes no number of streams"),
+        (["sweep:tyo"], "unknown benchmark model 'tyo'; there are flash-"),
+        (["prefill:toy@65"], "from 1 to 64 tokens, not '65'"),
+        (["deep:toy"], "deep has a model of its own"),
     ],
 )
 def test_refusals_name_the_cause(glim, arguments, words):
     result = glim.run("bench", *arguments, "--device", "cpu")
     assert result.returncode == 1
     assert words in result.stderr
+
+
+def test_a_draft_model_runs_its_layers_once_for_all_drafts(glim):
+    result = glim.run("bench", "toy-dflash", "--json", "--device", glim.device)
+    assert result.returncode == 0, result.stderr
+    [drafting] = json.loads(result.stdout)["workloads"]
+    calls = {part["operation"]: part["calls"] for part in drafting["breakdown"]}
+    assert (calls["tap"], calls["block_attend"], calls["rescore"], calls["accept"]) == (2, 2, 7, 1)

@@ -1,6 +1,6 @@
-/* The prefix cache on the tiny models and a pretend GPU: whatever is reused, replies match cold runs. */
+/* The prefix cache on the tiny models and a fake GPU: whatever is reused, replies match cold runs. */
+#include "fake_gpu.h"
 #include "ops/random.h"
-#include "pretend_gpu.h"
 #include "replies.h"
 
 #include <stdlib.h>
@@ -20,14 +20,14 @@ static device *gpu;
 static int open_gpu(void **state)
 {
     (void)state;
-    gpu = pretend_gpu_open((size_t)8 << 30);
+    gpu = fake_gpu_open((size_t)8 << 30);
     return 0;
 }
 
 static int close_gpu(void **state)
 {
     (void)state;
-    if (pretend_gpu_read_counts(gpu).bytes_in_use > 0)
+    if (fake_gpu_read_counts(gpu).bytes_in_use > 0)
         return -1;
     device_close(gpu);
     return 0;
@@ -98,7 +98,7 @@ static glim_engine *open_uncached(const char *model)
 /* The engine must be idle. */
 static buffer read_first_pages(glim_engine *engine, int32_t n_pages)
 {
-    const state_memory *memory = runner_state(engine_model(engine)->runner);
+    const state_memory *memory = runner_state(engine_worker(engine)->runner);
     buffer bytes = {0};
     for (int32_t layer = 0; layer < memory->layout->n_layers; layer++)
         for (int kind = 0; kind < N_STATE_KINDS; kind++)
@@ -144,7 +144,7 @@ static void test_published_pages_never_change(void **state)
     }
 }
 
-/* The fault: a snapshot is filed under a page boundary, but taken where a piece of the prompt ended. */
+/* The fault: a snapshot is filed under a page boundary, but taken where a prefill chunk ended. */
 static void test_snapshots_cover_their_own_tokens_however_prompts_are_cut(void **state)
 {
     (void)state;
@@ -210,7 +210,7 @@ static void test_a_retry_matches_whichever_step_was_cancelled(void **state)
 
 static void poison_device_state(glim_engine *engine)
 {
-    const state_memory *memory = runner_state(engine_model(engine)->runner);
+    const state_memory *memory = runner_state(engine_worker(engine)->runner);
     device_set_bytes(gpu, memory->pages, 0xFF, (size_t)(memory->n_pages * memory->layout->page_bytes));
     device_set_bytes(gpu, memory->slots, 0xFF, (size_t)(memory->n_slots * memory->layout->slot_bytes));
 }
@@ -223,7 +223,7 @@ static void find_logits(void *user, op_id op, const void *args)
 
 static const float *logits_on_device;
 
-/* Of an idle engine's last choice: where the model drafts, a draft's. */
+/* The logits that an idle engine sampled from last. Where the model drafts, they are a draft's. */
 static buffer read_last_logits(glim_engine *engine)
 {
     buffer bytes = {0};
@@ -245,14 +245,14 @@ static void assert_restores_exactly(const char *model, glim_cache_dtype cache_dt
                                                         .host_cache_bytes = 100 << 20,
                                                         .num_speculative_tokens = n_drafts,
                                                         .fixed_draft_length = true});
-    dispatcher_observe(engine_model(engine)->ops, find_logits, &logits_on_device);
+    dispatcher_observe(engine_worker(engine)->ops, find_logits, &logits_on_device);
     ask(engine, 0, n_prompt);
     reply from_device = reply_on(engine, 0, n_prompt, n_prompt);
     reply from_host = reply_on(engine, 0, n_prompt, n_prompt);
     run_together(&from_device, 1);
     buffer last_logits = read_last_logits(engine);
     ask(engine, 1, n_pages * PAGE_TOKENS - 1);
-    for (int32_t i = 0; i < engine_model(engine)->plan.n_snapshots; i++)
+    for (int32_t i = 0; i < engine_worker(engine)->plan.n_snapshots; i++)
         ask(engine, 2 + (uint64_t)i, PAGE_TOKENS + 1);
     poison_device_state(engine);
     run_together(&from_host, 1);
@@ -271,7 +271,7 @@ static void assert_restores_exactly(const char *model, glim_cache_dtype cache_dt
 }
 
 /* The faults: a restore omits one kind of state, or a kernel reads a layer whose copy is still to come.
- * The pretend GPU delays every copy for as long as it may. */
+ * The fake GPU delays every copy for as long as it may. */
 static void test_a_prefix_comes_back_from_the_host_bit_for_bit(void **state)
 {
     (void)state;

@@ -1,7 +1,8 @@
-/* MTP on the tiny models: drafts are the reference's, and change nothing that a request returns. */
-#include "engine/draft_length.h"
+/* Speculative decoding on the tiny models: MTP's drafts are the reference's, and no draft changes what a
+ * request returns. */
+#include "engine/scheduler/draft_length.h"
+#include "fake_gpu.h"
 #include "ops/random.h"
-#include "pretend_gpu.h"
 #include "replies.h"
 
 #include <math.h>
@@ -23,14 +24,14 @@ static int open_devices(void **state)
     (void)state;
     error err;
     cpu = device_open(DEVICE_CPU, &err);
-    gpu = pretend_gpu_open((size_t)8 << 30);
+    gpu = fake_gpu_open((size_t)8 << 30);
     return 0;
 }
 
 static int close_devices(void **state)
 {
     (void)state;
-    if (pretend_gpu_read_counts(gpu).bytes_in_use > 0)
+    if (fake_gpu_read_counts(gpu).bytes_in_use > 0)
         return -1;
     device_close(cpu);
     device_close(gpu);
@@ -87,7 +88,7 @@ static void assert_drafts_match(glim_engine *engine, const reference *expected, 
 {
     draft_check check = {.expected = expected};
     reply r = reply_to_ids(engine, &expected->prompt, (int32_t)MIN(expected->output.count, 10));
-    dispatcher_observe(engine_model(engine)->ops, compare_draft, &check);
+    dispatcher_observe(engine_worker(engine)->ops, compare_draft, &check);
     run_together(&r, 1);
     assert_int_equal(r.n_cached, n_cached);
     for (int32_t i = 0; i < r.n_tokens; i++)
@@ -114,7 +115,7 @@ static void test_drafts_match_the_reference_cold_and_cached(void **state)
     }
 }
 
-/* The draft layer's last row of a page has read the next page's first token. */
+/* The MTP layer's entry for the last token of a page has read the next page's first token. */
 static void test_a_page_is_shared_only_with_the_token_after_it(void **state)
 {
     (void)state;
@@ -136,9 +137,9 @@ static void test_counting_accepts_nine_first_drafts_in_ten(void **state)
         reference count = reference_read(MODELS[m], "count");
         glim_engine *engine = open_drafting(gpu, MODELS[m], 3, (glim_options){0});
         reply r = reply_to_ids(engine, &count.prompt, 200);
-        int64_t n_idle_waits = pretend_gpu_read_counts(gpu).n_idle_waits;
+        int64_t n_idle_waits = fake_gpu_read_counts(gpu).n_idle_waits;
         run_together(&r, 1);
-        assert_int_equal(pretend_gpu_read_counts(gpu).n_idle_waits, n_idle_waits);
+        assert_int_equal(fake_gpu_read_counts(gpu).n_idle_waits, n_idle_waits);
         assert_int_equal(r.n_tokens, count.output.count);
         for (int32_t i = 0; i < r.n_tokens; i++)
             assert_int_equal(r.tokens[i].id, count.output.ids[i]);
@@ -153,6 +154,37 @@ static void test_counting_accepts_nine_first_drafts_in_ten(void **state)
         reference_free(&count);
         glim_close(engine);
     }
+}
+
+/* The model counts, alone or while another prompt of so many tokens is prefilled in chunks. */
+static glim_stats count_beside(int32_t n_other_tokens)
+{
+    enum { N_TOKENS = 60 };
+    reference count = reference_read(MODELS[0], "count"), needle = reference_read(MODELS[0], "needle-230");
+    glim_engine *engine = open_drafting(gpu, MODELS[0], 3, (glim_options){.max_num_batched_tokens = 24});
+    needle.prompt.count = (size_t)n_other_tokens;
+    reply replies[] = {reply_to_ids(engine, &count.prompt, N_TOKENS),
+                       reply_to_ids(engine, &needle.prompt, 1)};
+    run_together(replies, n_other_tokens > 0 ? 2 : 1);
+    for (int32_t i = 0; i < N_TOKENS; i++)
+        assert_int_equal(replies[0].tokens[i].id, count.output.ids[i]);
+    glim_stats stats = glim_read_stats(engine);
+    glim_close(engine);
+    reply_release(&replies[0]);
+    reply_release(&replies[1]);
+    reference_free(&count);
+    reference_free(&needle);
+    return stats;
+}
+
+static void test_drafts_are_accepted_beside_a_prefill_as_they_are_alone(void **state)
+{
+    (void)state;
+    glim_stats alone = count_beside(0), beside = count_beside(480);
+    print_message("%d drafts accepted alone, and %d beside a prefill\n", (int)count_accepted(&alone),
+                  (int)count_accepted(&beside));
+    assert_true(beside.n_steps > alone.n_steps && count_accepted(&alone) > 30);
+    assert_int_equal(count_accepted(&beside), count_accepted(&alone));
 }
 
 /* ---- Against plain decoding ---- */
@@ -210,12 +242,12 @@ static void test_seeded_stories_are_the_same_in_graphs_and_when_preempted(void *
 {
     (void)state;
     for (size_t m = 0; m < COUNT_OF(MODELS); m++) {
-        int64_t n_padding_rows = pretend_gpu_read_counts(gpu).n_padding_rows;
+        int64_t n_padding_rows = fake_gpu_read_counts(gpu).n_padding_rows;
         glim_stats stats =
             assert_unchanged(MODELS[m], 3, (glim_options){.num_pages = 5}, ask_for_a_story, N_STORIES);
         assert_true(stats.n_preemptions > 0);
         assert_true(stats.n_drafts > count_accepted(&stats) + 20);
-        assert_true(pretend_gpu_read_counts(gpu).n_padding_rows > n_padding_rows);
+        assert_true(fake_gpu_read_counts(gpu).n_padding_rows > n_padding_rows);
     }
 }
 
@@ -233,10 +265,90 @@ static reply ask_to_stop(glim_engine *engine, int32_t index)
 }
 
 /* The fault: the length limit hides a stop among the tokens that were accepted together. */
-static void test_limits_and_stops_fall_anywhere_in_a_round(void **state)
+static void test_limits_and_stops_fall_anywhere_in_a_verify_step(void **state)
 {
     (void)state;
-    assert_unchanged(MODELS[0], GLIM_MAX_DRAFTS, (glim_options){0}, ask_to_stop, 12);
+    assert_unchanged(MODELS[0], 7, (glim_options){0}, ask_to_stop, 12);
+}
+
+/* With so few tokens to choose from, each choice depends on the exact counts of those before it. */
+static reply ask_with_penalties(glim_engine *engine, int32_t index)
+{
+    static const int32_t allowed[] = {300, 301, 302};
+    reply r = reply_to_text(engine, STORY, 40);
+    r.request.allowed_token_ids = allowed;
+    r.request.n_allowed_token_ids = COUNT_OF(allowed);
+    r.request.frequency_penalty = 2;
+    r.request.presence_penalty = (float)index;
+    r.request.repetition_penalty = 1 + (float)index;
+    return r;
+}
+
+/* The faults: a token's penalties miss the drafts before it, or count those that were rejected. */
+static void test_requests_with_penalties_get_drafts_and_the_same_tokens(void **state)
+{
+    (void)state;
+    glim_options options = {.max_num_seqs = 2, .prompt_lookup_min = 2, .prompt_lookup_tokens = 5};
+    glim_stats stats = assert_unchanged(MODELS[0], 2, options, ask_with_penalties, 2);
+    assert_true(stats.n_accepted_drafts[1] > 0 && count_accepted(&stats) < stats.n_drafts);
+    assert_in_range(stats.n_lookup_rounds, 1, stats.n_rounds - 1);
+}
+
+/* ---- Prompt lookup ---- */
+
+/* Banning all but a few tokens makes the output repeat itself, though not for long. */
+static reply ask_to_babble(glim_engine *engine, int32_t index)
+{
+    static const int32_t allowed[] = {300, 301};
+    reply r = ask_for_a_story(engine, index);
+    r.request.max_tokens = 40;
+    r.request.min_tokens = 0;
+    r.request.allowed_token_ids = allowed;
+    r.request.n_allowed_token_ids = index == 0 ? 1 : COUNT_OF(allowed);
+    return r;
+}
+
+static void test_prompt_lookup_changes_no_token_alone_or_beside_mtp(void **state)
+{
+    (void)state;
+    for (int32_t n_mtp_drafts = 0; n_mtp_drafts <= 2; n_mtp_drafts += 2) {
+        glim_options options = {.draft_method = n_mtp_drafts > 0 ? GLIM_DRAFT_AUTO : GLIM_DRAFT_NGRAM,
+                                .prompt_lookup_min = 3,
+                                .prompt_lookup_tokens = GLIM_MAX_DRAFTS,
+                                .max_num_seqs = 2};
+        glim_stats stats = assert_unchanged(MODELS[0], n_mtp_drafts, options, ask_to_babble, 2);
+        assert_true(stats.n_accepted_drafts[GLIM_MAX_DRAFTS - 1] > 0);
+        assert_true(stats.n_accepted_lookup_drafts < stats.n_lookup_drafts);
+        assert_int_equal(stats.n_lookup_rounds<stats.n_rounds, n_mtp_drafts> 0);
+    }
+}
+
+/* What the device is asked to do while the model counts. */
+static fake_gpu_counts count_device_work(glim_options options)
+{
+    reference count = reference_read(MODELS[0], "count");
+    options.max_num_seqs = 1;
+    glim_engine *engine = open_drafting(gpu, MODELS[0], 0, options);
+    reply r = reply_to_ids(engine, &count.prompt, 40);
+    fake_gpu_counts before = fake_gpu_read_counts(gpu);
+    run_together(&r, 1);
+    fake_gpu_counts after = fake_gpu_read_counts(gpu);
+    glim_close(engine);
+    reply_release(&r);
+    reference_free(&count);
+    return (fake_gpu_counts){.n_graph_launches = after.n_graph_launches - before.n_graph_launches,
+                             .n_idle_waits = after.n_idle_waits - before.n_idle_waits};
+}
+
+static void test_a_step_without_a_match_is_a_plain_step_and_is_planned_ahead(void **state)
+{
+    (void)state;
+    fake_gpu_counts plain = count_device_work((glim_options){0});
+    fake_gpu_counts looking =
+        count_device_work((glim_options){.draft_method = GLIM_DRAFT_NGRAM, .prompt_lookup_min = 12});
+    assert_true(plain.n_graph_launches >= 39 && plain.n_idle_waits <= 1);
+    assert_int_equal(looking.n_graph_launches, plain.n_graph_launches);
+    assert_int_equal(looking.n_idle_waits, plain.n_idle_waits);
 }
 
 /* ---- Forced acceptance ---- */
@@ -258,20 +370,20 @@ static void force_drafts(void *user, op_id op, const void *args)
     int32_t n_right = f->n_rounds++ % 4;
     for (int32_t i = 0; i < 4; i++)
         n_right = f->has_met[seq.position % 4][i] ? n_right : i;
-    for (int32_t i = 0; i < seq.n_rows - 1; i++)
+    for (int32_t i = 0; i < seq.n_tokens - 1; i++)
         a->tokens[1 + i] = f->truth->tokens[first_output + i].id ^ (i >= n_right);
-    f->has_met[seq.position % 4][n_right] |= seq.n_rows == 4;
+    f->has_met[seq.position % 4][n_right] |= seq.n_tokens == 4;
 }
 
-static void assert_same_first_slot(glim_engine *plain, glim_engine *drafting, int32_t n_rows)
+static void assert_same_first_slot(glim_engine *plain, glim_engine *drafting, int32_t n_tokens)
 {
-    const state_memory *a = runner_state(engine_model(plain)->runner),
-                       *b = runner_state(engine_model(drafting)->runner);
+    const state_memory *a = runner_state(engine_worker(plain)->runner),
+                       *b = runner_state(engine_worker(drafting)->runner);
     for (int32_t layer = 0; layer < a->layout->n_layers; layer++)
-        for (int kind = STATE_OPEN_POOL; kind < N_STATE_KINDS; kind++) {
+        for (int kind = STATE_KPOOL_TAIL; kind < N_STATE_KINDS; kind++) {
             const state_component *c = &a->layout->components[layer][kind];
             int64_t n_bytes =
-                (int64_t)(kind == STATE_OPEN_POOL ? MIN(n_rows % 4, c->n_rows) : c->n_rows) * c->row_bytes;
+                (int64_t)(kind == STATE_KPOOL_TAIL ? MIN(n_tokens % 4, c->n_rows) : c->n_rows) * c->row_bytes;
             const float *ours = slot_state(state_slot_view(b, layer, kind), 0);
             const float *theirs = slot_state(state_slot_view(a, layer, kind), 0);
             for (int64_t i = 0; i < n_bytes / (int64_t)sizeof(float); i++)
@@ -279,7 +391,7 @@ static void assert_same_first_slot(glim_engine *plain, glim_engine *drafting, in
         }
 }
 
-/* The fault: rejected drafts stay in the open pool, or in KDA's state. */
+/* The fault: rejected drafts stay in the indexer's incomplete pool, or in KDA's state. */
 static void test_any_acceptance_at_any_place_in_a_pool_leaves_plain_state(void **state)
 {
     (void)state;
@@ -294,15 +406,15 @@ static void test_any_acceptance_at_any_place_in_a_pool_leaves_plain_state(void *
     truth.request.logprobs = forced.request.logprobs = 0;
     run_together(&truth, 1);
     forcing f = {.truth = &truth};
-    dispatcher_observe(engine_model(drafting)->ops, force_drafts, &f);
+    dispatcher_observe(engine_worker(drafting)->ops, force_drafts, &f);
     run_together(&forced, 1);
 
     for (int32_t i = 0; i < 16; i++)
         assert_true(f.has_met[i / 4][i % 4]);
     assert_same_tokens(&truth, &forced);
-    int32_t n_rows = (int32_t)needle.prompt.count + N_TOKENS - 1;
-    assert_int_not_equal(n_rows % 4, 0);
-    assert_same_first_slot(plain, drafting, n_rows);
+    int32_t n_tokens = (int32_t)needle.prompt.count + N_TOKENS - 1;
+    assert_int_not_equal(n_tokens % 4, 0);
+    assert_same_first_slot(plain, drafting, n_tokens);
     reply_release(&truth);
     reply_release(&forced);
     reference_free(&needle);
@@ -353,8 +465,12 @@ int main(void)
         cmocka_unit_test(test_drafts_match_the_reference_cold_and_cached),
         cmocka_unit_test(test_a_page_is_shared_only_with_the_token_after_it),
         cmocka_unit_test(test_counting_accepts_nine_first_drafts_in_ten),
+        cmocka_unit_test(test_drafts_are_accepted_beside_a_prefill_as_they_are_alone),
         cmocka_unit_test(test_seeded_stories_are_the_same_in_graphs_and_when_preempted),
-        cmocka_unit_test(test_limits_and_stops_fall_anywhere_in_a_round),
+        cmocka_unit_test(test_limits_and_stops_fall_anywhere_in_a_verify_step),
+        cmocka_unit_test(test_requests_with_penalties_get_drafts_and_the_same_tokens),
+        cmocka_unit_test(test_prompt_lookup_changes_no_token_alone_or_beside_mtp),
+        cmocka_unit_test(test_a_step_without_a_match_is_a_plain_step_and_is_planned_ahead),
         cmocka_unit_test(test_any_acceptance_at_any_place_in_a_pool_leaves_plain_state),
         cmocka_unit_test(test_drafting_shortens_stops_and_resumes_as_it_pays),
     };

@@ -1,6 +1,6 @@
 /* Stop strings in streamed text, against a search of the whole text after every token. */
 #include "base/utf8.h"
-#include "engine/output_text.h"
+#include "engine/request/output_text.h"
 #include "ops/random.h"
 
 #include <setjmp.h>
@@ -47,6 +47,7 @@ static bool check_stream(const tokenizer *t, const token_list *ids, const buffer
     output_text_init(&text, t, &(glim_request){.stop = views, .n_stop = N_STOPS});
     buffer bytes = {0}, whole = {0}, sent = {0};
     bool has_stopped = false;
+    size_t n_counted = 0;
     for (size_t i = 0; i < ids->count && !has_stopped; i++) {
         span token = tokenizer_bytes(t, ids->ids[i]);
         buffer_append(&bytes, token.data, token.length);
@@ -54,7 +55,9 @@ static bool check_stream(const tokenizer *t, const token_list *ids, const buffer
         buffer_append(&whole, bytes.data, utf8_valid_length(buffer_span(&bytes)));
         size_t n_held, end = first_stop(&whole, stops, &n_held);
 
-        has_stopped = output_text_push(&text, ids->ids[i], true);
+        n_counted += (size_t)output_text_push(&text, ids->ids[i], true);
+        assert_int_equal(n_counted, whole.length);
+        has_stopped = text.has_ended;
         assert_int_equal(has_stopped, end < whole.length);
         if (i + 1 == ids->count)
             output_text_end(&text);

@@ -1,11 +1,8 @@
-/* The scheduler and its batches, with no device. A model of a few lines stands in for one: it keeps tokens
- * in pages and a running hash in the slot, and its next token depends on all of both. */
+/* The scheduler and its step messages, run on the toy model in place of a device. */
 #include "audit.h"
 #include "base/log.h"
-#include "engine/batch.h"
-#include "engine/scheduler.h"
 #include "ops/random.h"
-#include "ops/rounds.h"
+#include "toy_model.h"
 
 #include <setjmp.h>
 #include <stdarg.h>
@@ -13,189 +10,39 @@
 
 #include <cmocka.h>
 
-enum {
-    MAX_PAGES = 16,
-    MAX_SLOTS = 8,
-    MAX_SNAPSHOTS = 8,
-    MAX_ROWS = 200,
-    MAX_BATCH_ROWS = MAX_ROWS + MAX_SLOTS * MAX_DRAFTS,
-    MAX_SEQUENCES = 24,
-    VOCABULARY = 1000
-};
+enum { MAX_SEQUENCES = 24 };
 
 typedef struct {
     sequence seq;
-    int32_t tokens[MAX_PAGES * PAGE_TOKENS]; /* these outlast the sequence */
+    int32_t tokens[TOY_PAGES * PAGE_TOKENS]; /* these outlast the sequence */
     int32_t next_position;                   /* of the next result */
     bool is_live;
 } job;
 
 typedef struct {
-    int32_t pages[MAX_PAGES][PAGE_TOKENS];
-    int32_t draft_pages[MAX_PAGES][PAGE_TOKENS]; /* each row's next token */
-    uint64_t slots[MAX_SLOTS + MAX_SNAPSHOTS];
-} memory;
-
-typedef struct {
+    glim_model info;
     scheduler scheduler;
-    bool is_cached, is_recurrent;
+    bool is_cached;
     job jobs[MAX_SEQUENCES];
     int32_t n_jobs, n_completed;
-    const step *in_flight;
-    int32_t results[2][MAX_BATCH_ROWS], n_kept[MAX_SLOTS];
-
-    memory device, host;
-    int32_t n_copies[COPY_FROM_HOST + 1][2], n_pauses;
-    int32_t slot_tokens[1 + MAX_DRAFTS][MAX_SLOTS];
-    int32_t n_accepted, n_rejected;
+    const scheduler_output *in_flight;
+    toy_model model;
+    toy_output outputs[2];
+    uint64_t luck; /* decides how long transfers take, and which of the disk's fail */
+    bool holds_transfers;
 } world;
 
-static uint64_t hash_tokens(const int32_t *tokens, int32_t count)
+/* The model sees only the message's bytes, as another rank would. */
+static void run_step(world *w, const scheduler_output *step, toy_output *output)
 {
-    uint64_t hash = 0;
-    for (int32_t i = 0; i < count; i++)
-        hash = random_bits(hash, (uint64_t)tokens[i]);
-    return hash;
-}
-
-/* Returns the hash of the row's token and all before it. */
-static uint64_t run_row(world *w, const batch *b, int32_t index)
-{
-    batch_row row = b->rows[index];
-    batch_seq seq = b->seqs[row.seq];
-    assert_int_equal(row.position - seq.position, index - seq.first_row);
-    assert_int_equal(row.slot, seq.slot);
-    assert_true(row.position < b->counts.max_length);
-    assert_true(index >= b->counts.n_generating || b->counts.n_generating > b->counts.n_seqs ||
-                (row.seq == index && seq.n_rows == 1));
-    if (row.slot == NO_SLOT)
-        return 0;
-
-    const int32_t *pages = b->pages + row.first_page;
-    int32_t token = b->tokens[index] == TOKEN_FROM_SLOT ? w->slot_tokens[0][row.slot] : b->tokens[index];
-    int32_t page = pages[row.position / PAGE_TOKENS];
-    const pool_item *written = &w->scheduler.cache.pages.device.items[page];
-    assert_true(written->n_holders == 1 && !written->has_key);
-    w->device.pages[page][row.position % PAGE_TOKENS] = token;
-    uint64_t *slot = &w->device.slots[row.slot];
-    *slot = random_bits(row.position == 0 ? 0 : *slot, (uint64_t)token);
-    uint64_t hash = 0;
-    for (int32_t p = 0; p <= row.position; p++)
-        hash = random_bits(hash, (uint64_t)w->device.pages[pages[p / PAGE_TOKENS]][p % PAGE_TOKENS]);
-    assert_true(hash == *slot || !w->is_recurrent);
-    return hash;
-}
-
-static void run_copy(world *w, state_copy copy)
-{
-    memory *to = copy.route == COPY_TO_HOST ? &w->host : &w->device;
-    const memory *from = copy.route == COPY_FROM_HOST ? &w->host : &w->device;
-    if (copy.is_page) {
-        memcpy(to->pages[copy.to], from->pages[copy.from], sizeof to->pages[0]);
-        memcpy(to->draft_pages[copy.to], from->draft_pages[copy.from], sizeof to->pages[0]);
-    } else {
-        to->slots[copy.to] = from->slots[copy.from];
-    }
-    w->n_copies[copy.route][copy.is_page]++;
-}
-
-static void run_seqs(world *w, const batch *b, const batch_seq *seqs, int32_t n_seqs, int32_t first_row,
-                     uint64_t *hashes)
-{
-    for (const batch_seq *seq = seqs; seq < seqs + n_seqs; seq++) {
-        assert_int_equal(seq->position, b->rows[first_row + seq->first_row].position);
-        for (int32_t i = first_row + seq->first_row; i < first_row + seq->first_row + seq->n_rows; i++)
-            hashes[i] = run_row(w, b, i);
-    }
-}
-
-/* The rows have advanced the slots, which a round must not. */
-static void keep_accepted(world *w, const batch *b, const int32_t *tokens, const uint64_t *earlier_slots)
-{
-    static sample_result results[MAX_BATCH_ROWS];
-    for (int32_t i = 0; i < b->counts.n_rows; i++)
-        results[i].token = tokens[i];
-    accept_args accept = {b->counts.n_rows, b->counts.n_seqs, b->seqs,           b->rows,  b->tokens,
-                          results,          b->next_tokens,   w->slot_tokens[0], b->drafts};
-    for (int32_t i = 0; i < b->counts.n_seqs; i++) {
-        int32_t n_offered = b->seqs[i].n_rows;
-        accept_sequence(&accept, i);
-        w->n_kept[i] = b->seqs[i].n_rows;
-        w->n_accepted += w->n_kept[i] - 1;
-        w->n_rejected += n_offered - w->n_kept[i];
-    }
-    uint64_t ignored[MAX_BATCH_ROWS];
-    memcpy(w->device.slots, earlier_slots, MAX_SLOTS * sizeof *earlier_slots);
-    run_seqs(w, b, b->seqs, b->counts.n_seqs, 0, ignored);
-}
-
-static int32_t *cached_at(int32_t (*pages)[PAGE_TOKENS], const batch *b, batch_row row, int32_t position)
-{
-    assert_in_range(row.first_page + position / PAGE_TOKENS, 0, b->counts.n_pages - 1);
-    return &pages[b->pages[row.first_page + position / PAGE_TOKENS]][position % PAGE_TOKENS];
-}
-
-/* Two drafts in three are right, if the draft layer's rows are. */
-static void make_drafts(world *w, const batch *b, int32_t n_drafts, const uint64_t *hashes)
-{
-    for (int32_t i = 0; i < b->counts.n_rows; i++) {
-        batch_row row = b->rows[i];
-        if (row.slot != NO_SLOT)
-            *cached_at(w->device.draft_pages, b, row, row.position) =
-                b->next_tokens[i] == TOKEN_FROM_SLOT ? w->slot_tokens[0][row.slot] : b->next_tokens[i];
-    }
-    for (int32_t i = 0; i < b->counts.n_seqs && n_drafts > 0; i++) {
-        uint64_t hash = hashes[b->drafts.last_rows[i]];
-        batch_row last = batch_draft_view(b, 0).rows[i];
-        for (int32_t p = 0; p < last.position; p++)
-            assert_int_equal(*cached_at(w->device.draft_pages, b, last, p),
-                             *cached_at(w->device.pages, b, last, p + 1));
-        for (int32_t j = 0; j < n_drafts && batch_draft_view(b, j).rows[i].slot != NO_SLOT; j++) {
-            batch_row row = batch_draft_view(b, j).rows[i];
-            assert_int_equal(row.position, b->rows[b->drafts.last_rows[i]].position + j);
-            assert_int_equal(b->drafts.requests[j * b->counts.n_seqs + i].position, row.position + 2);
-            *cached_at(w->device.draft_pages, b, row, row.position) = w->slot_tokens[j][row.slot];
-            hash = random_bits(hash, (uint64_t)w->slot_tokens[j][row.slot]);
-            w->slot_tokens[j + 1][row.slot] = (int32_t)((hash + (hash / VOCABULARY % 3 == 0)) % VOCABULARY);
-        }
-    }
-}
-
-/* From a copy of the block alone, as a device or another process would. */
-static void run_step(world *w, const step *planned, int32_t *results)
-{
-    static uint64_t written[8192];
-    int32_t n_padding = planned->n_generating == planned->n_items ? MAX_SLOTS - planned->n_items : 0;
-    size_t n_bytes =
-        batch_write(written, planned, batch_count(planned, n_padding, w->scheduler.drafting.most)).n_bytes;
-    void *block = memcpy(xmalloc(n_bytes), written, n_bytes);
-    batch b = batch_at(block, *(batch_counts *)block);
-
-    for (int32_t i = 0; i < planned->n_copies; i++)
-        run_copy(w, planned->copies[i]);
-    for (int32_t i = 0; planned->round_rows > 0 && i < b.counts.n_seqs; i++)
-        feed_sequence(&(feed_args){batch_view_of(&b), b.tokens, w->slot_tokens[1], MAX_SLOTS}, i);
-    uint64_t hashes[MAX_BATCH_ROWS] = {0}, earlier_slots[MAX_SLOTS];
-    memcpy(earlier_slots, w->device.slots, sizeof earlier_slots);
-    recurrence_pause pause = batch_pause_of(&b);
-    run_seqs(w, &b, pause.n_seqs > 0 ? pause.before : b.seqs, b.counts.n_seqs, 0, hashes);
-    for (int32_t i = 0; i < pause.n_seqs; i++, w->n_pauses++)
-        run_copy(w, pause.copies[i]);
-    run_seqs(w, &b, pause.after, pause.n_seqs, pause.first_row, hashes);
-
-    for (int32_t i = 0; i < b.counts.n_outputs; i++) {
-        results[i] = (int32_t)(hashes[b.output_rows[i]] % VOCABULARY);
-        if (b.requests[i].slot != NO_SLOT)
-            w->slot_tokens[0][b.requests[i].slot] = results[i];
-    }
-    if (planned->round_rows > 0)
-        keep_accepted(w, &b, results, earlier_slots);
-    if (b.counts.max_drafts > 0)
-        make_drafts(w, &b, planned->n_drafts, hashes);
-    for (const step_item *item = planned->items; item < planned->items + planned->n_items; item++)
-        if (item->end_snapshot != NO_SLOT)
-            run_copy(w, (state_copy){.to = item->end_snapshot, .from = item->slot});
-    free(block);
+    step_writer writer = {.max_drafts = w->scheduler.drafting.max_drafts, .pages_per_slot = TOY_PAGES};
+    step_launch launch = {.n_padding = step->n_prefill_tokens == 0 ? TOY_SLOTS - step->n_items : 0,
+                          .n_drafts = step->n_drafts};
+    buffer bytes = {0};
+    step_message_write(&writer, &bytes, step, launch);
+    step_message message = step_message_read(buffer_span(&bytes));
+    toy_run_step(&w->model, &message, output);
+    buffer_free(&bytes);
 }
 
 static void remove_job(world *w, job *j)
@@ -205,23 +52,25 @@ static void remove_job(world *w, job *j)
     j->is_live = false;
 }
 
-static void apply_step(world *w, const step *done, const int32_t *results)
+static void apply_step(world *w, const scheduler_output *done, const toy_output *output)
 {
-    for (const step_item *item = done->items; item < done->items + done->n_items; item++) {
+    const int32_t *results = output->tokens;
+    for (const scheduled_seq *item = done->items; item < done->items + done->n_items; item++) {
         job *j = (job *)item->seq;
-        int32_t n_results = done->round_rows > 0 ? w->n_kept[item - done->items] : item->n_outputs;
+        int32_t n_results =
+            item->kind == SEQ_VERIFY ? output->n_verified[item - done->items] : item->n_outputs;
         for (int32_t i = 0; j && i < n_results; i++) {
-            int32_t position = item->position + item->n_rows - item->n_outputs + 1 + i;
+            int32_t position = item->position + item->n_tokens - item->n_outputs + 1 + i;
             assert_true(j->is_live);
             assert_int_equal(position, j->next_position++);
-            assert_int_equal(results[i], hash_tokens(j->seq.tokens, position) % VOCABULARY);
+            assert_int_equal(results[i], toy_next_token(j->seq.tokens, position));
             if (position >= j->seq.n_prompt)
-                j->tokens[position] = j->seq.tokens[j->seq.n_known++] = results[i];
+                j->tokens[position] = j->seq.tokens[j->seq.n_tokens++] = results[i];
         }
-        results += done->round_rows > 0 ? done->round_rows : item->n_outputs;
+        results += item->kind == SEQ_PREFILL ? item->n_outputs : step_decode_width(done);
     }
     scheduler_complete(&w->scheduler, done);
-    for (const step_item *item = done->items; item < done->items + done->n_items; item++) {
+    for (const scheduled_seq *item = done->items; item < done->items + done->n_items; item++) {
         job *j = (job *)item->seq;
         if (j && j->next_position == j->seq.max_length) {
             remove_job(w, j);
@@ -230,7 +79,6 @@ static void apply_step(world *w, const step *done, const int32_t *results)
     }
 }
 
-/* The sequences that run are the oldest. */
 static void audit(const world *w)
 {
     int32_t n_running = 0, n_waiting = 0;
@@ -238,7 +86,7 @@ static void audit(const world *w)
         if (!j->is_live)
             continue;
         bool is_waiting = j->seq.slot == NO_SLOT;
-        assert_true(is_waiting || n_waiting == 0);
+
         (*(is_waiting ? &n_waiting : &n_running))++;
     }
     assert_int_equal(n_running, w->scheduler.running.length);
@@ -246,20 +94,51 @@ static void audit(const world *w)
     audit_scheduler(&w->scheduler, w->in_flight);
 }
 
-/* One turn of the engine's loop. Returns the step that it planned. */
-static const step *turn(world *w)
+/* Runs the oldest transfer of some routes. A failed one moves nothing, so whoever relied on it would go
+ * wrong. */
+static void finish_transfer(world *w, bool of_disk)
 {
-    uint64_t n_steps = w->scheduler.n_steps;
-    const step *next = scheduler_plan(&w->scheduler);
-    assert_true(next || w->in_flight || !scheduler_oldest(&w->scheduler));
+    prefix_cache *cache = &w->scheduler.cache;
+    const pending_transfer *p = cache->transfers;
+    while (p && (p->transfer->route == HOST_TO_DISK || p->transfer->route == DISK_TO_HOST) != of_disk)
+        p = p->next;
+    w->luck = random_bits(w->luck, 1);
+    if (!p || !p->is_started || w->holds_transfers || w->luck % 3 == 0)
+        return;
+    bool fails = of_disk && w->luck / 3 % 8 == 0;
+    if (!fails)
+        toy_run_transfer(&w->model, p->transfer);
+    prefix_cache_report_transfer(cache, p->transfer->id, fails, 1);
+}
+
+static void run_copies_and_transfers(world *w)
+{
+    prefix_cache *cache = &w->scheduler.cache;
+    for (int32_t i = 0; i < cache->n_copies; i++)
+        toy_run_copy(&w->model, cache->copies[i]);
+    cache->n_copies = 0;
+    while (prefix_cache_start_transfer(cache))
+        continue;
+    finish_transfer(w, false);
+    finish_transfer(w, true);
+}
+
+/* One iteration of the engine loop. Returns the step that it scheduled. */
+static const scheduler_output *run_iteration(world *w)
+{
+    uint64_t n_steps = w->scheduler.n_steps, n_preemptions = w->scheduler.n_preemptions;
+    const scheduler_output *next = scheduler_plan(&w->scheduler);
+    assert_true(next || w->in_flight || !scheduler_oldest(&w->scheduler) ||
+                w->scheduler.n_preemptions > n_preemptions || w->scheduler.cache.transfers);
+    run_copies_and_transfers(w);
     if (next) {
-        assert_true(next->n_rows <= w->scheduler.max_rows);
-        run_step(w, next, w->results[n_steps % 2]);
+        assert_true(step_tokens(next) <= w->info.max_num_batched_tokens);
+        run_step(w, next, &w->outputs[n_steps % 2]);
     }
     if (w->in_flight)
-        apply_step(w, w->in_flight, w->results[(n_steps + 1) % 2]);
-    if (next && w->scheduler.drafting.most > 0)
-        apply_step(w, next, w->results[n_steps % 2]);
+        apply_step(w, w->in_flight, &w->outputs[(n_steps + 1) % 2]);
+    if (next && w->scheduler.drafting.max_drafts > 0)
+        apply_step(w, next, &w->outputs[n_steps % 2]);
     else
         w->in_flight = next;
     audit(w);
@@ -272,11 +151,13 @@ static job *add_sequel(world *w, const job *earlier, int32_t n_shared, int32_t n
 {
     job *j = &w->jobs[w->n_jobs++];
     for (int32_t i = 0; i < n_prompt; i++)
-        j->tokens[i] = i < n_shared ? earlier->tokens[i]
-                                    : (int32_t)(random_bits((uint64_t)w->n_jobs, (uint64_t)i) % VOCABULARY);
+        j->tokens[i] = i < n_shared
+                           ? earlier->tokens[i]
+                           : (int32_t)(random_bits((uint64_t)w->n_jobs, (uint64_t)i) % TOY_VOCABULARY);
     sequence_init(&j->seq, j->tokens, n_prompt, max_tokens);
     if (w->is_cached)
-        sequence_enable_caching(&j->seq, span_of(""), w->scheduler.drafting.most > 0);
+        sequence_enable_caching(&j->seq, span_of(""), span_of(""), w->scheduler.drafting.max_drafts > 0,
+                                NULL);
     j->seq.id = (uint64_t)w->n_jobs;
     j->seq.prompt_n_top = is_scored ? 0 : NO_LOGPROBS;
     j->next_position = is_scored ? 1 : n_prompt;
@@ -290,22 +171,46 @@ static job *add_job(world *w, int32_t n_prompt, int32_t max_tokens, bool is_scor
     return add_sequel(w, NULL, 0, n_prompt, max_tokens, is_scored);
 }
 
+/* More samples of the latest job's prompt. */
+static void add_samples(world *w, int32_t count)
+{
+    job *first = &w->jobs[w->n_jobs - 1];
+    sequence_group *group = NULL;
+    for (int32_t i = 0; i <= count; i++) {
+        sequence *seq = &first->seq;
+        if (i > 0)
+            seq = &add_sequel(w, first, seq->n_prompt, seq->n_prompt, seq->max_length - seq->n_prompt,
+                              seq->prompt_n_top != NO_LOGPROBS)
+                       ->seq;
+        sequence_join_group(seq, &group);
+        seq->prompt_number = 1;
+    }
+}
+
 /* With snapshots the model is recurrent, and cached. */
-static world *world_create(int32_t max_rows, cache_sizes sizes)
+static world *world_with_drafts(int32_t max_tokens, cache_sizes sizes, int32_t n_drafts)
 {
     world *w = xcalloc(1, sizeof *w);
-    scheduler_init(&w->scheduler, max_rows, sizes);
+    w->info = (glim_model){.max_num_batched_tokens = max_tokens, .max_model_drafts = n_drafts};
+    glim_options options = {.fixed_draft_length = true, .scheduling_policy = GLIM_SCHEDULE_PRIORITY};
+    scheduler_init(&w->scheduler, &w->info, &options, sizes);
+    w->model.page_pool = &w->scheduler.cache.pages.device;
     w->is_cached = sizes.n_snapshots > 0;
-    w->is_recurrent = true;
+    w->model.is_recurrent = true;
     return w;
+}
+
+static world *world_create(int32_t max_tokens, cache_sizes sizes)
+{
+    return world_with_drafts(max_tokens, sizes, 0);
 }
 
 /* Returns how many steps it took. */
 static uint64_t run_all(world *w)
 {
     uint64_t n_steps = w->scheduler.n_steps;
-    while (scheduler_oldest(&w->scheduler) || w->in_flight)
-        turn(w);
+    while (scheduler_oldest(&w->scheduler) || w->in_flight || w->scheduler.cache.transfers)
+        run_iteration(w);
     return w->scheduler.n_steps - n_steps;
 }
 
@@ -316,41 +221,42 @@ static void world_finish(world *w)
     free(w);
 }
 
-static void assert_item(const step *s, int32_t index, const job *j, int32_t position, int32_t n_rows)
+static void assert_item(const scheduler_output *s, int32_t index, const job *j, int32_t position,
+                        int32_t n_tokens)
 {
     assert_true(index < s->n_items);
     assert_ptr_equal(s->items[index].seq, &j->seq);
     assert_int_equal(s->items[index].position, position);
-    assert_int_equal(s->items[index].n_rows, n_rows);
+    assert_int_equal(s->items[index].n_tokens, n_tokens);
 }
 
-static void test_generating_comes_first_and_prompts_fill_the_step(void **state)
+static void test_decodes_come_first_and_prefill_chunks_fill_the_step(void **state)
 {
     (void)state;
     world *w = world_create(37, (cache_sizes){.n_slots = 4, .n_pages = 8});
-    job *a = add_job(w, 10, 5, false), *b = add_job(w, 70, 5, false), *c = add_job(w, 50, 5, false);
-    const step *s = turn(w);
+    job *a = add_job(w, 10, 5, false), *b = add_job(w, 70, 5, false), *c = add_job(w, 80, 5, false);
+    const scheduler_output *s = run_iteration(w);
     assert_item(s, 0, a, 0, 10);
     assert_item(s, 1, b, 0, 27);
-    s = turn(w);
+    s = run_iteration(w);
     assert_item(s, 0, a, 10, 1);
     assert_item(s, 1, b, 27, 36);
-    s = turn(w);
-    assert_int_equal(s->n_generating, 1);
-    assert_int_equal(s->n_outputs, 2);
+    s = run_iteration(w);
+    assert_int_equal(s->n_decodes, 1);
+    assert_int_equal(batch_count(s, 0, 0).n_outputs, 2);
     assert_item(s, 1, b, 63, 7);
     assert_item(s, 2, c, 0, 29);
     world_finish(w);
 }
 
-static void test_no_row_is_planned_past_max_tokens(void **state)
+static void test_no_token_is_scheduled_past_max_tokens(void **state)
 {
     (void)state;
     world *w = world_create(100, (cache_sizes){.n_slots = 1, .n_pages = 1});
     job *j = add_job(w, 63, 2, false);
-    assert_item(turn(w), 0, j, 0, 63);
-    assert_item(turn(w), 0, j, 63, 1);
-    assert_null(turn(w));
+    assert_item(run_iteration(w), 0, j, 0, 63);
+    assert_item(run_iteration(w), 0, j, 63, 1);
+    assert_null(run_iteration(w));
     assert_int_equal(w->n_completed, 1);
     world_finish(w);
 }
@@ -360,22 +266,22 @@ static void test_the_newest_is_preempted_and_keeps_its_late_token(void **state)
     (void)state;
     world *w = world_create(200, (cache_sizes){.n_slots = 2, .n_pages = 2});
     job *older = add_job(w, 64, 2, false), *newer = add_job(w, 20, 10, false);
-    turn(w);
-    assert_int_equal(newer->seq.n_known, 20);
-    const step *s = turn(w);
+    run_iteration(w);
+    assert_int_equal(newer->seq.n_tokens, 20);
+    const scheduler_output *s = run_iteration(w);
     assert_int_equal(s->n_items, 1);
     assert_item(s, 0, older, 64, 1);
     assert_int_equal(w->scheduler.n_preemptions, 1);
-    assert_int_equal(newer->seq.n_known, 21);
+    assert_int_equal(newer->seq.n_tokens, 21);
 
-    assert_null(turn(w));
-    s = turn(w);
+    assert_null(run_iteration(w));
+    s = run_iteration(w);
     assert_item(s, 0, newer, 0, 21);
-    assert_int_equal(s->n_outputs, 1);
+    assert_int_equal(s->items[0].n_outputs, 1);
     world_finish(w);
 }
 
-static const cache_sizes ROOMY = {.n_slots = 2, .n_pages = MAX_PAGES, .n_snapshots = MAX_SNAPSHOTS};
+static const cache_sizes ROOMY = {.n_slots = 2, .n_pages = TOY_PAGES, .n_snapshots = TOY_SNAPSHOTS};
 
 static int32_t cached_of_sequel(world *w, const job *earlier, int32_t n_shared, int32_t n_prompt)
 {
@@ -407,15 +313,66 @@ static void test_an_output_leaves_only_its_last_snapshot(void **state)
     world_finish(w);
 }
 
-/* The fault: an entry is published when its step is planned, before the device has written it. */
+/* The fault: an entry is published when its step is scheduled, before the device has written it. */
 static void test_nothing_is_found_before_its_step_has_finished(void **state)
 {
     (void)state;
     world *w = world_create(200, ROOMY);
-    const job *first = add_job(w, 130, 1, false);
-    turn(w);
-    assert_int_equal(cached_of_sequel(w, first, 130, 130), 0);
+    job *first = add_job(w, 130, 1, false);
+    run_iteration(w);
+    assert_int_equal(prefix_cache_look_up(&w->scheduler.cache, first->seq.keys, 2).n_cached, 0);
     assert_int_equal(cached_of_sequel(w, first, 130, 130), 128);
+    world_finish(w);
+}
+
+static void test_prompts_that_arrive_together_compute_their_common_prefix_once(void **state)
+{
+    (void)state;
+    for (int32_t n_slots = 1; n_slots <= 4; n_slots += 3) {
+        cache_sizes sizes = ROOMY;
+        sizes.n_slots = n_slots;
+        world *w = world_create(200, sizes);
+        const job *first = add_job(w, 250, 1, false);
+        for (int32_t i = 0; i < 3; i++)
+            add_sequel(w, first, 140, 160, 1, false);
+        run_all(w);
+        assert_int_equal(w->scheduler.n_prefill_tokens, 250 + 3 * (160 - 128));
+        world_finish(w);
+    }
+}
+
+static void test_samples_fork_after_one_prefill_with_or_without_a_prefix_cache(void **state)
+{
+    (void)state;
+    for (int32_t n_snapshots = 0; n_snapshots <= 4; n_snapshots += 4) {
+        world *w = world_create(200, (cache_sizes){.n_slots = 8, .n_pages = 10, .n_snapshots = n_snapshots});
+        add_job(w, 170, 5, false);
+        add_samples(w, 7);
+        assert_int_equal(run_all(w), 1 + 5);
+        assert_int_equal(w->scheduler.n_prefill_tokens, 170 + 7);
+        world_finish(w);
+    }
+}
+
+static void test_a_system_prompt_is_reused_from_its_second_use(void **state)
+{
+    (void)state;
+    world *w = world_create(200, ROOMY);
+    job *first = add_job(w, 200, 1, false);
+    first->seq.system_prompt_length = 130;
+    run_all(w);
+    assert_int_equal(cached_of_sequel(w, first, 131, 150), 128);
+    assert_int_equal(cached_of_sequel(w, first, 200, 210), 192);
+    world_finish(w);
+}
+
+static void test_each_page_table_entry_is_uploaded_once(void **state)
+{
+    (void)state;
+    world *w = world_create(50, ROOMY);
+    add_job(w, 130, 126, false);
+    run_all(w);
+    assert_int_equal(w->model.n_uploaded_pages, 4);
     world_finish(w);
 }
 
@@ -424,7 +381,7 @@ static void test_the_least_recently_used_prefix_is_evicted_from_its_end(void **s
     (void)state;
     world *w = world_create(200, (cache_sizes){.n_slots = 1, .n_pages = 5});
     w->is_cached = true;
-    w->is_recurrent = false;
+    w->model.is_recurrent = false;
     const job *reused = add_job(w, 129, 1, false), *unused = add_job(w, 129, 1, false);
     run_all(w);
     assert_int_equal(cached_of_sequel(w, reused, 129, 129), 128);
@@ -442,9 +399,31 @@ static void test_a_preempted_sequence_resumes_from_the_cache(void **state)
     add_job(w, 10, 56, false);
     const job *newer = add_job(w, 120, 70, true);
     while (w->scheduler.n_preemptions == 0 || newer->seq.slot == NO_SLOT)
-        turn(w);
+        run_iteration(w);
     assert_int_equal(w->in_flight->items[0].position, 128);
     assert_int_equal(newer->seq.n_cached, 0);
+    world_finish(w);
+}
+
+static void test_only_the_sequence_that_needs_a_copy_from_the_host_waits_for_it(void **state)
+{
+    (void)state;
+    world *w = world_create(
+        200, (cache_sizes){
+                 .n_slots = 2, .n_pages = 4, .n_snapshots = 2, .n_host_pages = 16, .n_host_snapshots = 8});
+    const job *evicted = add_job(w, 130, 1, false);
+    run_all(w);
+    add_job(w, 250, 1, false);
+    run_all(w);
+
+    w->holds_transfers = true;
+    const job *returning = add_sequel(w, evicted, 130, 140, 1, false), *stream = add_job(w, 5, 30, false);
+    for (int32_t i = 0; i < 30; i++)
+        assert_item(run_iteration(w), 0, stream, i == 0 ? 0 : 4 + i, i == 0 ? 5 : 1);
+    assert_true(returning->seq.is_loading);
+    w->holds_transfers = false;
+    run_all(w);
+    assert_int_equal(returning->seq.n_cached, 128);
     world_finish(w);
 }
 
@@ -461,24 +440,31 @@ static void add_random_job(world *w, uint64_t *key)
     if (pick(key, 0, 3) == 0)
         n_prompt = MIN(ROUND_UP(n_prompt, PAGE_TOKENS), length);
     const job *earlier = &w->jobs[pick(key, 0, w->n_jobs)];
-    add_sequel(w, earlier, pick(key, 0, 2 * n_prompt), n_prompt, length - n_prompt,
-               n_prompt == length || pick(key, 0, 3) == 0);
+    int32_t n_shared = pick(key, 0, 2 * n_prompt);
+    job *j = add_sequel(w, earlier, n_shared, n_prompt, length - n_prompt,
+                        n_prompt == length || pick(key, 0, 3) == 0);
+    j->seq.priority = pick(key, 0, 7) == 0 ? pick(key, -1, 1) : 0;
+    j->seq.system_prompt_length = pick(key, 0, 3) == 0 ? pick(key, 0, n_prompt - 1) : 0;
+    int32_t n_more_samples = pick(key, -6, 3);
+    if (n_more_samples > 0 && w->n_jobs + n_more_samples <= MAX_SEQUENCES)
+        add_samples(w, n_more_samples);
 }
 
 /* Uncached, cached with pages alone, or cached and recurrent. */
 static world *random_world(uint64_t seed, uint64_t *key)
 {
     cache_sizes sizes = {0};
-    sizes.n_slots = pick(key, 1, MAX_SLOTS);
-    sizes.n_pages = pick(key, 1, MAX_PAGES);
-    sizes.n_host_pages = pick(key, 0, MAX_PAGES);
-    sizes.n_snapshots = seed % 5 > 1 ? pick(key, 1, MAX_SNAPSHOTS) : 0;
-    sizes.n_host_snapshots = pick(key, 0, MAX_SNAPSHOTS);
-    world *w = world_create(pick(key, sizes.n_slots, seed % 3 ? MAX_ROWS : 12), sizes);
+    sizes.n_slots = pick(key, 1, TOY_SLOTS);
+    sizes.n_pages = pick(key, 1, TOY_PAGES);
+    sizes.n_host_pages = pick(key, 0, TOY_PAGES);
+    sizes.n_snapshots = seed % 5 > 1 ? pick(key, 1, TOY_SNAPSHOTS) : 0;
+    sizes.n_host_snapshots = pick(key, 0, TOY_SNAPSHOTS);
+    sizes.n_disk_pages = seed % 4 < 2 ? TOY_PAGES : 0;
+    sizes.n_disk_snapshots = seed % 4 < 2 ? TOY_SNAPSHOTS : 0;
+    int32_t n_drafts = seed % 2 == 1 ? pick(key, 1, MAX_DRAFTS) : 0;
+    world *w = world_with_drafts(pick(key, sizes.n_slots, seed % 3 ? TOY_STEP_TOKENS : 12), sizes, n_drafts);
     w->is_cached = seed % 5 > 0;
-    w->is_recurrent = seed % 5 != 1;
-    if (seed % 2 == 1)
-        draft_length_init(&w->scheduler.drafting, pick(key, 1, MAX_DRAFTS), true, sizes.n_slots);
+    w->model.is_recurrent = seed % 5 != 1;
     return w;
 }
 
@@ -487,8 +473,9 @@ static uint64_t running_seed;
 static void test_any_arrivals_and_removals_give_right_tokens_and_leak_nothing(void **state)
 {
     (void)state;
-    int64_t n_preemptions = 0, n_pauses = 0, n_restored = 0, n_fetched_pages = 0, n_fetched_slots = 0;
-    int64_t n_accepted = 0, n_rejected = 0;
+    int64_t n_preemptions = 0, n_inner_snapshots = 0, n_restored = 0, n_fetched_pages = 0,
+            n_fetched_slots = 0;
+    int64_t n_accepted = 0, n_rejected = 0, n_mixed_steps = 0, n_forks = 0, n_read_from_disk = 0;
     const char *asked = getenv("GLIM_SIMULATIONS");
     uint64_t n_seeds = MAX(asked ? strtoull(asked, NULL, 10) : 0, 400);
     for (uint64_t seed = running_seed = 0; seed < n_seeds; running_seed = ++seed) {
@@ -500,19 +487,23 @@ static void test_any_arrivals_and_removals_give_right_tokens_and_leak_nothing(vo
             sequence *victim = scheduler_find(&w->scheduler, (uint64_t)pick(&key, 1, 30 * MAX_SEQUENCES));
             if (victim)
                 remove_job(w, (job *)victim);
-            turn(w);
+            run_iteration(w);
         }
         n_preemptions += (int64_t)w->scheduler.n_preemptions;
-        n_pauses += w->n_pauses;
-        n_accepted += w->n_accepted;
-        n_rejected += w->n_rejected;
-        n_restored += w->is_recurrent ? (int64_t)w->scheduler.n_prefix_hits / PAGE_TOKENS : 0;
-        n_fetched_pages += w->n_copies[COPY_FROM_HOST][true];
-        n_fetched_slots += w->n_copies[COPY_FROM_HOST][false];
+        n_inner_snapshots += w->model.n_inner_snapshots;
+        n_mixed_steps += w->model.n_mixed_steps;
+        n_read_from_disk += w->model.n_transferred[DISK_TO_HOST][true];
+        n_forks += w->model.n_copied_pages;
+        n_accepted += w->model.n_accepted;
+        n_rejected += w->model.n_rejected;
+        n_restored += w->model.is_recurrent ? (int64_t)w->scheduler.n_prefix_hits / PAGE_TOKENS : 0;
+        n_fetched_pages += w->model.n_transferred[HOST_TO_DEVICE][true];
+        n_fetched_slots += w->model.n_transferred[HOST_TO_DEVICE][false];
         world_finish(w);
     }
-    assert_true(n_preemptions > 100 && n_pauses > 100 && n_restored > 100);
-    assert_true(n_fetched_pages > 20 && n_fetched_slots > 20);
+    assert_true(n_preemptions > 100 && n_inner_snapshots > 100 && n_restored > 100);
+    assert_true(n_fetched_pages > 20 && n_fetched_slots > 20 && n_read_from_disk > 20);
+    assert_true(n_mixed_steps > 1000 && n_forks > 100);
     assert_true(n_accepted > 1000 && n_rejected > 1000);
 }
 
@@ -527,14 +518,19 @@ int main(void)
 {
     log_set_level(LOG_LEVEL_ERROR);
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(test_generating_comes_first_and_prompts_fill_the_step),
-        cmocka_unit_test(test_no_row_is_planned_past_max_tokens),
+        cmocka_unit_test(test_decodes_come_first_and_prefill_chunks_fill_the_step),
+        cmocka_unit_test(test_no_token_is_scheduled_past_max_tokens),
         cmocka_unit_test(test_the_newest_is_preempted_and_keeps_its_late_token),
         cmocka_unit_test(test_a_snapshot_costs_a_prompt_no_step),
         cmocka_unit_test(test_an_output_leaves_only_its_last_snapshot),
         cmocka_unit_test(test_nothing_is_found_before_its_step_has_finished),
+        cmocka_unit_test(test_prompts_that_arrive_together_compute_their_common_prefix_once),
+        cmocka_unit_test(test_samples_fork_after_one_prefill_with_or_without_a_prefix_cache),
+        cmocka_unit_test(test_a_system_prompt_is_reused_from_its_second_use),
+        cmocka_unit_test(test_each_page_table_entry_is_uploaded_once),
         cmocka_unit_test(test_the_least_recently_used_prefix_is_evicted_from_its_end),
         cmocka_unit_test(test_a_preempted_sequence_resumes_from_the_cache),
+        cmocka_unit_test(test_only_the_sequence_that_needs_a_copy_from_the_host_waits_for_it),
         cmocka_unit_test_teardown(test_any_arrivals_and_removals_give_right_tokens_and_leak_nothing,
                                   name_last_seed),
     };

@@ -1,5 +1,5 @@
-/* The step loop on the tiny models and a pretend GPU: what must not change however steps are made up. */
-#include "pretend_gpu.h"
+/* The step loop on the tiny models and a fake GPU: what must not change however steps are made up. */
+#include "fake_gpu.h"
 #include "replies.h"
 
 static const char *const MODELS[] = {"tiny/tiny-flash", "tiny/tiny-dsa"};
@@ -8,13 +8,13 @@ static const size_t GPU_BYTES = (size_t)8 << 30;
 
 static int open_gpu(void **state)
 {
-    *state = pretend_gpu_open(GPU_BYTES);
+    *state = fake_gpu_open(GPU_BYTES);
     return 0;
 }
 
 static int close_gpu(void **state)
 {
-    if (pretend_gpu_read_counts(*state).bytes_in_use > 0)
+    if (fake_gpu_read_counts(*state).bytes_in_use > 0)
         return -1; /* a leak, or the engine of a failed test, which may still be using the device */
     device_close(*state);
     return 0;
@@ -99,21 +99,21 @@ static void test_seeded_requests_in_padded_graphs_match_eager_runs_alone(void **
 {
     for (size_t m = 0; m < COUNT_OF(MODELS); m++) {
         reply alone[N_STORIES], together[N_STORIES];
-        int64_t n_launches = pretend_gpu_read_counts(*state).n_graph_launches;
+        int64_t n_launches = fake_gpu_read_counts(*state).n_graph_launches;
         glim_engine *engine = open_tiny(*state, (glim_options){.model = MODELS[m], .enforce_eager = true});
         ask_for_stories(engine, alone);
         for (int32_t i = N_STORIES - 1; i >= 0; i--)
             run_together(&alone[i], 1);
         glim_close(engine);
-        assert_int_equal(pretend_gpu_read_counts(*state).n_graph_launches, n_launches);
+        assert_int_equal(fake_gpu_read_counts(*state).n_graph_launches, n_launches);
 
         engine = open_tiny(*state, (glim_options){.model = MODELS[m], .max_num_batched_tokens = 16});
-        int64_t n_padding_rows = pretend_gpu_read_counts(*state).n_padding_rows;
+        int64_t n_padding_rows = fake_gpu_read_counts(*state).n_padding_rows;
         ask_for_stories(engine, together);
         run_together(together, N_STORIES);
         glim_close(engine);
-        assert_true(pretend_gpu_read_counts(*state).n_graph_launches > n_launches);
-        assert_true(pretend_gpu_read_counts(*state).n_padding_rows > n_padding_rows);
+        assert_true(fake_gpu_read_counts(*state).n_graph_launches > n_launches);
+        assert_true(fake_gpu_read_counts(*state).n_padding_rows > n_padding_rows);
 
         for (int32_t i = 0; i < N_STORIES; i++)
             assert_same_tokens(&alone[i], &together[i]);
@@ -126,12 +126,12 @@ static void test_seeded_requests_in_padded_graphs_match_eager_runs_alone(void **
 static void test_the_device_has_work_queued_until_the_last_step(void **state)
 {
     glim_engine *engine = open_tiny(*state, (glim_options){.model = MODELS[0]});
-    int64_t n_idle_waits = pretend_gpu_read_counts(*state).n_idle_waits;
+    int64_t n_idle_waits = fake_gpu_read_counts(*state).n_idle_waits;
     reply r = reply_to_text(engine, STORY, 10);
     run_together(&r, 1);
     assert_int_equal(glim_read_stats(engine).n_steps, 10);
     glim_close(engine);
-    assert_int_equal(pretend_gpu_read_counts(*state).n_idle_waits, n_idle_waits + 1);
+    assert_int_equal(fake_gpu_read_counts(*state).n_idle_waits, n_idle_waits + 1);
     reply_release(&r);
 }
 
@@ -140,11 +140,11 @@ static void test_the_largest_chunk_at_the_longest_context_stays_within_the_plan(
 {
     (void)state;
     for (size_t m = 0; m < COUNT_OF(MODELS); m++) {
-        device *gpu = pretend_gpu_open(GPU_BYTES);
+        device *gpu = fake_gpu_open(GPU_BYTES);
         reference needle = reference_read(MODELS[m], "needle-40");
         glim_engine *engine =
             open_tiny(gpu, (glim_options){.model = MODELS[m], .num_pages = 7, .max_num_batched_tokens = 214});
-        pretend_gpu_counts at_start = pretend_gpu_read_counts(gpu);
+        fake_gpu_counts at_start = fake_gpu_read_counts(gpu);
         reply r = reply_to_ids(engine, &needle.prompt, GLIM_REST_OF_CONTEXT);
         r.request.ignore_eos = true;
         r.request.prompt_logprobs = GLIM_MAX_LOGPROBS;
@@ -152,8 +152,8 @@ static void test_the_largest_chunk_at_the_longest_context_stays_within_the_plan(
 
         assert_int_equal(needle.prompt.count + (size_t)r.n_tokens, 7 * PAGE_TOKENS);
         assert_scores_prompt(&r, &needle);
-        assert_int_equal(pretend_gpu_read_counts(gpu).n_allocations, at_start.n_allocations);
-        assert_true(at_start.peak_bytes <= engine_model(engine)->plan.total_bytes);
+        assert_int_equal(fake_gpu_read_counts(gpu).n_allocations, at_start.n_allocations);
+        assert_true(at_start.peak_bytes <= engine_worker(engine)->plan.total_bytes);
         glim_close(engine);
         device_close(gpu);
         reply_release(&r);
@@ -220,7 +220,7 @@ static void test_a_row_of_nan_fails_only_its_own_request(void **state)
     for (size_t m = 0; m < COUNT_OF(MODELS); m++) {
         reference france = reference_read(MODELS[m], "chat-france");
         glim_engine *engine = open_tiny(*state, (glim_options){.model = MODELS[m], .max_num_seqs = 2});
-        matrix table = engine_model(engine)->weights->embedding;
+        matrix table = engine_worker(engine)->weights->embedding;
         size_t row_bytes = (size_t)table.n_in * (size_t)format_value_bytes(table.format);
         device_set_bytes(*state, (uint8_t *)table.data + POISONED_TOKEN * row_bytes, 0xFF, row_bytes);
 
@@ -250,7 +250,7 @@ static void test_a_row_of_nan_fails_only_its_own_request(void **state)
 
 static void break_device(reply *r)
 {
-    pretend_gpu_break(r->user);
+    fake_gpu_break(r->user);
 }
 
 static void test_a_device_error_fails_every_request_and_the_health_check(void **state)
@@ -279,7 +279,7 @@ static void test_a_device_error_fails_every_request_and_the_health_check(void **
 static void test_a_model_too_large_is_refused_before_any_allocation(void **state)
 {
     (void)state;
-    device *gpu = pretend_gpu_open((size_t)80e9);
+    device *gpu = fake_gpu_open((size_t)80e9);
     glim_options options = {
         .config_json = "{\"architectures\": [\"GlmMoeDsaForCausalLM\"],"
                        " \"quantization_config\": {\"quant_method\": \"fp8\"}}",
@@ -292,8 +292,8 @@ static void test_a_model_too_large_is_refused_before_any_allocation(void **state
     error err;
     assert_null(engine_open(gpu, &options, &err));
     assert_non_null(strstr(err.message, "the model needs 74"));
-    assert_non_null(strstr(err.message, "Pretend GPU has 80.0 GB"));
-    assert_int_equal(pretend_gpu_read_counts(gpu).n_allocations, 0);
+    assert_non_null(strstr(err.message, "Fake GPU has 80.0 GB"));
+    assert_int_equal(fake_gpu_read_counts(gpu).n_allocations, 0);
     device_close(gpu);
 }
 
@@ -306,9 +306,9 @@ static void test_experts_that_do_not_fit_stay_on_the_host_within_the_plan(void *
                             .disable_prefix_caching = true,
                             .gpu_memory_utilization = 1};
     glim_engine *engine = open_tiny(*state, options);
-    const loaded_model *whole = engine_model(engine);
+    const worker *whole = engine_worker(engine);
     int64_t shortfall = 3 * (whole->needs.expert_bytes - whole->needs.staged_bytes);
-    device *small = pretend_gpu_open(
+    device *small = fake_gpu_open(
         (size_t)((int64_t)GPU_BYTES - whole->plan.usable_bytes + whole->plan.total_bytes - shortfall));
     glim_close(engine);
 
@@ -320,10 +320,10 @@ static void test_experts_that_do_not_fit_stay_on_the_host_within_the_plan(void *
     assert_int_equal(counting.n_tokens, 70);
     assert_follows(&counting, &count);
     assert_true(glim_read_stats(engine).n_expert_misses > 0 &&
-                pretend_gpu_read_counts(small).n_graph_launches > 0);
-    assert_true(pretend_gpu_read_counts(small).peak_bytes <= engine_model(engine)->plan.total_bytes);
+                fake_gpu_read_counts(small).n_graph_launches > 0);
+    assert_true(fake_gpu_read_counts(small).peak_bytes <= engine_worker(engine)->plan.total_bytes);
     glim_close(engine);
-    assert_int_equal(pretend_gpu_read_counts(small).bytes_in_use, 0);
+    assert_int_equal(fake_gpu_read_counts(small).bytes_in_use, 0);
     device_close(small);
     reply_release(&counting);
     reference_free(&count);

@@ -1,7 +1,7 @@
 /* The files of a checkpoint, and pictures. */
 #include "chat/image.h"
 #include "fuzz/targets.h"
-#include "model/forward.h"
+#include "model/model.h"
 #include "text/jinja.h"
 #include "text/tokenizer.h"
 #include "weights/checkpoint.h"
@@ -24,6 +24,12 @@ void fuzz_config(span input)
     static model_config config;
     if (config_parse(&config, input, &err))
         describe_model(&config);
+
+    static model_config target;
+    if (draft_config_parse(&target.draft, input, NULL, &err)) {
+        config = config_of_draft_model(&target);
+        describe_model(&config);
+    }
 }
 
 static void use_tokenizer(json_object *file)
@@ -85,15 +91,15 @@ void fuzz_gguf(span input)
 void fuzz_image(span input)
 {
     const int64_t QUICK_PIXELS = 1 << 18;
-    static tower_config small = {.patch_side = 14, .merge = 2, .min_tokens = 16, .max_tokens = 64};
+    static vision_config small = {.patch_side = 14, .merge = 2, .min_tokens = 16, .max_tokens = 64};
     image measured, decoded;
     if (!image_measure(input, &measured, &err) || (int64_t)measured.width * measured.height > QUICK_PIXELS ||
         !image_decode(input, &decoded, &err))
         return;
     INVARIANT(decoded.width == measured.width && decoded.height == measured.height);
-    picture *p = picture_create(&small, decoded.rgb, decoded.width, decoded.height);
-    INVARIANT(grid_tokens(p->grid) <= small.max_tokens);
-    picture_release(p);
+    vision_image *p = vision_image_create(&small, decoded.rgb, decoded.width, decoded.height);
+    INVARIANT(image_grid_tokens(p->grid) <= small.max_tokens);
+    vision_image_release(p);
     free(decoded.rgb);
 }
 

@@ -1,9 +1,10 @@
 #include "fuzz/network.h"
 
 #include "base/sockets.h"
-#include "cluster/proof.h"
-#include "cluster/ucx.h"
+#include "cluster/handshake_listener.h"
+#include "cluster/kv_transfer/ucx.h"
 
+#include <poll.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
@@ -16,18 +17,40 @@ enum { MAX_PARTS = 32, HEAD_BYTES = 3, PADDING_BYTES = 20 << 10, SECONDS_OF_SILE
 
 /* One thread at a time takes parts. */
 static struct {
-    span script, greeting, secret;
+    span script, hello, secret;
     int far_ends[MAX_PARTS], n_parts, n_signed;
 } net;
+static atomic_bool has_sessions, is_accepting;
 static atomic_llong seconds_skipped;
 static atomic_size_t n_bytes_sent;
 
 /* ---- The script ---- */
 
-void network_begin(span script, span greeting, span secret)
+void network_begin(span script, span hello, span secret)
 {
-    net.script = script, net.greeting = greeting, net.secret = secret;
+    net.script = script, net.hello = hello, net.secret = secret;
     net.n_signed = 0, n_bytes_sent = 0;
+    has_sessions = false;
+    is_accepting = true;
+}
+
+void network_serve_sessions(void)
+{
+    has_sessions = true;
+    is_accepting = false;
+}
+
+void network_begin_accepting(void)
+{
+    is_accepting = true;
+}
+
+static bool is_session_open(void)
+{
+    for (int i = 0; has_sessions && i < net.n_parts; i++)
+        if (poll(&(struct pollfd){.fd = net.far_ends[i]}, 1, 0) == 0) /* it reports only a hang-up */
+            return true;
+    return false;
 }
 
 void network_end(void)
@@ -77,7 +100,7 @@ int network_open_part(void)
 
 void network_read_first(buffer *said)
 {
-    char bytes[MAX_GREETING_BYTES];
+    char bytes[MAX_HELLO_BYTES];
     ssize_t count = recv(net.far_ends[0], bytes, sizeof bytes, MSG_DONTWAIT);
     INVARIANT(count > 0);
     buffer_append(said, bytes, (size_t)count);
@@ -88,10 +111,10 @@ int network_count_signed(void)
     return net.n_signed;
 }
 
-static void sign(caller *c, size_t n_bytes)
+static void sign(handshake *c, size_t n_bytes)
 {
     int far_end, socket = open_saying((span){(const char *)c->challenge, sizeof c->challenge}, 0, &far_end);
-    INVARIANT(proof_greet(socket, net.secret, c->greeting, n_bytes));
+    INVARIANT(auth_send_hello(socket, net.secret, c->hello, n_bytes));
     close(socket);
     close(far_end);
     net.n_signed++;
@@ -101,8 +124,10 @@ static void sign(caller *c, size_t n_bytes)
 
 #define IN_PLACE_OF(name) __asm__("__wrap_" #name)
 int pretend_listen(const char *host, int32_t port, error *err) IN_PLACE_OF(socket_listen);
-int pretend_connect(const char *host, int32_t port, double patience, error *err) IN_PLACE_OF(socket_connect);
-bool pretend_lobby_next(lobby *l, double seconds, caller *greeted) IN_PLACE_OF(lobby_next);
+int pretend_connect(const char *host, int32_t port, double timeout_seconds, error *err)
+    IN_PLACE_OF(socket_connect);
+bool pretend_handshake_listener_next(handshake_listener *l, double seconds, handshake *completed)
+    IN_PLACE_OF(handshake_listener_next);
 double pretend_seconds(void) IN_PLACE_OF(monotonic_seconds);
 double real_seconds(void) __asm__("__real_monotonic_seconds");
 int pretend_usleep(useconds_t microseconds) IN_PLACE_OF(usleep);
@@ -116,33 +141,33 @@ int pretend_listen(const char *host, int32_t port, error *err)
     return socket(AF_UNIX, SOCK_STREAM, 0);
 }
 
-int pretend_connect(const char *host, int32_t port, double patience, error *err)
+int pretend_connect(const char *host, int32_t port, double timeout_seconds, error *err)
 {
-    (void)host, (void)port, (void)patience;
+    (void)host, (void)port, (void)timeout_seconds;
     int socket = network_open_part();
     if (socket < 0)
         fail(err, "nobody is there");
     return socket;
 }
 
-bool pretend_lobby_next(lobby *l, double seconds, caller *greeted)
+bool pretend_handshake_listener_next(handshake_listener *l, double seconds, handshake *completed)
 {
     (void)seconds;
     span part;
     int flags;
-    if (!take_part(&part, &flags)) {
+    if (!is_accepting || is_session_open() || !take_part(&part, &flags)) {
         sched_yield();
         return false;
     }
-    INVARIANT(l->greeting_bytes == net.greeting.length);
-    /* Not the challenge of zeros for which the greeting was made. */
-    *greeted = (caller){.challenge = {1}, .n_received = l->greeting_bytes};
-    span differences = take_bytes(&part, l->greeting_bytes);
-    for (size_t i = 0; i < l->greeting_bytes; i++)
-        greeted->greeting[i] = net.greeting.data[i] ^ (i < differences.length ? differences.data[i] : 0);
+    INVARIANT(l->hello_bytes == net.hello.length);
+    /* The challenge differs from the one of zeros that the recorded hello answers, so a replay must fail. */
+    *completed = (handshake){.challenge = {1}, .n_received = l->hello_bytes};
+    span differences = take_bytes(&part, l->hello_bytes);
+    for (size_t i = 0; i < l->hello_bytes; i++)
+        completed->hello[i] = net.hello.data[i] ^ (i < differences.length ? differences.data[i] : 0);
     if (flags & PART_IS_SIGNED)
-        sign(greeted, l->greeting_bytes);
-    greeted->socket = open_saying(part, flags, &net.far_ends[net.n_parts++]);
+        sign(completed, l->hello_bytes);
+    completed->socket = open_saying(part, flags, &net.far_ends[net.n_parts++]);
     return true;
 }
 
@@ -189,30 +214,36 @@ void ucx_close(ucx *u)
     (void)u;
 }
 
-bool ucx_reaches(const ucx *u, device_kind memory)
+bool ucx_supports_memory(const ucx *u, device_kind memory)
 {
     (void)u, (void)memory;
     return true;
 }
 
-ucx_port *ucx_port_open(ucx *u, error *err)
+ucx_worker *ucx_worker_open(ucx *u, error *err)
 {
     (void)u, (void)err;
-    return (ucx_port *)&handle;
+    return (ucx_worker *)&handle;
 }
 
-void ucx_port_close(ucx_port *p)
+void ucx_worker_close(ucx_worker *w)
 {
-    (void)p;
+    (void)w;
 }
 
-span ucx_address(const ucx_port *p)
+bool ucx_worker_has_room(const ucx_worker *w)
 {
-    (void)p;
+    (void)w;
+    return true;
+}
+
+span ucx_address(const ucx_worker *w)
+{
+    (void)w;
     return span_of("nowhere");
 }
 
-/* So that the sanitizer sees it. */
+/* Reads every byte, so that the sanitizer checks the range. */
 static void read_all(span bytes)
 {
     buffer copy = {0};
@@ -220,36 +251,36 @@ static void read_all(span bytes)
     buffer_free(&copy);
 }
 
-bool ucx_connect(ucx_port *p, span address, error *err)
+bool ucx_connect(ucx_worker *w, span address, error *err)
 {
-    (void)p, (void)err;
+    (void)w, (void)err;
     read_all(address);
     return true;
 }
 
-ucx_request ucx_send(ucx_port *p, const void *bytes, size_t n_bytes, uint64_t tag)
+ucx_request ucx_send(ucx_worker *w, const void *bytes, size_t n_bytes, uint64_t tag)
 {
-    (void)p, (void)tag;
+    (void)w, (void)tag;
     read_all((span){bytes, n_bytes});
     n_bytes_sent += n_bytes;
     return NULL;
 }
 
-ucx_request ucx_receive(ucx_port *p, void *bytes, size_t n_bytes, uint64_t tag)
+ucx_request ucx_receive(ucx_worker *w, void *bytes, size_t n_bytes, uint64_t tag)
 {
-    (void)p, (void)tag;
+    (void)w, (void)tag;
     memset(bytes, 0, n_bytes);
     return NULL;
 }
 
-bool ucx_wait(ucx_port *p, ucx_request *request, int socket, double seconds, error *err)
+bool ucx_wait(ucx_worker *w, ucx_request *request, int socket, double seconds, error *err)
 {
-    (void)p, (void)request, (void)socket, (void)seconds, (void)err;
+    (void)w, (void)request, (void)socket, (void)seconds, (void)err;
     return true;
 }
 
-bool ucx_tend(ucx_port *p, int socket, double seconds)
+bool ucx_progress_until_readable(ucx_worker *w, int socket, double seconds)
 {
-    (void)p, (void)socket, (void)seconds;
+    (void)w, (void)socket, (void)seconds;
     return true;
 }

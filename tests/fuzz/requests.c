@@ -2,10 +2,10 @@
  * template. */
 #include "base/common.h"
 #include "engine/engine.h"
-#include "engine/output_text.h"
+#include "engine/request/output_text.h"
 #include "fuzz/targets.h"
-#include "server/dialect.h"
-#include "server/handovers.h"
+#include "server/api/dialect.h"
+#include "server/api/kv_transfer_params.h"
 
 static const dialect *const dialects[] = {&openai_chat,        &anthropic_messages,     &openai_responses,
                                           &openai_completions, &anthropic_count_tokens, &vllm_tokenize,
@@ -20,10 +20,11 @@ static const service *the_service(void)
         return &s;
     error err;
     glim_options options = {MODEL, .device = GLIM_DEVICE_CPU, .max_model_len = 2048, .max_num_seqs = 1};
-    glim_engine *engine = engine_lead(&options, &(deployment){.handovers.takes = true}, &err);
+    glim_engine *engine = engine_lead(&options, &(deployment){.handovers.is_consumer = true}, &err);
     chat_template *template = chat_template_open(MODEL, &(chat_options){0}, &err);
     INVARIANT(engine && template &&
-              service_open(&s, engine, template, &(server_options){.model_id = "m"}, &err));
+              service_open(&s, engine, template,
+                           &(server_options){.model_id = "m", .max_logprobs = GLIM_MAX_LOGPROBS}, &err));
     return &s;
 }
 
@@ -37,30 +38,31 @@ static void expect_json(const buffer *text)
 }
 
 /* As if the model had written the text, a token at a time. */
-static void answer(const dialect *d, job *j, span text, buffer *out)
+static void answer(const dialect *d, generation_request *gen, span text, buffer *out)
 {
     error err;
     token_list tokens = {0};
-    tokenizer_encode(j->tokenizer, text, &tokens, &err);
-    for (choice *c = j->choices; c < j->choices + j->n_choices; c++) {
-        glim_request asked = job_request(j, c);
+    tokenizer_encode(gen->tokenizer, text, &tokens, &err);
+    for (choice *c = gen->choices; c < gen->choices + gen->n_choices; c++) {
+        glim_request asked = generation_engine_request(gen, c);
         output_text written;
-        output_text_init(&written, j->tokenizer, &asked);
+        output_text_init(&written, gen->tokenizer, &asked);
         for (size_t i = 0, is_last = 0; !is_last; i++) {
-            is_last = i == tokens.count || output_text_push(&written, tokens.ids[i], true);
+            int32_t n_added = i < tokens.count ? output_text_push(&written, tokens.ids[i], true) : 0;
+            is_last = i == tokens.count || written.has_ended;
             if (is_last)
                 output_text_end(&written);
-            glim_token token = {.id = i < tokens.count ? tokens.ids[i] : 0};
+            glim_token token = {.id = i < tokens.count ? tokens.ids[i] : 0, .text_length = n_added};
             glim_finish finish = tokens.count % 2 ? GLIM_FINISH_STOP : GLIM_FINISH_LENGTH;
-            output_append(&c->unsent, &(glim_event){.tokens = &token,
-                                                    .n_tokens = i < tokens.count,
-                                                    .text = output_text_take(&written),
-                                                    .finish = is_last ? finish : GLIM_UNFINISHED});
+            choice_output_append(&c->unsent, &(glim_event){.tokens = &token,
+                                                           .n_tokens = i < tokens.count,
+                                                           .text = output_text_take(&written),
+                                                           .finish = is_last ? finish : GLIM_UNFINISHED});
             c->n_generated += i < tokens.count;
-            if (j->is_streamed || is_last)
+            if (gen->is_streamed || is_last)
                 choice_parse(c);
-            if (j->is_streamed) {
-                d->write_update(out, j, c);
+            if (gen->is_streamed) {
+                d->write_update(out, gen, c);
                 choice_mark_sent(c);
             }
         }
@@ -72,27 +74,28 @@ static void answer(const dialect *d, job *j, span text, buffer *out)
 static void serve(const dialect *d, span body, span generated)
 {
     const size_t FEW_CHOICES = 8;
-    refusal why = {.status = 400};
+    api_error why = {.status = 400};
     buffer out = {0};
-    job j;
-    job_init(&j, the_service());
+    generation_request gen;
+    generation_request_init(&gen, the_service());
     json_object *parsed = json_parse_object(body, &why.cause);
-    if (!parsed || !d->read(&j, parsed, &why) ||
-        (d->write_update && !(handovers_read(&j, parsed, &why) && job_lay_out(&j, &why)))) {
+    if (!parsed || !d->read(&gen, parsed, &why) ||
+        (d->write_update &&
+         !(kv_transfer_params_read(&gen, parsed, &why) && generation_create_choices(&gen, &why)))) {
         d->write_error(&out, &why);
         expect_json(&out);
-    } else if (j.n_choices <= FEW_CHOICES && j.request.prompt_logprobs == GLIM_NO_LOGPROBS) {
+    } else if (gen.n_choices <= FEW_CHOICES && gen.request.prompt_logprobs == GLIM_NO_LOGPROBS) {
         if (d->write_update)
-            answer(d, &j, generated, &out);
-        if (j.is_streamed) {
-            d->write_stream_end(&out, &j, NULL);
+            answer(d, &gen, generated, &out);
+        if (gen.is_streamed) {
+            d->write_stream_end(&out, &gen, NULL);
         } else {
-            d->write_reply(&out, &j);
+            d->write_reply(&out, &gen);
             expect_json(&out);
         }
     }
     buffer_free(&out);
-    job_free(&j);
+    generation_request_free(&gen);
     json_object_put(parsed);
 }
 

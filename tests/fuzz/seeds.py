@@ -13,7 +13,7 @@ from PIL import Image
 
 from support import TINY
 from support.expected import MODELS, all_cases
-from support.pictures import data_url, encoded, random_picture
+from support.images import data_url, encoded, random_image
 from support.tools import ANTHROPIC_TOOLS, CHAT_TOOLS, RESPONSES_TOOLS
 
 CHAT, ANTHROPIC, RESPONSES, COMPLETIONS, COUNT, TOKENIZE, DETOKENIZE = range(7)
@@ -74,9 +74,9 @@ def small_gguf():
 
 
 def pictures():
-    picture, exif = random_picture(9, 5), Image.Exif()
+    picture, exif = random_image(9, 5), Image.Exif()
     exif[0x112] = 6
-    files = [encoded(picture, kind, exif=exif) for kind in ("PNG", "JPEG", "WEBP")]
+    files = [encoded(picture, kind, exif=exif) for kind in ("PNG", "JPEG", "WEBP", "GIF")]
     files += [encoded(picture.convert("CMYK"), "JPEG", progressive=True), encoded(picture.convert("P"))]
     return [
         *files,
@@ -154,8 +154,8 @@ def part(data=b"", flags=0):
     return struct.pack("<BH", flags, len(data)) + data
 
 
-def musters():
-    """A greeting ends with a rank and a line, which differ here from rank 2's first."""
+def rendezvous():
+    """Each part changes the rank and the channel in the hello for rank 2's first channel."""
     lines = [part(bytes(104) + struct.pack("<ii", i // 4, i % 4), SIGNED) for i in range(8)]
     return [CALLED + part() + b"".join(lines), CALLED + 2 * lines[0], CALLING + 4 * part(bytes(16), PADDED)]
 
@@ -163,22 +163,37 @@ def musters():
 def ranks():
     commands = struct.pack("<qQ", 0, 512) + bytes(512) + struct.pack("<qQ", 2, 3) + b"abc"
     return [
-        part(commands) + part(b"".join(struct.pack("<qQ?519s", kind, 5, True, 519 * b"?") for kind in kinds))
+        part(commands)
+        + part(b"".join(struct.pack("<qQ?519sQ", kind, 5, True, 519 * b"?", 0) for kind in kinds))
         for kinds in [(0, 1, 3), (2,)]
     ]
 
 
 def handovers():
-    """The heads are the first, the count and the whole number, for each kind of state."""
+    """The heads are the first, the count and the whole number, for each kind of state. The layers follow."""
 
     def heads(first, count):
-        return struct.pack("<18i", *(0, 1, 1) * 2, first, count, 4, 0, 1, 1, *(first, count, 4) * 2)
+        return struct.pack("<20i", *(0, 1, 1) * 2, first, count, 4, 0, 1, 1, *(first, count, 4) * 2, 0, 3)
 
-    form = bytes(120) + struct.pack("<Qii", 9, 4096, 8) + heads(2, 1) + b"anywhere"
-    welcomes = [bytes(16) + struct.pack("<iii", 0, 2, 4096) + heads(first, 2) for first in (0, 2)]
+    def hello(purpose):
+        return bytes(48) + struct.pack("<q", purpose) + bytes(80)
+
+    def request(address, caching=b""):
+        return (
+            hello(0) + caching + b"\0\1" + struct.pack("<Qii", 9, 4096, len(address)) + heads(2, 1) + address
+        )
+
+    def replies(route):
+        granted = bytes(16) + struct.pack("<iiQii", 0, 0, 5, 2, 4096)
+        return b"".join(part(granted + heads(first, 2) + b"\0" + route, PADDED) for first in (0, 2))
+
     return [
-        CALLED + part(form, PADDED) + part(form, SIGNED | PADDED),
-        CALLING + b"".join(part(welcome, PADDED) for welcome in welcomes),
+        CALLED + part(request(b"anywhere"), PADDED) + part(request(b"anywhere"), SIGNED | PADDED),
+        CALLED + part(hello(1), SIGNED) + part(request(b""), SIGNED | PADDED),
+        CALLED + part(hello(2), SIGNED),
+        CALLED + part(request(b"", b"\4" + struct.pack("<16xi", 1)), SIGNED | PADDED),
+        CALLING + replies(b"\2" + struct.pack("<I", 8) + b"anywhere"),
+        CALLING + replies(b"\3"),
     ]
 
 
@@ -190,7 +205,7 @@ def write_seeds(folder):
         b"{{ n.x | tojson(indent=2) }}{{ 'a,b'.split(',') | sort | unique | join('-') if tools is defined else 7 // 2 }}"
     ]
     seeds = {
-        "config": [(TINY / model / "config.json").read_bytes() for model in MODELS]
+        "config": [(TINY / model / "config.json").read_bytes() for model in [*MODELS, "tiny-flash-dflash"]]
         + [b'{"model_type": "qwen3"}'],
         "safetensors": [
             safetensors.numpy.save({"a": np.ones((2, 3), np.float32), "b": np.ones(4, np.uint8)}, {"c": "d"})
@@ -200,7 +215,7 @@ def write_seeds(folder):
         "image": pictures(),
         "jinja": templates,
         "request": requests(),
-        "muster": musters(),
+        "rendezvous": rendezvous(),
         "rank": ranks(),
         "handover": handovers(),
         "output": [case["output_text"].encode()[:300] for case in all_cases("tiny-flash").values()]

@@ -5,7 +5,8 @@
 
 #define FOR_EACH_TARGET(X)                                                                                   \
     X(config)                                                                                                \
-    X(safetensors) X(gguf) X(tokenizer) X(image) X(jinja) X(request) X(output) X(muster) X(rank) X(handover)
+    X(safetensors)                                                                                           \
+    X(gguf) X(tokenizer) X(image) X(jinja) X(request) X(output) X(rendezvous) X(rank) X(handover)
 
 #define DECLARE_TARGET(name) void fuzz_##name(span input);
 FOR_EACH_TARGET(DECLARE_TARGET)

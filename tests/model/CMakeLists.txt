@@ -1,2 +1,4 @@
-add_executable(see see.c)
-target_link_libraries(see PRIVATE glim_core)
+add_executable(encode_images encode_images.c)
+target_link_libraries(encode_images PRIVATE glim_core)
+add_executable(draft_logits draft_logits.c)
+target_link_libraries(draft_logits PRIVATE glim_core)

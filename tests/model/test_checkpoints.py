@@ -1,4 +1,4 @@
-"""Variants of the tiny checkpoints: sound ones give the same answers, and faulty ones are refused."""
+"""Variants of the tiny checkpoints: valid ones give the same answers, and faulty ones are refused."""
 
 import json
 import math
@@ -14,24 +14,25 @@ from support.checkpoints import Stored, read_checkpoint, write_checkpoint
 
 LAYERS = {"tiny-flash": "model.language_model.layers.", "tiny-dsa": "model.layers."}
 FLASH = LAYERS["tiny-flash"]
+DRAFTS = ["--speculative-config.method", "mtp"]  # an MTP layer is checked only if it is loaded
 
 
 def read_tiny(model):
     return json.loads((TINY / model / "config.json").read_text()), read_checkpoint(TINY / model)
 
 
-def refusal(glim, folder):
+def refusal(glim, folder, *flags):
     result = glim.run(
-        "serve", folder, "--skip-tokenizer-init", "--device", glim.device, "--port", 0, timeout=60
+        "serve", folder, "--skip-tokenizer-init", "--device", glim.device, "--port", 0, *flags, timeout=60
     )
     assert result.returncode != 0
     return result.stderr
 
 
-def assert_answers(glim, folder, model):
-    """Returns the server's log."""
+def assert_answers(glim, folder, model, *flags):
+    """Checks the first cases against transformers' tokens, and returns the server's log."""
     cases = json.loads((TINY / model / "expected.json").read_text())[:3]
-    with glim.serve(folder, "--skip-tokenizer-init", "--max-num-seqs", 2) as server:
+    with glim.serve(folder, "--skip-tokenizer-init", "--max-num-seqs", 2, *flags) as server:
         for case in cases:
             reply = server.post(
                 "/v1/completions", prompt=case["prompt_ids"], max_tokens=len(case["output_ids"]),
@@ -41,7 +42,7 @@ def assert_answers(glim, folder, model):
         return server.log
 
 
-# ---- Sound variants ----
+# ---- Valid variants ----
 
 
 def e4m3_value(code):
@@ -97,6 +98,35 @@ def test_one_file_without_mtp_or_vision_gives_the_same_answers(glim, tmp_path, m
     assert f"{len(tensors)} tensors in 1 file: {len(tensors)} used" in log
 
 
+def test_the_text_only_variant_of_flash_gives_the_same_answers_with_mtp(glim, tmp_path):
+    config, tensors = read_tiny("tiny-flash")
+    config = config["text_config"] | {
+        "architectures": ["Glm5NextForCausalLM"],
+        "quantization_config": config["quantization_config"],
+    }
+    tensors = {
+        name.replace("model.language_model.", "model."): t
+        for name, t in tensors.items()
+        if not name.startswith("model.visual.")
+    }
+    folder = write_checkpoint(tmp_path, config, tensors)
+    log = assert_answers(glim, folder, "tiny-flash", "--speculative-config", '{"method": "mtp"}')
+    assert "Glm5NextForCausalLM" in log
+    assert f"{len(tensors)} used" in log
+
+
+def test_a_default_vision_config_matters_only_if_the_encoder_is_loaded(glim, tmp_path):
+    """transformers writes one, with a width of 1536, when it saves a checkpoint that has no vision encoder."""
+    config, tensors = read_tiny("tiny-flash")
+    config["vision_config"] = {"model_type": "glm5_next_vision", "out_hidden_size": 1536}
+    tensors = {name: t for name, t in tensors.items() if not name.startswith("model.visual.")}
+    assert_answers(glim, write_checkpoint(tmp_path, config, tensors), "tiny-flash")
+    assert (
+        "--language-model-only"
+        in glim.run("plan", tmp_path, "--skip-tokenizer-init", "--load-format", "dummy").stderr
+    )
+
+
 def test_dummy_weights_need_only_a_config(glim, tmp_path):
     shutil.copy(TINY / "tiny-flash/config.json", tmp_path)
     assert "has no weights" in refusal(glim, tmp_path)
@@ -109,7 +139,7 @@ def test_dummy_weights_need_only_a_config(glim, tmp_path):
     assert all(-15 < logprob < -1 for logprob in logprobs)
 
 
-# ---- Faults. The one guarded against: a loader that skips what it does not know. ----
+# ---- Faulty checkpoints. A loader must never skip a tensor that it does not know. ----
 
 
 @pytest.mark.parametrize(
@@ -126,7 +156,7 @@ def test_dummy_weights_need_only_a_config(glim, tmp_path):
 def test_a_missing_tensor_is_named(glim, tmp_path, name):
     config, tensors = read_tiny("tiny-flash")
     del tensors[name]
-    assert f"missing tensor {name}\n" in refusal(glim, write_checkpoint(tmp_path, config, tensors))
+    assert f"missing tensor {name}\n" in refusal(glim, write_checkpoint(tmp_path, config, tensors), *DRAFTS)
 
 
 @pytest.mark.parametrize(
@@ -145,7 +175,7 @@ def test_a_missing_tensor_is_named(glim, tmp_path, name):
 def test_an_extra_tensor_is_named(glim, tmp_path, model, name):
     config, tensors = read_tiny(model)
     tensors[name] = Stored("BF16", (128,))
-    assert f"unknown tensor {name}\n" in refusal(glim, write_checkpoint(tmp_path, config, tensors))
+    assert f"unknown tensor {name}\n" in refusal(glim, write_checkpoint(tmp_path, config, tensors), *DRAFTS)
 
 
 def test_a_renamed_tensor_is_named_both_ways(glim, tmp_path):
@@ -170,7 +200,7 @@ def test_a_renamed_tensor_is_named_both_ways(glim, tmp_path):
 def test_a_wrong_shape_or_type_is_named(glim, tmp_path, name, changes, cause):
     config, tensors = read_tiny("tiny-flash")
     tensors[FLASH + name] = replace(tensors[FLASH + name], **changes)
-    message = refusal(glim, write_checkpoint(tmp_path, config, tensors))
+    message = refusal(glim, write_checkpoint(tmp_path, config, tensors), *DRAFTS)
     assert FLASH + name in message
     assert cause in message
 

@@ -16,7 +16,7 @@ FLAGS += ["--num-gpu-blocks-override", 64]
 
 
 def complete(server, prompt, n_generated):
-    """The generated ids, and the last log-probabilities of the prompt and them."""
+    """Returns the generated ids, and the last log-probabilities of the prompt followed by those ids."""
     choice = server.post(
         "/v1/completions", prompt=prompt, max_tokens=n_generated, temperature=0, ignore_eos=True, echo=True,
         logprobs=0, return_token_ids=True,
@@ -30,7 +30,7 @@ def error(a, b):
 
 @pytest.mark.parametrize("name", CASES)
 def test_float32_gives_the_greedy_tokens_of_transformers(glim, tmp_path, name):
-    """Three requests share their steps, so each is cut at other places."""
+    """Three requests share their steps, so each is chunked differently."""
     write_random_model(tmp_path, CASES[name])
     prompt = random_prompt(CASES[name], N_PROMPT)
     with (
@@ -42,9 +42,20 @@ def test_float32_gives_the_greedy_tokens_of_transformers(glim, tmp_path, name):
             assert error(logprobs, EXPECTED[name]["logprobs"]) < 0.001
 
 
+def test_prompt_lookup_needs_no_mtp_layer(glim, tmp_path):
+    config = CASES["qwen3-tied"]
+    write_random_model(tmp_path, config)
+    lookup = '{"method": "ngram", "num_speculative_tokens": 15, "prompt_lookup_min": 1, "adaptive": false}'
+    with glim.serve(tmp_path, *FLAGS, "--device", "cpu", "--dtype", "float32", "-sc", lookup) as server:
+        ids, logprobs = complete(server, random_prompt(config, N_PROMPT), N_GENERATED)
+        assert server.metric("spec_decode_num_draft_tokens_total") > 0
+    assert ids == EXPECTED["qwen3-tied"]["output_ids"]
+    assert error(logprobs, EXPECTED["qwen3-tied"]["logprobs"]) < 0.001
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_bf16_is_within_twice_the_error_of_transformers(glim, tmp_path, name):
-    """Greedy tokens may part in BF16, so those that were decoded are checked against their own prefill."""
+    """Greedy tokens may diverge in BF16, so the decoded ones are compared with a prefill of the same tokens."""
     write_random_model(tmp_path, CASES[name])
     prompt, expected = random_prompt(CASES[name], N_PROMPT), EXPECTED[name]
     with glim.serve(tmp_path, *FLAGS, "--dtype", "bfloat16") as server:

@@ -1,5 +1,5 @@
 /* Dummy weights at full depth: activations keep their size, and sequences spread over the experts. */
-#include "model/forward.h"
+#include "model/model.h"
 #include "ops/backend.h"
 
 #include <math.h>
@@ -18,7 +18,7 @@ enum { N_SEQS = 128, N_EXPERTS = 256, TOP_K = 2, VOCAB = 512 };
     "\"v_head_dim\": 16, \"index_n_heads\": 2, \"index_head_dim\": 64, \"index_topk\": 16,"                  \
     "\"linear_num_heads\": 2, \"linear_head_dim\": 16, \"quantization_config\": {\"quant_method\": \"fp8\"}"
 
-/* ---- Kernels that run the CPU's, and watch ---- */
+/* ---- Kernels that wrap the CPU's, and record what passes through ---- */
 
 static int32_t n_routings, fewest_experts;
 static double least_rms, greatest_rms;
@@ -86,29 +86,29 @@ static device *open_watched_cpu(void)
 static void run_first_tokens(const model_config *config, const model_weights *weights, dispatcher *ops)
 {
     batch_seq seqs[N_SEQS];
-    batch_row rows[N_SEQS];
+    batch_token rows[N_SEQS];
     int32_t pages[N_SEQS], tokens[N_SEQS];
     for (int32_t i = 0; i < N_SEQS; i++) {
-        seqs[i] = (batch_seq){.first_row = i, .n_rows = 1, .slot = i};
-        rows[i] = (batch_row){.seq = i, .slot = i, .first_page = i};
+        seqs[i] = (batch_seq){.first_row = i, .n_tokens = 1, .slot = i};
+        rows[i] = (batch_token){.seq = i, .slot = i, .first_page = i};
         pages[i] = i;
         tokens[i] = i * (VOCAB / N_SEQS);
     }
     state_layout *layout = model_state_layout(config, DTYPE_BF16);
     forward_input input = {
-        .batch = {N_SEQS, N_SEQS, .max_length = 1, .seqs = seqs, .rows = rows, .pages = pages},
+        .batch = {N_SEQS, N_SEQS, .max_length = 1, .seqs = seqs, .token_info = rows, .pages = pages},
         .tokens = tokens,
         .state = {layout, xcalloc(N_SEQS, (size_t)layout->page_bytes + 1),
                   xcalloc(N_SEQS, (size_t)layout->slot_bytes + 1), N_SEQS, N_SEQS},
     };
     error err;
-    network *net = network_create(weights_config(weights), weights, ops, (rank_links){0}, N_SEQS, 1);
+    language_model *net = model_create(weights_config(weights), weights, ops, (rank_comms){0}, N_SEQS, 1);
     dispatcher_begin_planning(ops);
-    network_forward(net, &input);
+    model_forward(net, &input);
     assert_true(dispatcher_end_planning(ops, &err) && dispatcher_allocate(ops, &err));
-    assert_true(network_allocate(net, &err));
-    network_forward(net, &input);
-    network_free(net);
+    assert_true(model_allocate(net, &err));
+    model_forward(net, &input);
+    model_free(net);
     free(input.state.pages);
     free(input.state.slots);
     free(layout);
@@ -129,7 +129,7 @@ static void stays_finite_and_spread(void **state)
     print_message(
         "residual of %.2f to %.2f; at least %d experts in a layer, where uniform routing expects %.0f\n",
         least_rms, greatest_rms, fewest_experts, uniform);
-    assert_int_equal(n_routings, config.n_layers - 3);
+    assert_int_equal(n_routings, config.checkpoint.n_layers - 3);
     assert_true(least_rms > 0.5 && greatest_rms < 2);
     assert_true(fewest_experts > 0.85 * uniform); /* chance alone takes the worst of 75 layers to 0.92 */
     weights_free(weights);

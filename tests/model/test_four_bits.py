@@ -18,9 +18,10 @@ from support.float_models import (
     served_logprobs,
     write_model,
 )
-from support.four_bits import SCHEMES, by_formula, by_library, quantised
+from support.four_bits import SCHEMES, by_formula, quantised
+from support.quantisers import four_bits
 
-MAKERS = {"glim": by_formula, "transformers": by_library}
+MAKERS = {"glim": by_formula, "transformers": four_bits}
 
 
 @pytest.mark.parametrize("judge", MAKERS)
@@ -97,6 +98,7 @@ def test_converting_to_fp8_saves_memory_and_keeps_the_answers(glim, tmp_path, mo
             sizes.append(float(re.search(r"weights +([\d.]+) MB", server.log)[1]))
     error = np.abs(np.subtract(*scores)).mean()
     print(f"mean error {error:.3f}; {sizes[0]} MB become {sizes[1]}")
-    assert sizes[1] < 0.4 * sizes[0]
+    # A GPU holds the unconverted F32 matrices as BF16, in half the memory.
+    assert sizes[1] < (0.4 if glim.device == "cpu" else 0.8) * sizes[0]
     # tiny-dsa was stored in FP8 throughout, so converting it must give its codes back.
     assert error < {"tiny-flash": 0.15, "tiny-dsa": 0.01}[model]

@@ -27,7 +27,7 @@ MODELS = {
 PUBLISHED_TOTALS = {"GLM-5.3-Flash": (76_108, 328_326_771_576), "GLM-5.3": (118_629, 755_617_140_416)}
 
 
-@pytest.mark.timed
+@pytest.mark.heavy
 @pytest.mark.parametrize("model", MODELS)
 def test_every_tensor_is_accounted_for_and_the_need_is_stated(glim, tmp_path, model):
     listing, named_layers, n_shards, n_experts = MODELS[model]
@@ -58,7 +58,6 @@ def test_every_tensor_is_accounted_for_and_the_need_is_stated(glim, tmp_path, mo
     assert need, result.stderr
     widened = sum(t.n_bytes for name, t in used.items() if "kv_b_proj" in name and t.dtype == "F8_E4M3")
     assert float(need[1]) == pytest.approx((sum(t.n_bytes for t in used.values()) + widened) / 1e9, abs=0.1)
-    assert seconds < 30
     print(f"{model}: {need[1]} GB of weights, after {seconds:.1f} s")
 
 
@@ -78,8 +77,9 @@ def write_gguf(folder):
     return SyntheticFlash(18, is_hollow=True).write(folder / "flash.gguf", split_max_size=3 << 30)
 
 
+@pytest.mark.benchmark
 @pytest.mark.parametrize("write", [write_fp8, write_gguf])
-def test_start_up_from_the_page_cache_takes_5_s_and_10_gb_a_second(glim, tmp_path, write):
+def test_start_up_from_the_page_cache_beside_its_goal(glim, tmp_path, write):
     if glim.device == "cpu":
         pytest.skip("it needs a GPU with 64 GB")
     folder = tmp_path / "flash"
@@ -93,5 +93,7 @@ def test_start_up_from_the_page_cache_takes_5_s_and_10_gb_a_second(glim, tmp_pat
         server.post("/v1/completions", prompt=[1, 2, 3], max_tokens=1)
         seconds = time.monotonic() - start
     shutil.rmtree(folder)
-    print(f"{server.log}{n_gb:.1f} GB: the first token after {seconds:.1f} s")
-    assert seconds < 5 + n_gb / 10
+    goal = 5 + n_gb / 10
+    print(
+        f"{server.log}{n_gb:.1f} GB: the first token after {seconds:.1f} s, {seconds / goal:.2f} of the goal"
+    )

@@ -22,9 +22,12 @@ from support.float_models import (
     read_floats,
 )
 from support.gguf_models import GgufModel
+from support.gguf_variants import respell_as_ds4
 
 FINE = ["F32", "F16", "BF16", "Q8_0", "Q6_K", "Q5_K", "Q5_1", "Q5_0", "Q4_K", "Q4_0", "IQ4_NL", "IQ4_XS"]
-COARSE = ["Q3_K", "Q2_K", "IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS"]
+COARSE = ["Q3_K", "Q2_K", "IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_S", "IQ1_M", "Q4_1", "MXFP4"]
+# ggml takes several seconds to quantise a model to these. tests/weights checks their blocks too.
+SLOW_TO_MAKE = ["IQ4_NL", "IQ2_S", "IQ1_S", "IQ1_M"]
 DRAFTS = ["--speculative-config", '{"method": "mtp", "num_speculative_tokens": 2, "adaptive": false}']
 
 
@@ -47,9 +50,12 @@ def assert_drafts_are_accepted(server):
 
 
 def trials(kinds):
-    """transformers judges every pair. Without torch, the models take turns."""
+    """With torch, transformers is the reference for each type in both models. Without it, glim in F32 is, in one."""
     return [(kind, model, "transformers") for kind in kinds for model in MODELS] + [
-        (kind, MODELS[i % 2], "glim") for i, kind in enumerate(kinds)
+        pytest.param(
+            kind, MODELS[i % 2], "glim", marks=[pytest.mark.extended] if kind in SLOW_TO_MAKE else []
+        )
+        for i, kind in enumerate(kinds)
     ]
 
 
@@ -69,7 +75,7 @@ def test_a_fine_type_matches_its_dequantised_weights_and_keeps_the_answers(
 @pytest.mark.heavy
 @pytest.mark.parametrize(("kind", "model", "judge"), trials(COARSE))
 def test_a_coarse_type_matches_its_dequantised_weights(glim, tmp_path, kind, model, judge):
-    """Their quantisers are slow, so a matrix of each role is enough."""
+    """These types' quantisers are slow, so only one matrix of each role has the type."""
     need_judge(judge)
     chosen = ("token_embd", "blk.0.ffn_up", "blk.1.ffn_gate_exps", "blk.2.ffn_down_exps", "blk.1.attn_v_b")
     made = GgufModel(model, lambda name: Type[kind] if name.startswith(chosen) else Type.Q8_0)
@@ -89,7 +95,7 @@ def test_each_matrix_may_have_a_type_of_its_own(glim, tmp_path, model):
         assert_scores(glim, server, model, expected)
 
 
-@pytest.mark.parametrize("kind", ["IQ1_S", "Q4_1", "MXFP4", "TQ2_0"])
+@pytest.mark.parametrize("kind", ["Q8_K", "TQ2_0"])
 def test_another_type_is_refused_by_name(glim, tmp_path, kind):
     made, name = in_q8("tiny-dsa"), "blk.1.ffn_up_exps.weight"
     shape = gguf.quant_shape_to_byte_shape((8, 256, 256), Type[kind])
@@ -141,13 +147,52 @@ def test_a_split_model_opens_by_any_part_or_by_its_folder(glim, tmp_path):
 def test_the_mtp_layer_may_be_absent_or_in_its_own_file(glim, tmp_path):
     made = in_q8("tiny-flash")
     path = made.write(tmp_path / "tiny.gguf", r"(?!blk\.4\.)")
-    with glim.serve(path, *SMALL) as server:
+    lookup = '{"method": "ngram", "prompt_lookup_min": 1, "adaptive": false}'
+    with glim.serve(path, *SMALL, "--speculative-config", lookup) as server:
         assert_answers(server, "tiny-flash", ["chat-sum"])
+        assert server.metric("spec_decode_num_draft_tokens_total") > 0
     assert "MTP" in refusal(glim, path, *DRAFTS)
     made.write(tmp_path / "mtp-tiny.gguf", r"blk\.4\.|token_embd|output")
     with glim.serve(path, *SMALL, *DRAFTS) as server:
         assert_answers(server, "tiny-flash")
         assert_drafts_are_accepted(server)
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "chosen"),
+    [
+        ("tiny-UD-Q2_K_XL", [], "mtp-tiny-Q4_0"),
+        ("tiny-Q6_K", [], "mtp-tiny-Q4_0"),
+        ("tiny-BF16", [], "mtp-tiny-Q8_0"),
+        ("tiny-Q4_K_M", ["--speculative-config.model", "mtp-tiny-Q8_0.gguf"], "mtp-tiny-Q8_0"),
+    ],
+)
+def test_of_several_mtp_files_the_named_one_is_taken_or_the_closest_in_bits(
+    glim, tmp_path, model, flags, chosen
+):
+    made = in_q8("tiny-dsa")
+    path = made.write(tmp_path / f"{model}.gguf", r"(?!blk\.3\.)")
+    for name in ("mtp-tiny-Q4_0", "mtp-tiny-Q8_0", "mtp-another-Q2_K"):
+        (tmp_path / f"{name}.gguf").touch()
+    made.write(tmp_path / f"{chosen}.gguf", r"blk\.3\.")
+    result = glim.run("plan", path, "--host-memory", 8, "--speculative-config.method", "mtp", *flags)
+    assert result.returncode == 0, result.stderr
+
+
+def test_an_unknown_type_is_refused_only_where_it_is_loaded(glim, tmp_path):
+    path, name = in_q8("tiny-dsa").write(tmp_path / "tiny.gguf"), "blk.3.ffn_up_exps.weight"
+    [field] = [t.field for t in gguf.GGUFReader(path, "r+").tensors if t.name == name]
+    field.parts[4][0] = 153  # one of ik_llama.cpp's types
+    assert glim.run("plan", path, "--host-memory", 8).returncode == 0
+    assert f"tensor {name} is of a type that llama.cpp itself lacks" in refusal(glim, path, *DRAFTS)
+
+
+def test_ds4s_spelling_of_flash_is_read(glim, tmp_path):
+    made = in_q8("tiny-flash")
+    expected = plain_logprobs("glim", glim, tmp_path / "plain", "tiny-flash", made.dequantised)
+    respell_as_ds4(made)
+    with glim.serve(made.write(tmp_path / "tiny.gguf"), *exact_flags(glim), *DRAFTS) as server:
+        assert_scores(glim, server, "tiny-flash", expected)
 
 
 def test_the_first_converters_spelling_of_flash_is_read(glim, tmp_path):

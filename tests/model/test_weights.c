@@ -12,7 +12,7 @@
 #define FLASH "tiny/tiny-flash"
 #define DSA "tiny/tiny-dsa"
 
-/* ---- The CPU, disguised as a GPU whose uploads from pinned memory run as late as they may ---- */
+/* ---- A fake GPU on the CPU, whose uploads from pinned memory run as late as they are allowed to ---- */
 
 typedef struct {
     void *to;
@@ -165,7 +165,7 @@ static void describing_gives_formats_and_shapes_without_data(void **state)
     release(&m);
 }
 
-/* The fault: a router bias that passes through BF16, which merges values as close as these. */
+/* Guards against rounding the router's bias to BF16, which would make values as close as these equal. */
 static void fp8_codes_and_the_router_bias_arrive_bit_for_bit(void **state)
 {
     (void)state;
@@ -182,7 +182,7 @@ static void fp8_codes_and_the_router_bias_arrive_bit_for_bit(void **state)
     release(&m);
 }
 
-/* Heads of 192 rows straddle the blocks of scales. */
+/* Heads of 192 rows cross the boundaries of FP8's blocks of scales. */
 static void kv_b_proj_is_scaled_and_then_split(void **state)
 {
     (void)state;
@@ -223,8 +223,8 @@ static void staged_uploads_never_overwrite_a_buffer_in_flight(void **state)
     disguise(m.dev);
     load(&m);
     assert_as_stored(&m, m.weights->embedding.data, "model.language_model.embed_tokens.weight");
-    for (int layer = 1; layer < m.config.n_layers; layer++) {
-        for (int expert = 0; expert < m.config.moe.n_experts; expert++) {
+    for (int layer = 1; layer < m.config.checkpoint.n_layers; layer++) {
+        for (int expert = 0; expert < m.config.checkpoint.moe.n_experts; expert++) {
             buffer name = {0};
             expert_pointers loaded = m.weights->layers[layer].moe.resident.down.table[expert];
             buffer_printf(&name, "model.language_model.layers.%d.mlp.experts.%d.down_proj.weight", layer,
@@ -250,7 +250,8 @@ static void dummy_weights_take_the_formats_of_the_official_release(void **state)
         assert_int_equal(dummy->layers[1].indexer.key.format, m.weights->layers[1].indexer.key.format);
         weights_free(dummy);
 
-        m.config.formats = (declared_formats){FORMAT_BF16, FORMAT_BF16, FORMAT_BF16};
+        m.config.checkpoint.formats =
+            (declared_formats){.experts = FORMAT_BF16, .experts_down = FORMAT_BF16, .matrices = FORMAT_BF16};
         dummy = weights_describe(&m.config, NULL, DTYPE_BF16, &err);
         assert_int_equal(dummy->layers[1].moe.resident.gate.arena.format, FORMAT_BF16);
         weights_free(dummy);

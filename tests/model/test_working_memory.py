@@ -1,4 +1,4 @@
-"""The memory that a step works in, at the released widths and the largest default step."""
+"""The working memory of a step, at the released widths and the largest default step."""
 
 import json
 import re

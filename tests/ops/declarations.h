@@ -1,4 +1,4 @@
-/* Holds glim's own declarations of a library against that library's header, at compile time. */
+/* Checks glim's own declarations of a library against that library's header, at compile time. */
 #pragma once
 
 #include <type_traits>

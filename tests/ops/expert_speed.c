@@ -1,21 +1,26 @@
-/* Times one token's experts on the CPU in each 4-bit format and instruction set, at Flash's shapes, against
- * this host's rate of reading the same memory with the same threads. */
-#include "ops/cpu/vector.h"
+/* usage: expert_speed [FORMAT...]
+ * Times offloaded experts on the CPU at Flash's shapes, with synthetic weights, for each instruction set. It
+ * prints the rate at which weights are used for several numbers of tokens an expert, beside the rate at which
+ * the same threads only read that memory. */
+#include "ops/cpu/gemv/gemv.h"
 #include "ops/dispatch.h"
 #include "ops/host_speed.h"
-#include "ops/random_rows.h"
 
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { N_EXPERTS = 64, TOP_K = 8, WIDTH = 4096, INNER = 2048, N_RUNS = 9 };
+enum { TOP_K = 4, WIDTH = 4096, INNER = 2048, MAX_TOKENS = 16, N_RUNS = 5, N_MATRICES = 3 };
 
-static const vector_routines *timed_routines;
+/* The experts take about this much, which no cache holds. */
+enum { TOTAL_BYTES = 640 << 20, MAX_EXPERTS = 256 };
 
-/* The linker puts this in the place of simd(). */
-const vector_routines *chosen_simd(void) __asm__("__wrap_simd");
-const vector_routines *chosen_simd(void)
+static const int32_t token_counts[] = {1, 2, 4, MAX_TOKENS};
+static const int8_routines *timed_routines;
+
+/* The linker puts this in the place of best_int8_routines(). */
+const int8_routines *chosen_routines(void) __asm__("__wrap_best_int8_routines");
+const int8_routines *chosen_routines(void)
 {
     return timed_routines;
 }
@@ -31,78 +36,115 @@ static double median(double *values)
     return values[N_RUNS / 2];
 }
 
+/* Runs every expert once, TOP_K of them at a time. */
 static double time_experts(dispatcher *ops, experts_args args)
 {
-    int32_t ids[TOP_K];
+    int32_t ids[MAX_TOKENS * TOP_K];
     args.ids = ids;
     double start = monotonic_seconds();
-    for (int32_t first = 0; first < N_EXPERTS; first += TOP_K) {
-        for (int32_t k = 0; k < TOP_K; k++)
-            ids[k] = first + k;
+    for (int32_t first = 0; first < args.n_experts; first += TOP_K) {
+        for (int32_t i = 0; i < args.n_tokens * TOP_K; i++)
+            ids[i] = first + i % TOP_K;
         op_experts(ops, &args);
     }
     return monotonic_seconds() - start;
 }
 
-static void measure(dispatcher *ops, weight_format format)
+/* Making random weights takes far longer than using them, so all experts are copies of one. */
+static expert_matrices fill_experts(dispatcher *ops, matrix shape, uint8_t *memory, expert_pointers *table,
+                                    int32_t n_experts)
 {
-    static bf16 x[WIDTH], out[WIDTH];
-    static expert_pointers tables[3][N_EXPERTS];
-    static const float shares[TOP_K] = {0}, SPREAD = 0.03F;
-    error err;
-    float scale = random_nvfp4_scale(SPREAD);
+    static float scales[WIDTH / FP8_BLOCK * INNER / FP8_BLOCK];
+    for (size_t i = 0; i < COUNT_OF(scales); i++)
+        scales[i] = 1e-3F;
+    float bound = shape.format == FORMAT_FP8_BLOCK ? 30 : 0.03F;
+    size_t n_bytes = (size_t)(shape.n_out * format_row_bytes(shape.format, shape.n_in));
+    op_fill(ops, &(fill_args){memory, (int64_t)WIDTH * INNER, shape.format, 1, -bound, bound, shape.n_in});
+#pragma omp parallel for
+    for (int32_t i = 0; i < n_experts; i++)
+        table[i] = (expert_pointers){i > 0 ? memcpy(memory + i * n_bytes, memory, n_bytes) : memory, scales};
+    shape.data = memory;
+    shape.scales = scales;
+    return (expert_matrices){shape, table};
+}
+
+static void measure(dispatcher *ops, weight_format format, uint8_t *memory)
+{
+    static bf16 x[MAX_TOKENS * WIDTH], out[MAX_TOKENS * WIDTH];
+    static expert_pointers tables[N_MATRICES][MAX_EXPERTS];
+    static const float topk_weights[MAX_TOKENS * TOP_K];
     size_t gate_bytes = INNER * (size_t)format_row_bytes(format, WIDTH);
-    size_t down_bytes = WIDTH * (size_t)format_row_bytes(format, INNER),
-           n_bytes = (2 * gate_bytes + down_bytes) * N_EXPERTS;
-    uint8_t *memory = device_alloc_host_in_bulk(dispatcher_device(ops), n_bytes, &err);
-    INVARIANT(memory);
-    expert_matrices parts[3];
-    for (size_t part = 0; part < 3; part++) {
-        int32_t n_in = part < 2 ? WIDTH : INNER;
-        uint8_t *first = memory + part * N_EXPERTS * gate_bytes;
-        op_fill(ops,
-                &(fill_args){first, (int64_t)N_EXPERTS * WIDTH * INNER, format, part, -SPREAD, SPREAD, n_in});
-        for (size_t i = 0; i < N_EXPERTS; i++)
-            tables[part][i] = (expert_pointers){first + i * (part < 2 ? gate_bytes : down_bytes), &scale};
-        parts[part] = (expert_matrices){{format, WIDTH * INNER / n_in, n_in, first, &scale}, tables[part]};
+    size_t expert_bytes = 2 * gate_bytes + WIDTH * (size_t)format_row_bytes(format, INNER);
+    int32_t n_experts = (int32_t)(TOTAL_BYTES / expert_bytes / TOP_K * TOP_K);
+    experts_args args = {.n_tokens = MAX_TOKENS,
+                         .n_experts = n_experts,
+                         .top_k = TOP_K,
+                         .x = x,
+                         .out = out,
+                         .topk_weights = topk_weights,
+                         .limit = INFINITY,
+                         .is_in_host_memory = true};
+    expert_matrices *parts[N_MATRICES] = {&args.gate, &args.up, &args.down};
+    for (size_t i = 0; i < N_MATRICES; i++) {
+        matrix shape = {.format = format, .n_out = i < 2 ? INNER : WIDTH, .n_in = i < 2 ? WIDTH : INNER};
+        *parts[i] = fill_experts(ops, shape, memory + i * n_experts * gate_bytes, tables[i], n_experts);
     }
-    op_fill(ops, &(fill_args){x, WIDTH, FORMAT_BF16, 3, -1, 1, WIDTH});
-    experts_args args = {1,      N_EXPERTS, TOP_K,    x,        out,      NULL,
-                         shares, parts[0],  parts[1], parts[2], INFINITY, true};
+    op_fill(ops, &(fill_args){x, COUNT_OF(x), FORMAT_BF16, 3, -1, 1, WIDTH});
+    error err;
     dispatcher_begin_planning(ops);
     op_experts(ops, &args);
     INVARIANT(dispatcher_end_planning(ops, &err) && dispatcher_allocate(ops, &err));
 
-    double reading[N_RUNS], multiplying[N_RUNS];
+    size_t n_bytes = n_experts * expert_bytes;
+    double reading[N_RUNS], multiplying[COUNT_OF(token_counts)][N_RUNS];
     for (int run = 0; run < N_RUNS; run++) {
         reading[run] = time_host_reading(memory, n_bytes);
-        multiplying[run] = time_experts(ops, args);
+        for (size_t i = 0; i < COUNT_OF(token_counts); i++) {
+            args.n_tokens = token_counts[i];
+            multiplying[i][run] = time_experts(ops, args);
+        }
     }
-    printf("%-12s %5.1f GB/s, of %5.1f read: %3.0f%%\n", format_name(format),
-           1e-9 * (double)n_bytes / median(multiplying), 1e-9 * (double)n_bytes / median(reading),
-           100 * median(reading) / median(multiplying));
-    device_free_host_in_bulk(dispatcher_device(ops), memory, n_bytes);
+    printf("%-12s %7.1f", format_name(format), 1e-9 * (double)n_bytes / median(reading));
+    for (size_t i = 0; i < COUNT_OF(token_counts); i++)
+        printf(" %6.1f %3.0f%%", 1e-9 * (double)n_bytes / median(multiplying[i]),
+               100 * median(reading) / median(multiplying[i]));
+    printf("\n");
+    fflush(stdout);
 }
 
-int main(void)
+static void measure_named(dispatcher *ops, const char *name, uint8_t *memory)
 {
-    static const weight_format formats[] = {FORMAT_NVFP4,     FORMAT_Q4_0,       FORMAT_Q4_K,
-                                            FORMAT_IQ4_NL,    FORMAT_IQ4_XS,     FORMAT_INT4_G32,
-                                            FORMAT_INT4_G128, FORMAT_INT4_G128_Z};
-    const vector_routines *sets[MAX_INSTRUCTION_SETS];
-    int32_t n_sets = list_vector_routines(sets);
-    timed_routines = sets[0];
+    for (weight_format format = 0; format < (int)N_FORMATS; format++) {
+        if (strcmp(name, format_name(format)) == 0) {
+            measure(ops, format, memory);
+            return;
+        }
+    }
+    die("there is no format '%s'", name);
+}
+
+int main(int argc, char **argv)
+{
+    static const char *const usual[] = {"iq1_m", "iq2_xs", "iq3_xxs", "q4_k", "nvfp4", "int4_g128", "fp8"};
+    const int8_routines *sets[MAX_INT8_ROUTINES];
+    int32_t n_sets = list_int8_routines(sets);
     error err;
     device *dev = device_open(DEVICE_CPU, &err);
-    INVARIANT(dev);
+    uint8_t *memory = dev ? device_alloc_host_huge(dev, TOTAL_BYTES, &err) : NULL;
+    if (!memory)
+        die("%s", err.message);
     dispatcher *ops = dispatcher_create(dev, DTYPE_BF16);
-    /* The last set is only for processors that have no other. */
-    for (int32_t set = 0; set < MAX(1, n_sets - 1); set++) {
+    for (int32_t set = 0; set < n_sets; set++) {
         timed_routines = sets[set];
-        printf("%s\n", timed_routines->name);
-        for (size_t i = 0; i < COUNT_OF(formats); i++)
-            measure(ops, formats[i]);
+        printf("%s on %d threads, in GB/s and as a share of reading\n%-12s %7s", timed_routines->name,
+               device_describe(dev)->n_threads, "format", "reading");
+        for (size_t i = 0; i < COUNT_OF(token_counts); i++)
+            printf(" %2d token(s)", token_counts[i]);
+        printf("\n");
+        for (int i = 0; i < (argc > 1 ? argc - 1 : (int)COUNT_OF(usual)); i++)
+            measure_named(ops, argc > 1 ? argv[i + 1] : usual[i], memory);
     }
     dispatcher_free(ops);
+    device_free_host_huge(dev, memory, TOTAL_BYTES);
     device_close(dev);
 }

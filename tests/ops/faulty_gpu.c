@@ -14,7 +14,7 @@ static void run_too_sharply(const kernel *sound, const void *args, const op_cont
         faulty_##symbol __asm__("__wrap_" #symbol);                                                          \
     static const char *unfit_##symbol(const void *args, const op_context *context)                           \
     {                                                                                                        \
-        return sound_##symbol.unfit(args, context);                                                          \
+        return sound_##symbol.unsupported_reason(args, context);                                             \
     }                                                                                                        \
     static size_t scratch_##symbol(const void *args, const op_context *context)                              \
     {                                                                                                        \

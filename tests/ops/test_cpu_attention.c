@@ -1,5 +1,5 @@
 /* Sparse attention and its indexer on the CPU, against their definitions. */
-#include "ops/cpu_rig.h"
+#include "ops/cpu_fixture.h"
 
 #include <sys/mman.h>
 
@@ -22,10 +22,11 @@ static void exact_rotate(double *x, const rope_view *rope, int32_t position)
     }
 }
 
-/* Writes random rows for a slot's first n_rows. */
-static void fill_cache(paged_view cache, const page_table *table, int32_t slot, int32_t n_rows, int32_t width)
+/* Writes random rows for a slot's first n_tokens. */
+static void fill_cache(paged_view cache, const page_table *table, int32_t slot, int32_t n_tokens,
+                       int32_t width)
 {
-    for (int32_t row = 0; row < n_rows; row++)
+    for (int32_t row = 0; row < n_tokens; row++)
         for (int32_t i = 0; i < width; i++)
             set(cached_row(cache, table, slot, row), i, random_between(-1, 1));
 }
@@ -48,18 +49,19 @@ static void check_store_latent(void)
                                rope,
                                Q_RANK,
                                KV_RANK,
-                               0.01F};
+                               .norm_eps = 0.01F};
         double *queries = doubles_of(a.q_latent, 0, (int64_t)N_ROWS * Q_RANK);
         run_op(OP_STORE_LATENT, &a);
         for (int64_t row = 1; row < N_ROWS; row++) {
-            int32_t position = a.batch.rows[row].position;
+            int32_t position = a.batch.token_info[row].position;
             double *kv = doubles_of(a.kv, row * width, width);
             exact_rms_norm(queries + row * Q_RANK, a.q_norm, Q_RANK, a.norm_eps);
             exact_rms_norm(kv, a.kv_norm, KV_RANK, a.norm_eps);
             exact_rotate(kv + KV_RANK, &rope, position);
             expect_values(a.q_latent, row * Q_RANK, queries + row * Q_RANK, Q_RANK);
             expect_values(cached_row(a.cache, &table, SLOT, position), 0, kv, width);
-            memset(cached_row(a.cache, &table, SLOT, position), 0xFF, (size_t)width * dtype_bytes(rig.type));
+            memset(cached_row(a.cache, &table, SLOT, position), 0xFF,
+                   (size_t)width * dtype_bytes(fixture.type));
         }
         expect_poison(a.cache.base, table.n_pages * a.cache.page_bytes);
     }
@@ -83,7 +85,7 @@ static void check_rotate(void)
         double *exact = doubles_of(a.x, 0, N_VALUES);
         for (int64_t head = 0; head < (int64_t)N_ROWS * N_HEADS; head++)
             exact_rotate(exact + head * HEAD_WIDTH + a.first_channel, &a.rope,
-                         a.batch.rows[head / N_HEADS].position);
+                         a.batch.token_info[head / N_HEADS].position);
         run_op(OP_ROTATE, &a);
         expect_values(a.x, 0, exact, N_VALUES);
     }
@@ -124,7 +126,7 @@ static void expect_pooled_key(const store_keys_args *a, const void *cached, int3
             total += weight;
         }
         expect_within(get(cached, channel), sum / total,
-                      2e-5 + (rig.type == DTYPE_BF16) * 0x1p-7 * size / total);
+                      2e-5 + (fixture.type == DTYPE_BF16) * 0x1p-7 * size / total);
     }
 }
 
@@ -132,7 +134,7 @@ static void check_store_keys(void)
 {
     for (int32_t pool = 1; pool <= 8; pool *= 2) {
         page_table table = shuffled_pages(KEYS_LENGTH);
-        int64_t row_bytes = (int64_t)KEY_WIDTH * dtype_bytes(rig.type),
+        int64_t row_bytes = (int64_t)KEY_WIDTH * dtype_bytes(fixture.type),
                 n_values = (KEYS_LENGTH + 1L) * KEY_WIDTH;
         store_keys_args a = {
             .keys = random_tensor(n_values),
@@ -141,7 +143,7 @@ static void check_store_keys(void)
             .norm_bias = random_floats(KEY_WIDTH, -0.3F, 0.3F),
             .pool_bias = random_floats((int64_t)pool * KEY_WIDTH, -1, 1),
             .cache = blank_pages(&table, KEY_WIDTH, pool),
-            .open_pool = blank_slots(2 * row_bytes * (pool - 1)),
+            .kpool_tail = blank_slots(2 * row_bytes * (pool - 1)),
             .rope = random_rope(pool == 4 ? 0 : 8, pool == 1),
             .width = KEY_WIDTH,
             .pool = pool,
@@ -160,7 +162,7 @@ static void check_store_keys(void)
             memset(cached_row(a.cache, &table, SLOT, i), 0xFF, row_bytes);
         }
         expect_poison(a.cache.base, table.n_pages * a.cache.page_bytes);
-        expect_poison(a.open_pool.base, SLOT * a.open_pool.slot_bytes);
+        expect_poison(a.kpool_tail.base, SLOT * a.kpool_tail.slot_bytes);
     }
 }
 
@@ -174,18 +176,18 @@ TEST(store_keys_completes_pools_across_steps)
 static select_args random_selection(batch_view batch, const page_table *table, int32_t n_heads, int32_t width,
                                     int32_t pool, int32_t top_k)
 {
-    int64_t n_rows = batch.n_rows;
+    int64_t n_tokens = batch.n_tokens;
     select_args a = {batch,
-                     random_tensor(n_rows * n_heads * width),
-                     random_floats(n_rows * n_heads, -1, 1),
+                     random_tensor(n_tokens * n_heads * width),
+                     random_floats(n_tokens * n_heads, -1, 1),
                      blank_pages(table, width, pool),
                      .n_heads = n_heads,
                      .width = width,
                      .pool = pool,
                      .top_k = top_k,
                      .max_selected = top_k + pool - 1};
-    a.positions = poisoned(sizeof(int32_t) * n_rows * a.max_selected);
-    a.counts = poisoned(sizeof(int32_t) * n_rows);
+    a.positions = poisoned(sizeof(int32_t) * n_tokens * a.max_selected);
+    a.counts = poisoned(sizeof(int32_t) * n_tokens);
     fill_cache(a.cache, table, SLOT, batch.max_length / pool, width);
     return a;
 }
@@ -202,10 +204,10 @@ static double exact_score(const select_args *a, int64_t row, const void *key)
     return score;
 }
 
-/* Whole pools in rising order, none of them worse than one left out, and then the open pool. */
+/* Whole pools in rising order, none of them worse than one left out, and then the incomplete pool. */
 static void expect_selection(const select_args *a, const page_table *table, int64_t row)
 {
-    int32_t length = a->batch.rows[row].position + 1, n_pools = length / a->pool;
+    int32_t length = a->batch.token_info[row].position + 1, n_pools = length / a->pool;
     int32_t n_ranked = MIN(a->top_k, n_pools * a->pool), at = 0;
     const int32_t *positions = a->positions + row * a->max_selected;
     assert_int_equal(a->counts[row], n_ranked + length % a->pool);
@@ -235,7 +237,7 @@ static void check_select(void)
         select_args a = random_selection(batch, &table, 5, 19, pool, 24);
         run_op(OP_SELECT, &a);
         assert_int_equal(a.counts[0], 0);
-        for (int32_t row = 1; row < batch.n_rows; row++)
+        for (int32_t row = 1; row < batch.n_tokens; row++)
             expect_selection(&a, &table, row);
     }
 }
@@ -253,7 +255,7 @@ TEST(the_open_pool_directly_follows_the_selected_history)
     run_op(OP_SELECT, &a);
     static const int32_t counts[] = {2, 3, 4, 5, 6, 7, 8, 9, 2046, 2047, 2048, 2049, 2050, 2051, 2048, 2049};
     assert_memory_equal(a.counts, counts, sizeof counts);
-    for (int32_t row = 0; row < a.batch.n_rows; row++)
+    for (int32_t row = 0; row < a.batch.n_tokens; row++)
         expect_selection(&a, &table, row);
 }
 
@@ -261,7 +263,7 @@ TEST(the_open_pool_directly_follows_the_selected_history)
 static select_args selection_of_scores(const float *scores, int32_t count, int32_t top_k)
 {
     static const float one = 1;
-    rig.type = DTYPE_F32;
+    fixture.type = DTYPE_F32;
     page_table table = shuffled_pages(count);
     select_args a = random_selection(BATCH(&table, {count - 1, 1, SLOT}), &table, 1, 1, 1, top_k);
     a.queries = a.weights = &one;
@@ -355,7 +357,7 @@ static void check_attend(void)
                          RANK,
                          rope_width,
                          9,
-                         0.7F};
+                         .scale = 0.7F};
         fill_cache(a.cache, &table, SLOT, LENGTH, RANK + rope_width);
         run_op(OP_ATTEND, &a);
         for (int32_t head = 0; head < ALL_HEADS; head++)
@@ -376,7 +378,7 @@ enum { FAR_WIDTH = 64, FAR_LENGTH = 2 * PAGE_TOKENS, FAR_TOP_K = 32 };
 static void *attend_in_pages(paged_view latents, paged_view keys, const int32_t pages[2])
 {
     int64_t n_values = (int64_t)FAR_LENGTH * FAR_WIDTH;
-    rig.n_draws = 0;
+    fixture.n_draws = 0;
     page_table table = shuffled_pages(FAR_LENGTH);
     batch_view batch = BATCH(&table, {0, FAR_LENGTH, 0});
     memcpy(table.pages, pages, 2 * sizeof *pages);
@@ -426,15 +428,15 @@ TEST(pages_and_slots_beyond_4_gib_act_like_low_ones)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        RIGGED(store_latent_writes_its_rows_and_no_others),
-        RIGGED(rotate_turns_either_pairing),
-        RIGGED(store_keys_completes_pools_across_steps),
-        RIGGED(select_lists_the_best_pools),
-        RIGGED(the_open_pool_directly_follows_the_selected_history),
-        RIGGED(select_is_exact_among_crowded_scores),
-        RIGGED(tied_scores_go_to_the_lowest_positions_in_every_run),
-        RIGGED(attend_reads_the_listed_rows_and_no_others),
-        RIGGED(pages_and_slots_beyond_4_gib_act_like_low_ones),
+        WITH_FIXTURE(store_latent_writes_its_rows_and_no_others),
+        WITH_FIXTURE(rotate_turns_either_pairing),
+        WITH_FIXTURE(store_keys_completes_pools_across_steps),
+        WITH_FIXTURE(select_lists_the_best_pools),
+        WITH_FIXTURE(the_open_pool_directly_follows_the_selected_history),
+        WITH_FIXTURE(select_is_exact_among_crowded_scores),
+        WITH_FIXTURE(tied_scores_go_to_the_lowest_positions_in_every_run),
+        WITH_FIXTURE(attend_reads_the_listed_rows_and_no_others),
+        WITH_FIXTURE(pages_and_slots_beyond_4_gib_act_like_low_ones),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

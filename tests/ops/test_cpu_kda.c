@@ -1,5 +1,5 @@
 /* Kimi delta attention on the CPU, against its definition over a whole sequence. */
-#include "ops/cpu_rig.h"
+#include "ops/cpu_fixture.h"
 
 enum { N_HEADS = 3, DIM = 21, CHANNELS = N_HEADS * DIM, LENGTH = 24, SLOT = 2 };
 
@@ -7,8 +7,8 @@ static void exact_convolution(double *out, const kda_args *a, int64_t position, 
 {
     for (int64_t i = 0; i < DIM; i++) {
         double sum = 0;
-        for (int64_t age = 0; age < a->n_taps && age <= position; age++)
-            sum += a->taps[(first_channel + i + 1) * a->n_taps - 1 - age] *
+        for (int64_t age = 0; age < a->conv_kernel_size && age <= position; age++)
+            sum += a->conv_weight[(first_channel + i + 1) * a->conv_kernel_size - 1 - age] *
                    get(a->qkv, (position - age) * 3 * CHANNELS + first_channel + i);
         out[i] = sum * exact_sigmoid(sum);
     }
@@ -49,11 +49,11 @@ static void exact_step(double *out, double s[DIM][DIM], const kda_args *a, int64
         out[j] *= exact_sigmoid(get(a->gate, at + j));
 }
 
-/* Rows [first, first + n_rows) of the whole, which has one spare row so that padding can follow them. */
-static void run_piece(kda_args a, int32_t first, int32_t n_rows)
+/* Rows [first, first + n_tokens) of the whole, which has one spare row so that padding can follow them. */
+static void run_piece(kda_args a, int32_t first, int32_t n_tokens)
 {
-    int64_t offset = (int64_t)first * CHANNELS * dtype_bytes(rig.type);
-    a.batch = BATCH(NULL, {first, n_rows, SLOT}, {0, 1, NO_SLOT});
+    int64_t offset = (int64_t)first * CHANNELS * dtype_bytes(fixture.type);
+    a.batch = BATCH(NULL, {first, n_tokens, SLOT}, {0, 1, NO_SLOT});
     a.qkv = (const uint8_t *)a.qkv + 3 * offset;
     a.forget = (const uint8_t *)a.forget + offset;
     a.gate = (const uint8_t *)a.gate + offset;
@@ -61,10 +61,10 @@ static void run_piece(kda_args a, int32_t first, int32_t n_rows)
     a.out = (uint8_t *)a.out + offset;
     run_op(OP_KDA, &a);
     for (int64_t i = 0; i < CHANNELS; i++)
-        assert_true(isfinite(get(a.out, (int64_t)n_rows * CHANNELS + i)));
+        assert_true(isfinite(get(a.out, (int64_t)n_tokens * CHANNELS + i)));
 }
 
-static void check_taps(int32_t n_taps)
+static void check_taps(int32_t conv_kernel_size)
 {
     int64_t n_values = (LENGTH + 1L) * CHANNELS;
     kda_args a = {
@@ -73,15 +73,15 @@ static void check_taps(int32_t n_taps)
         .gate = random_tensor(n_values),
         .beta = random_floats((LENGTH + 1L) * N_HEADS, -2, 2),
         .out = blank(n_values),
-        .taps = random_floats(3L * CHANNELS * n_taps, -1, 1),
+        .conv_weight = random_floats(3L * CHANNELS * conv_kernel_size, -1, 1),
         .a_log = random_floats(N_HEADS, -0.3F, 0.5F),
         .dt_bias = random_floats(CHANNELS, -6, 0),
         .norm = random_floats(DIM, 0.5F, 1.5F),
-        .matrices = blank_slots(sizeof(float) * CHANNELS * DIM),
-        .history = blank_slots(3L * CHANNELS * (n_taps - 1) * dtype_bytes(rig.type)),
+        .recurrent_state = blank_slots(sizeof(float) * CHANNELS * DIM),
+        .conv_state = blank_slots(3L * CHANNELS * (conv_kernel_size - 1) * dtype_bytes(fixture.type)),
         .n_heads = N_HEADS,
         .head_dim = DIM,
-        .n_taps = n_taps,
+        .conv_kernel_size = conv_kernel_size,
         .gate_bound = -5,
         .norm_eps = 1e-5F,
     };
@@ -96,15 +96,15 @@ static void check_taps(int32_t n_taps)
             exact_step(out, s, &a, position, head);
             expect_values(a.out, position * CHANNELS + head * DIM, out, DIM);
         }
-        const float *kept = (const float *)slot_state(a.matrices, SLOT) + head * DIM * DIM;
+        const float *kept = (const float *)slot_state(a.recurrent_state, SLOT) + head * DIM * DIM;
         for (int i = 0; i < DIM * DIM; i++)
             expect_float(kept[i], s[i / DIM][i % DIM]);
     }
-    for (int64_t i = 0; i < 3L * CHANNELS * (n_taps - 1); i++)
-        assert_true(get(slot_state(a.history, SLOT), i) ==
-                    get(a.qkv, 3L * CHANNELS * (LENGTH - n_taps + 1) + i));
-    expect_poison(a.matrices.base, SLOT * a.matrices.slot_bytes);
-    expect_poison(a.history.base, SLOT * a.history.slot_bytes);
+    for (int64_t i = 0; i < 3L * CHANNELS * (conv_kernel_size - 1); i++)
+        assert_true(get(slot_state(a.conv_state, SLOT), i) ==
+                    get(a.qkv, 3L * CHANNELS * (LENGTH - conv_kernel_size + 1) + i));
+    expect_poison(a.recurrent_state.base, SLOT * a.recurrent_state.slot_bytes);
+    expect_poison(a.conv_state.base, SLOT * a.conv_state.slot_bytes);
 }
 
 static void check_kda(void)
@@ -121,6 +121,6 @@ TEST(kda_resumes_from_its_slot_at_any_position)
 
 int main(void)
 {
-    const struct CMUnitTest tests[] = {RIGGED(kda_resumes_from_its_slot_at_any_position)};
+    const struct CMUnitTest tests[] = {WITH_FIXTURE(kda_resumes_from_its_slot_at_any_position)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,5 +1,5 @@
 /* The residual streams on the CPU, against their definitions. */
-#include "ops/cpu_rig.h"
+#include "ops/cpu_fixture.h"
 
 enum { N_ROWS = 11, WIDTH = 37, MAX_STREAMS = 5 };
 static const int32_t STREAM_COUNTS[] = {1, 2, MAX_STREAMS};
@@ -136,7 +136,7 @@ static void check_read_out(void)
                            0.01F};
         double *streams = exact_streams(&a.residual);
         run_op(OP_READ_OUT, &a);
-        for (int64_t i = 0; i < a.n_rows; i++) {
+        for (int64_t i = 0; i < a.n_tokens; i++) {
             double mean[WIDTH] = {0};
             for (int64_t at = 0; at < n * WIDTH; at++)
                 mean[at % WIDTH] += streams[rows[i] * n * WIDTH + at] / (double)n;
@@ -155,9 +155,9 @@ TEST(read_out_normalises_the_mean_and_changes_nothing)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        RIGGED(embed_copies_tokens_into_every_stream),
-        RIGGED(mix_adds_the_output_and_makes_the_next_input),
-        RIGGED(read_out_normalises_the_mean_and_changes_nothing),
+        WITH_FIXTURE(embed_copies_tokens_into_every_stream),
+        WITH_FIXTURE(mix_adds_the_output_and_makes_the_next_input),
+        WITH_FIXTURE(read_out_normalises_the_mean_and_changes_nothing),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,5 +1,5 @@
 /* Sampling and random numbers on the CPU. */
-#include "ops/cpu_rig.h"
+#include "ops/cpu_fixture.h"
 #include "ops/sampling.h"
 
 enum { VOCAB_SIZE = 7, N_DRAWS = 20000 };
@@ -8,19 +8,19 @@ static const double SHARES[VOCAB_SIZE] = {0.05, 0.3, 0.02, 0.2, 0.2, 0.13, 0.1};
 static const sample_request PLAIN = {
     .slot = NO_SLOT, .token = SAMPLE_TOKEN, .n_top = NO_LOGPROBS, .top_p = 1, .temperature = 1};
 
-static float *logits_of_shares(int32_t n_rows)
+static float *logits_of_shares(int32_t n_tokens)
 {
-    float *logits = poisoned(sizeof(float) * n_rows * VOCAB_SIZE);
-    for (int32_t i = 0; i < n_rows * VOCAB_SIZE; i++)
+    float *logits = poisoned(sizeof(float) * n_tokens * VOCAB_SIZE);
+    for (int32_t i = 0; i < n_tokens * VOCAB_SIZE; i++)
         logits[i] = (float)log(SHARES[i % VOCAB_SIZE]) + 30;
     return logits;
 }
 
-static sample_result *sample(const float *logits, const sample_request *requests, int32_t n_rows,
+static sample_result *sample(const float *logits, const sample_request *requests, int32_t n_tokens,
                              int32_t *slots)
 {
-    sample_result *results = poisoned(n_rows * sizeof *results);
-    run_op(OP_SAMPLE, &(sample_args){n_rows, VOCAB_SIZE, logits, requests, results, .slot_tokens = slots});
+    sample_result *results = poisoned(n_tokens * sizeof *results);
+    run_op(OP_SAMPLE, &(sample_args){n_tokens, VOCAB_SIZE, logits, requests, results, .slot_tokens = slots});
     return results;
 }
 
@@ -130,7 +130,7 @@ TEST(masks_biases_and_penalties_follow_their_definition_along_a_sequence)
             uint32_t masks[] = {0, 1 + random_below((1 << VOCAB_SIZE) - 1)};
             sample_result result;
             run_op(OP_SAMPLE, &(sample_args){1, VOCAB_SIZE, logits, &request, &result, slot_tokens, masks,
-                                             listed, counts[0]});
+                                             listed, .token_counts = counts[0]});
             tokens[n] = naive_choice(logits, &request, masks[1], biases, tokens, N_PROMPT, n);
             assert_int_equal(result.token, tokens[n]);
             expect_within(result.logprob, logits[tokens[n]] - log(total), 1e-5);
@@ -233,16 +233,16 @@ TEST(fill_is_uniform_and_the_same_in_every_format)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        RIGGED(draws_follow_the_tempered_distribution),
-        RIGGED(top_k_cuts_before_top_p_and_ties_keep_the_lowest_id),
-        RIGGED(min_p_cuts_after_the_temperature_and_before_top_p),
-        RIGGED(masks_biases_and_penalties_follow_their_definition_along_a_sequence),
-        RIGGED(infinite_biases_ban_and_force_but_yield_to_the_mask),
-        RIGGED(a_vanishing_temperature_takes_the_likeliest_token),
-        RIGGED(log_probabilities_are_of_the_raw_logits),
-        RIGGED(a_broken_row_is_flagged_and_spares_its_neighbours),
-        RIGGED(noise_is_finite_at_both_ends),
-        RIGGED(fill_is_uniform_and_the_same_in_every_format),
+        WITH_FIXTURE(draws_follow_the_tempered_distribution),
+        WITH_FIXTURE(top_k_cuts_before_top_p_and_ties_keep_the_lowest_id),
+        WITH_FIXTURE(min_p_cuts_after_the_temperature_and_before_top_p),
+        WITH_FIXTURE(masks_biases_and_penalties_follow_their_definition_along_a_sequence),
+        WITH_FIXTURE(infinite_biases_ban_and_force_but_yield_to_the_mask),
+        WITH_FIXTURE(a_vanishing_temperature_takes_the_likeliest_token),
+        WITH_FIXTURE(log_probabilities_are_of_the_raw_logits),
+        WITH_FIXTURE(a_broken_row_is_flagged_and_spares_its_neighbours),
+        WITH_FIXTURE(noise_is_finite_at_both_ends),
+        WITH_FIXTURE(fill_is_uniform_and_the_same_in_every_format),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

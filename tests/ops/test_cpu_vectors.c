@@ -1,6 +1,6 @@
 /* The vector routines of every instruction set that this processor has. */
 #include "ops/cpu/vector.h"
-#include "ops/cpu_rig.h"
+#include "ops/cpu_fixture.h"
 #include "weights/packing.h"
 
 static const int64_t WIDTHS[] = {1, 3, 16, 31, 64, 85, 203};
@@ -17,28 +17,28 @@ static void with_each_instruction_set(void (*body)(const vector_routines *routin
 
 static void check_formats(const vector_routines *routines, int64_t width)
 {
-    float *decoded = poisoned(width * sizeof(float));
+    float *dequantised = poisoned(width * sizeof(float));
     uint8_t *codes = poisoned(width);
     for (int first = 0; first < 256; first++) {
         for (int64_t i = 0; i < width; i++)
             codes[i] = (uint8_t)(first + i);
-        routines->decode_fp8(decoded, codes, 0.3F, width);
+        routines->dequantise_fp8(dequantised, codes, 0.3F, width);
         for (int64_t i = 0; i < width; i++)
             if ((codes[i] & 0x7F) == 0x7F)
-                assert_true(isnan(decoded[i]));
+                assert_true(isnan(dequantised[i]));
             else
-                assert_int_equal(float_to_bits(decoded[i]), float_to_bits(fp8_to_float(codes[i]) * 0.3F));
+                assert_int_equal(float_to_bits(dequantised[i]), float_to_bits(fp8_to_float(codes[i]) * 0.3F));
     }
 
     float *values = random_floats(width, -9, 9);
     bf16 *halves = poisoned(width * sizeof(bf16));
     routines->encode_bf16(halves, values, width);
-    routines->decode_bf16(decoded, halves, width);
+    routines->widen_bf16(dequantised, halves, width);
     for (int64_t i = 0; i < width; i++)
-        assert_true(decoded[i] == bf16_to_float(bf16_from_float(values[i])));
+        assert_true(dequantised[i] == bf16_to_float(bf16_from_float(values[i])));
 }
 
-TEST(formats_decode_as_their_scalar_definitions_do)
+TEST(formats_dequantise_as_their_scalar_definitions_do)
 {
     with_each_instruction_set(check_formats);
 }
@@ -112,13 +112,13 @@ static void check_nibbles(const vector_routines *routines, const matrix *weight)
     routines->nibble_products(alone, N_OUTS, prepared, 1, weight, FIRST_OUT, N_OUTS, room);
     assert_memory_equal(out[0], alone, sizeof alone);
 
-    float *decoded = poisoned(n_in * sizeof(float));
+    float *dequantised = poisoned(n_in * sizeof(float));
     for (int32_t j = 0; j < N_OUTS; j++) {
-        decode_matrix_row(decoded, weight, FIRST_OUT + j);
+        dequantise_matrix_row(dequantised, weight, FIRST_OUT + j);
         for (int32_t row = 0; row < N_ROWS; row++) {
             double exact = 0, squares = 0;
             for (int32_t i = 0; i < n_in; i++) {
-                double term = (double)decoded[i] * x[row * n_in + i];
+                double term = (double)dequantised[i] * x[row * n_in + i];
                 exact += term, squares += term * term;
             }
             assert_true(row == 3 ? isnan(out[row][j]) : fabs(out[row][j] - exact) <= 1e-4 * sqrt(squares));
@@ -126,7 +126,7 @@ static void check_nibbles(const vector_routines *routines, const matrix *weight)
     }
 }
 
-TEST(four_bit_products_agree_with_the_decoder)
+TEST(four_bit_products_agree_with_the_dequantiser)
 {
     const vector_routines *list[MAX_INSTRUCTION_SETS];
     int32_t count = list_vector_routines(list), n_checked = 0;
@@ -149,10 +149,10 @@ TEST(four_bit_products_agree_with_the_decoder)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        RIGGED(formats_decode_as_their_scalar_definitions_do),
-        RIGGED(four_bit_products_agree_with_the_decoder),
-        RIGGED(a_dot_product_is_the_same_in_any_tile),
-        RIGGED(a_weighted_sum_is_the_same_in_any_tile),
+        WITH_FIXTURE(formats_dequantise_as_their_scalar_definitions_do),
+        WITH_FIXTURE(four_bit_products_agree_with_the_dequantiser),
+        WITH_FIXTURE(a_dot_product_is_the_same_in_any_tile),
+        WITH_FIXTURE(a_weighted_sum_is_the_same_in_any_tile),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,26 +1,27 @@
 /* Choosing, planning and profiling, over made-up kernels on the CPU. */
-#include "ops/cpu_rig.h"
+#include "base/log.h"
+#include "ops/cpu_fixture.h"
 
 #include <signal.h>
 #include <stdio.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-/* The middle kernel's last count is not one of the spread, and needs the most scratch. */
-enum { FEW_ROWS = 8, MIDDLE_ROWS = 1500, MAX_ROWS = 4000, BYTES_A_ROW = 512 };
+/* The middle kernel's last count is not one of the sampled sizes, and needs the most scratch. */
+enum { FEW_TOKENS = 8, MIDDLE_TOKENS = 1500, MAX_ROWS = 4000, BYTES_A_ROW = 512 };
 
 static int32_t n_runs;
 
 static const char *few_unfit(const void *args, const op_context *context)
 {
     (void)context;
-    return ((const mlp_args *)args)->n_rows > FEW_ROWS ? "too many rows" : NULL;
+    return ((const mlp_args *)args)->n_tokens > FEW_TOKENS ? "too many tokens" : NULL;
 }
 
 static const char *middle_unfit(const void *args, const op_context *context)
 {
     (void)context;
-    return ((const mlp_args *)args)->n_rows > MIDDLE_ROWS ? "far too many rows" : NULL;
+    return ((const mlp_args *)args)->n_tokens > MIDDLE_TOKENS ? "far too many tokens" : NULL;
 }
 
 static const char *many_unfit(const void *args, const op_context *context)
@@ -32,7 +33,7 @@ static const char *many_unfit(const void *args, const op_context *context)
 static size_t middle_scratch(const void *args, const op_context *context)
 {
     (void)context;
-    return (size_t)((const mlp_args *)args)->n_rows * BYTES_A_ROW;
+    return (size_t)((const mlp_args *)args)->n_tokens * BYTES_A_ROW;
 }
 
 static void count_run(const void *args, const op_context *context)
@@ -60,25 +61,25 @@ static const kernel fusion = {OP_MOE, "fused/row", 0, NULL, NULL, count_run};
 static dispatcher *made_up_dispatcher(dtype type)
 {
     static const kernel *const kernels[] = {&many, &filler, &few, &middle, &fusion, NULL};
-    device_backend *backend = copy_of(rig.dev->backend, sizeof *backend);
-    const device_backend *original = rig.dev->backend;
+    device_backend *backend = copy_of(fixture.dev->backend, sizeof *backend);
+    const device_backend *original = fixture.dev->backend;
     backend->kernels = kernels;
-    rig.dev->backend = backend;
-    dispatcher *d = dispatcher_create(rig.dev, type);
-    rig.dev->backend = original;
+    fixture.dev->backend = backend;
+    dispatcher *d = dispatcher_create(fixture.dev, type);
+    fixture.dev->backend = original;
     n_runs = 0;
     return d;
 }
 
-static void pass(void *d, int32_t n_rows)
+static void pass(void *d, int32_t n_tokens)
 {
-    op_mlp(d, &(mlp_args){.n_rows = n_rows});
+    op_mlp(d, &(mlp_args){.n_tokens = n_tokens});
 }
 
 static bool plan(dispatcher *d, int32_t max_rows, error *err)
 {
     dispatcher_begin_planning(d);
-    dispatcher_plan_rows(d, max_rows, pass, d);
+    dispatcher_plan_batch_sizes(d, max_rows, pass, d);
     return dispatcher_end_planning(d, err) && dispatcher_allocate(d, err);
 }
 
@@ -105,11 +106,11 @@ TEST(the_highest_priority_that_fits_is_chosen)
 {
     error err;
     dispatcher *d = made_up_dispatcher(DTYPE_BF16);
-    assert_ptr_equal(dispatcher_choose(d, OP_MLP, &(mlp_args){.n_rows = FEW_ROWS}, &err), &few);
-    assert_ptr_equal(dispatcher_choose(d, OP_MLP, &(mlp_args){.n_rows = FEW_ROWS + 1}, &err), &middle);
-    assert_ptr_equal(dispatcher_choose(d, OP_MLP, &(mlp_args){.n_rows = MAX_ROWS}, &err), &many);
-    assert_null(dispatcher_choose(d, OP_LINEAR, &(linear_args){.n_rows = 1}, &err));
-    assert_non_null(strstr(err.message, "linear on 1 rows of bfloat16 (the back end has none)"));
+    assert_ptr_equal(dispatcher_choose(d, OP_MLP, &(mlp_args){.n_tokens = FEW_TOKENS}, &err), &few);
+    assert_ptr_equal(dispatcher_choose(d, OP_MLP, &(mlp_args){.n_tokens = FEW_TOKENS + 1}, &err), &middle);
+    assert_ptr_equal(dispatcher_choose(d, OP_MLP, &(mlp_args){.n_tokens = MAX_ROWS}, &err), &many);
+    assert_null(dispatcher_choose(d, OP_LINEAR, &(linear_args){.n_tokens = 1}, &err));
+    assert_non_null(strstr(err.message, "linear on 1 tokens of bfloat16 (the back end has none)"));
     dispatcher_free(d);
 }
 
@@ -119,13 +120,14 @@ TEST(a_plan_without_a_kernel_fails_with_every_reason)
     dispatcher *d = made_up_dispatcher(DTYPE_F32);
     assert_false(plan(d, MAX_ROWS, &err));
     assert_non_null(strstr(err.message, "runs mlp on "));
-    assert_non_null(strstr(err.message,
-                           "test/few: too many rows; test/middle: far too many rows; test/many: needs BF16"));
+    assert_non_null(strstr(
+        err.message, "test/few: too many tokens; test/middle: far too many tokens; test/many: needs BF16"));
     dispatcher_free(d);
 }
 
 static void log_plan(dispatcher *d)
 {
+    log_set_level(LOG_LEVEL_DEBUG);
     dispatcher_log_plan(d);
 }
 
@@ -137,10 +139,11 @@ TEST(planning_runs_nothing_and_finds_where_kernels_change)
     succeed(plan(d, MAX_ROWS, &err), &err);
     assert_int_equal(n_runs, 0);
     assert_int_equal(dispatcher_planned_bytes(d),
-                     N_OP_COUNTERS * sizeof(int32_t) + (size_t)MIDDLE_ROWS * BYTES_A_ROW);
-    assert_non_null(strstr(errors_of(log_plan, d, &status),
-                           "test/few (1-8 rows), test/middle (9-1500 rows), test/many (1501-4000 rows)"));
-    pass(d, MIDDLE_ROWS);
+                     N_OP_COUNTERS * sizeof(int32_t) + (size_t)MIDDLE_TOKENS * BYTES_A_ROW);
+    assert_non_null(
+        strstr(errors_of(log_plan, d, &status),
+               "test/few (1-8 tokens), test/middle (9-1500 tokens), test/many (1501-4000 tokens)"));
+    pass(d, MIDDLE_TOKENS);
     pass(d, 0);
     assert_int_equal(n_runs, 1);
     dispatcher_free(d);
@@ -190,12 +193,12 @@ TEST(each_profile_sums_its_own_calls_by_kernel)
     dispatcher_free(d);
 }
 
-static const kernel *choice_when_forced(const char *choices, int32_t n_rows, error *err)
+static const kernel *choice_when_forced(const char *choices, int32_t n_tokens, error *err)
 {
     dispatcher *d = made_up_dispatcher(DTYPE_BF16);
     succeed(dispatcher_force(d, choices, err), err);
     assert_ptr_equal(dispatcher_choose(d, OP_FILL, &(fill_args){.count = 1}, err), &filler);
-    const kernel *k = dispatcher_choose(d, OP_MLP, &(mlp_args){.n_rows = n_rows}, err);
+    const kernel *k = dispatcher_choose(d, OP_MLP, &(mlp_args){.n_tokens = n_tokens}, err);
     dispatcher_free(d);
     return k;
 }
@@ -208,7 +211,7 @@ TEST(forcing_leaves_an_operation_only_the_kernels_named_for_it)
     assert_ptr_equal(choice_when_forced("test", 1, &err), &few);
     assert_ptr_equal(choice_when_forced("mlp=test/many,test", 1, &err), &many);
     assert_ptr_equal(choice_when_forced("mlp=test/many,mlp=test/few", 1, &err), &few);
-    assert_ptr_equal(choice_when_forced("mlp=test/many,mlp=test/few", FEW_ROWS + 1, &err), &many);
+    assert_ptr_equal(choice_when_forced("mlp=test/many,mlp=test/few", FEW_TOKENS + 1, &err), &many);
 }
 
 static bool fuses_when_forced(const char *choices)
@@ -216,7 +219,7 @@ static bool fuses_when_forced(const char *choices)
     error err;
     dispatcher *d = made_up_dispatcher(DTYPE_BF16);
     succeed(dispatcher_force(d, choices, &err), &err);
-    bool fuses = dispatcher_fits(d, OP_MOE, &(moe_args){.route.batch.n_rows = 1});
+    bool fuses = dispatcher_fits(d, OP_MOE, &(moe_args){.route.batch.n_tokens = 1});
     dispatcher_free(d);
     return fuses;
 }
@@ -240,22 +243,22 @@ TEST(a_forced_kernel_that_does_not_fit_fails_the_plan_with_its_reason)
     succeed(dispatcher_force(d, "mlp=test/few", &err), &err);
     assert_false(plan(d, MAX_ROWS, &err));
     assert_non_null(strstr(err.message, "no forced kernel"));
-    assert_non_null(strstr(err.message, "(test/few: too many rows)"));
+    assert_non_null(strstr(err.message, "(test/few: too many tokens)"));
     dispatcher_free(d);
 }
 
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        RIGGED(the_highest_priority_that_fits_is_chosen),
-        RIGGED(a_plan_without_a_kernel_fails_with_every_reason),
-        RIGGED(planning_runs_nothing_and_finds_where_kernels_change),
-        RIGGED(more_scratch_than_was_planned_ends_the_process),
-        RIGGED(forcing_leaves_an_operation_only_the_kernels_named_for_it),
-        RIGGED(a_fusion_gives_way_to_a_part_that_is_named_more_closely),
-        RIGGED(a_forced_kernel_that_does_not_fit_fails_the_plan_with_its_reason),
-        RIGGED(fill_needs_no_plan),
-        RIGGED(each_profile_sums_its_own_calls_by_kernel),
+        WITH_FIXTURE(the_highest_priority_that_fits_is_chosen),
+        WITH_FIXTURE(a_plan_without_a_kernel_fails_with_every_reason),
+        WITH_FIXTURE(planning_runs_nothing_and_finds_where_kernels_change),
+        WITH_FIXTURE(more_scratch_than_was_planned_ends_the_process),
+        WITH_FIXTURE(forcing_leaves_an_operation_only_the_kernels_named_for_it),
+        WITH_FIXTURE(a_fusion_gives_way_to_a_part_that_is_named_more_closely),
+        WITH_FIXTURE(a_forced_kernel_that_does_not_fit_fails_the_plan_with_its_reason),
+        WITH_FIXTURE(fill_needs_no_plan),
+        WITH_FIXTURE(each_profile_sums_its_own_calls_by_kernel),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,4 +1,7 @@
-"""Races between glim's kernels and other projects', on a Hopper GPU. Pass `-s` to see the times."""
+"""Compares glim's kernels with other projects' on a Hopper GPU.
+
+The tests assert that results agree, and print ratios of speed. Pass `-s` to see those.
+"""
 
 from pathlib import Path
 

@@ -23,7 +23,11 @@ def struct(*runs):
     return type("struct", (Struct,), {"_fields_": [(x, kind) for kind, names in runs for x in names.split()]})
 
 
-Batch = struct((c_int32, "n_rows n_seqs n_generating max_length"), (c_void_p, "seqs rows pages"))
+Batch = struct(
+    (c_int32, "n_tokens n_seqs n_decode_tokens max_length"),
+    (c_void_p, "seqs token_info pages"),
+    (c_int32, "verify_width"),
+)
 Paged = struct(
     (c_void_p, "base"),
     (c_int64, "page_bytes"),
@@ -38,15 +42,15 @@ Projection = struct(
     (c_bool, "out_is_f32"),
 )  # fmt: skip
 ARGUMENTS = {
-    "linear": struct((c_int32, "n_rows n_parts"), (Projection, "part"), (Projection * (MAX_PROJECTIONS - 1), "others")),
+    "linear": struct((c_int32, "n_tokens n_parts"), (Projection, "part"), (Projection * (MAX_PROJECTIONS - 1), "others")),
     "experts": struct(
-        (c_int32, "n_rows n_experts top_k"), (c_void_p, "x out ids shares"), (ExpertMatrices, "gate up down"),
+        (c_int32, "n_tokens n_experts top_k"), (c_void_p, "x out ids topk_weights"), (ExpertMatrices, "gate up down"),
         (c_float, "limit"),
     ),
     "kda": struct(
-        (Batch, "batch"), (c_void_p, "qkv forget gate beta out taps a_log dt_bias norm"),
-        (Slots, "matrices history"), (c_int32, "n_heads head_dim n_taps"), (c_float, "gate_bound norm_eps"),
-        (c_bool, "is_trial"),
+        (Batch, "batch"), (c_void_p, "qkv forget gate beta out conv_weight a_log dt_bias norm"),
+        (Slots, "recurrent_state conv_state"), (c_int32, "n_heads head_dim conv_kernel_size"), (c_float, "gate_bound norm_eps"),
+        (c_bool, "skips_state_update"),
     ),
     "select": struct(
         (Batch, "batch"), (c_void_p, "queries weights"), (Paged, "cache"), (c_void_p, "positions counts"),
@@ -65,8 +69,8 @@ def uniform_batch(n_seqs, position, n_new):
     seqs = [[i * n_new, n_new, position, i] for i in range(n_seqs)]
     rows = [[i, position + j, i, i * n_pages] for i in range(n_seqs) for j in range(n_new)]
     return Batch(
-        n_rows=len(rows), n_seqs=n_seqs, n_generating=n_seqs if n_new == 1 else 0, max_length=position + n_new,
-        seqs=torch.tensor(seqs, dtype=torch.int32), rows=torch.tensor(rows, dtype=torch.int32),
+        n_tokens=len(rows), n_seqs=n_seqs, n_decode_tokens=n_seqs if n_new == 1 else 0, max_length=position + n_new,
+        seqs=torch.tensor(seqs, dtype=torch.int32), token_info=torch.tensor(rows, dtype=torch.int32),
         pages=torch.arange(n_seqs * n_pages, dtype=torch.int32),
     )  # fmt: skip
 

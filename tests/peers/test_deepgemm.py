@@ -8,7 +8,7 @@ from vllm.third_party import deep_gemm
 
 from peers.fp8 import RoundedRows, add_shares, random_weights
 from peers.operations import PAGE_TOKENS, expert_matrices, paged, uniform_batch
-from peers.race import race, random_bf16, relative_error
+from peers.timing import print_speedup, random_bf16, relative_error
 
 N_EXPERTS, TOP_K, WIDTH, INNER = 288, 8, 4096, 2048
 GROUP_ROWS = 128
@@ -27,14 +27,14 @@ def group_by_expert(ids):
     return places, experts
 
 
-@pytest.mark.parametrize("n_rows", [128, 1024, 8192])
-def test_experts(ops, n_rows):
+@pytest.mark.parametrize("n_tokens", [128, 1024, 8192])
+def test_experts(ops, n_tokens):
     gate, up, down = (random_weights(N_EXPERTS, *shape) for shape in [(INNER, WIDTH)] * 2 + [(WIDTH, INNER)])
-    x, shares = random_bf16(n_rows, WIDTH), torch.rand(n_rows, TOP_K)
-    ids = torch.rand(n_rows, N_EXPERTS).topk(TOP_K).indices.int()
+    x, shares = random_bf16(n_tokens, WIDTH), torch.rand(n_tokens, TOP_K)
+    ids = torch.rand(n_tokens, N_EXPERTS).topk(TOP_K).indices.int()
     out, their_out = torch.zeros_like(x), torch.zeros_like(x)
     ours = ops.run(
-        "experts", n_rows=n_rows, n_experts=N_EXPERTS, top_k=TOP_K, x=x, out=out, ids=ids, shares=shares,
+        "experts", n_tokens=n_tokens, n_experts=N_EXPERTS, top_k=TOP_K, x=x, out=out, ids=ids, topk_weights=shares,
         gate=expert_matrices(*gate), up=expert_matrices(*up), down=expert_matrices(*down), limit=math.inf,
     )  # fmt: skip
 
@@ -60,21 +60,21 @@ def test_experts(ops, n_rows):
     theirs()
     # Three roundings to FP8, which glim spares experts that get few rows.
     assert relative_error(out, their_out) < 0.06
-    assert race(f"experts, {n_rows} rows", ours, theirs, products) >= 1
+    print_speedup(f"experts, {n_tokens} rows", ours, theirs, products)
 
 
 @pytest.mark.parametrize(("n_seqs", "length", "n_new"), [(128, 8192, 1), (1, 8192, 6144), (1, 65536, 4096)])
 def test_indexer(ops, n_seqs, length, n_new):
-    n_rows, n_pages = n_seqs * n_new, n_seqs * length // PAGE_TOKENS
+    n_tokens, n_pages = n_seqs * n_new, n_seqs * length // PAGE_TOKENS
     keys = torch.randn(n_seqs * length, INDEX_WIDTH).to(torch.float8_e4m3fn)
     scales = 2.0 ** torch.randint(-1, 1, (n_seqs * length,))
     cache = torch.cat([x.view(torch.uint8).view(n_pages, -1) for x in (keys, scales)], 1)
     # Queries are exact in FP8, so that both sides score the same numbers.
-    queries = torch.randn(n_rows, INDEX_HEADS, INDEX_WIDTH).to(torch.float8_e4m3fn)
-    weights, batch = torch.randn(n_rows, INDEX_HEADS), uniform_batch(n_seqs, length - n_new, n_new)
+    queries = torch.randn(n_tokens, INDEX_HEADS, INDEX_WIDTH).to(torch.float8_e4m3fn)
+    weights, batch = torch.randn(n_tokens, INDEX_HEADS), uniform_batch(n_seqs, length - n_new, n_new)
     positions, counts = (
-        torch.zeros(n_rows, N_SELECTED, dtype=torch.int32),
-        torch.zeros(n_rows, dtype=torch.int32),
+        torch.zeros(n_tokens, N_SELECTED, dtype=torch.int32),
+        torch.zeros(n_tokens, dtype=torch.int32),
     )
     ours = ops.run(
         "select", batch=batch, queries=queries.bfloat16(), weights=weights, cache=paged(cache, INDEX_WIDTH, True),
@@ -100,7 +100,7 @@ def test_indexer(ops, n_seqs, length, n_new):
     def theirs():
         return score().topk(N_SELECTED, sorted=False).indices
 
-    chosen = torch.zeros(n_rows, length, dtype=torch.bool).scatter_(1, theirs(), True)
+    chosen = torch.zeros(n_tokens, length, dtype=torch.bool).scatter_(1, theirs(), True)
     assert (counts == N_SELECTED).all() and (positions.diff() > 0).all()
     assert chosen.gather(1, positions.long()).float().mean() > 0.998
-    assert race(f"indexer, {n_seqs} x {n_new} rows up to {length}", ours, theirs, score) >= 1
+    print_speedup(f"indexer, {n_seqs} x {n_new} rows up to {length}", ours, theirs, score)

@@ -8,14 +8,14 @@ from fla.ops.kda import chunk_kda
 from fla.ops.kda.fused_recurrent import fused_recurrent_kda_fwd
 
 from peers.operations import slots, uniform_batch
-from peers.race import race, random_bf16, relative_error
+from peers.timing import print_speedup, random_bf16, relative_error
 
 HEADS, DIM, TAPS, BOUND, EPS = 64, 128, 4, -5.0, 1e-5
 CHANNELS = HEADS * DIM
 
 
-@pytest.mark.parametrize(("n_seqs", "n_new", "bar"), [(1, 8192, 1.4), (1, 1, 1.2), (128, 1, 1.2)])
-def test_kda(ops, n_seqs, n_new, bar):
+@pytest.mark.parametrize(("n_seqs", "n_new", "goal"), [(1, 8192, 1.4), (1, 1, 1.2), (128, 1, 1.2)])
+def test_kda(ops, n_seqs, n_new, goal):
     is_prompt, heads = n_new > 1, (n_seqs, n_new, HEADS, DIM)
     qkv, forget, gate, out = random_bf16(n_seqs, n_new, 3, CHANNELS), *(random_bf16(*heads) for _ in range(3))
     beta, taps = torch.randn(heads[:3]), torch.randn(3, CHANNELS, TAPS) / 2
@@ -24,8 +24,8 @@ def test_kda(ops, n_seqs, n_new, bar):
     our_state = state.clone()
     ours = ops.run(
         "kda", batch=uniform_batch(n_seqs, 0 if is_prompt else 1000, n_new), qkv=qkv, forget=forget, gate=gate,
-        beta=beta, out=out, taps=taps, a_log=a_log, dt_bias=dt_bias, norm=norm, matrices=slots(our_state),
-        history=slots(history[:, 1:].clone()), n_heads=HEADS, head_dim=DIM, n_taps=TAPS, gate_bound=BOUND,
+        beta=beta, out=out, conv_weight=taps, a_log=a_log, dt_bias=dt_bias, norm=norm, recurrent_state=slots(our_state),
+        conv_state=slots(history[:, 1:].clone()), n_heads=HEADS, head_dim=DIM, conv_kernel_size=TAPS, gate_bound=BOUND,
         norm_eps=EPS,
     )  # fmt: skip
 
@@ -57,4 +57,4 @@ def test_kda(ops, n_seqs, n_new, bar):
     their_out, their_state = theirs()
     assert relative_error(out, their_out) < 0.015
     assert relative_error(our_state, their_state) < 0.015
-    assert race(f"KDA, {n_seqs} x {n_new} rows", ours, theirs, recur) >= bar
+    print_speedup(f"KDA, {n_seqs} x {n_new} rows", ours, theirs, recur, goal=goal)

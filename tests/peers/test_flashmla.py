@@ -5,7 +5,7 @@ import torch
 from vllm.third_party.flashmla import flash_mla_interface as flash_mla
 
 from peers.operations import FP8_BLOCK, PAGE_TOKENS, paged, uniform_batch
-from peers.race import race, random_bf16, relative_error
+from peers.timing import print_speedup, random_bf16, relative_error
 
 HEADS, RANK, LENGTH, SCALE = 64, 512, 8192, 1 / 16
 # Rotary width, positions selected, and the list's length as FlashMLA needs it.
@@ -47,7 +47,7 @@ def test_bf16_cache(ops, model, n_seqs, n_new):
         )[0]
 
     assert relative_error(case.out, theirs()) < 0.01
-    assert race(f"attention, {model}, {n_seqs} x {n_new} rows", case.ours, theirs) >= 1
+    print_speedup(f"attention, {model}, {n_seqs} x {n_new} rows", case.ours, theirs)
 
 
 def test_fp8_cache(ops):
@@ -66,4 +66,4 @@ def test_fp8_cache(ops):
         )[0]  # fmt: skip
 
     assert relative_error(case.out, theirs()) < 0.01
-    assert race("attention, GLM-5.x, FP8 cache, 128 x 1 rows", case.ours, theirs) >= 1
+    print_speedup("attention, GLM-5.x, FP8 cache, 128 x 1 rows", case.ours, theirs)

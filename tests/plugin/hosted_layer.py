@@ -12,8 +12,9 @@ from vllm.models.deepseek_v32.attention import DeepseekV32Attention
 from vllm.models.glm5next.common.attention import Glm5NextMLAAttention
 from vllm.models.glm5next.common.model import get_sparse_topk_buffer_width
 from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.attention.backends.mla import indexer
 from vllm.v1.attention.backends.utils import get_supported_kv_cache_layouts, resolve_kv_cache_layout
-from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups, get_kv_cache_configs
+from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups, plan_kv_cache
 from vllm.v1.worker.gpu import attn_utils
 from vllm.v1.worker.workspace import init_workspace_manager
 
@@ -36,8 +37,11 @@ def store_latents(latents, rope, cache, slots, kv_cache_dtype, *unused):
 
 @torch.library.impl("deep_gemm::get_paged_mqa_logits_metadata", "CPU")
 def schedule_scoring(lengths, block_size, n_multiprocessors, *unused):
-    """For the scoring that glim replaces, so nothing reads it."""
+    """Stands in for the schedule of vLLM's own scoring, which glim replaces, so nothing reads it."""
     return torch.zeros(n_multiprocessors + 1, 2, dtype=torch.int32)
+
+
+indexer.get_num_sms = lambda: 132  # for that schedule; DeepGEMM would ask the GPU
 
 
 @contextmanager
@@ -96,7 +100,7 @@ class HostedLayer:
         layouts = get_supported_kv_cache_layouts([layer.get_attn_backend() for layer in layers.values()])
         resolve_kv_cache_layout(config, [[layout.name for layout in layouts]], needs.values())
         groups = get_global_kv_cache_groups(config, [needs])
-        (self.caches,) = get_kv_cache_configs(config, [needs], [16 << 20], groups)
+        _, (self.caches,) = plan_kv_cache(config, [needs], [16 << 20], groups)
         self.groups, _, self.block_sizes = attn_utils.init_attn_backend(self.caches, config, CPU)
         every_group = [group for groups in self.groups for group in groups]
         attn_utils.init_kv_cache(layers, self.caches, CPU, self.block_sizes, config, attn_groups=every_group)
@@ -111,11 +115,11 @@ class HostedLayer:
             table, free = free[:count, None] * parts + torch.arange(parts, dtype=torch.int32), free[count:]
             self.tables.append(table.view(MAX_REQUESTS, -1))
 
-    def step(self, pieces):
-        """A piece is a request's number, its first new position, and its new hidden states. Gives the output."""
-        requests, hidden = [request for request, _, _ in pieces], torch.cat([x for _, _, x in pieces])
-        counts = torch.tensor([len(x) for _, _, x in pieces])
-        positions = torch.cat([torch.arange(first, first + len(x)) for _, first, x in pieces])
+    def step(self, chunks):
+        """A chunk is a request's number, its first new position, and its new hidden states. Gives the output."""
+        requests, hidden = [request for request, _, _ in chunks], torch.cat([x for _, _, x in chunks])
+        counts = torch.tensor([len(x) for _, _, x in chunks])
+        positions = torch.cat([torch.arange(first, first + len(x)) for _, first, x in chunks])
         starts = torch.cat([torch.zeros(1, dtype=torch.long), counts.cumsum(0)]).int()
         lengths, owners = (
             positions[starts[1:] - 1].int() + 1,
@@ -126,7 +130,7 @@ class HostedLayer:
             for table, size in zip(self.tables, self.block_sizes, strict=True)
         ])  # fmt: skip
         metadata = attn_utils.build_attn_metadata(
-            self.groups, len(pieces), len(hidden), starts, starts, int(counts.max()), lengths, int(lengths.max()),
+            self.groups, len(chunks), len(hidden), starts, starts, int(counts.max()), lengths, int(lengths.max()),
             [table[requests] for table in self.tables], slots, self.caches, seq_lens_cpu_upper_bound=lengths,
             positions=positions, is_prefilling=counts > 1,
         )  # fmt: skip

@@ -97,14 +97,16 @@ class PlainLayer:
         expected = [pool * self.pool + i for pool in pools.unique().tolist() for i in range(self.pool)]
         assert listed.tolist() == expected + list(range(n_pools * self.pool, position + 1))
         assert len(pools) == min(n_pools, TOP_K // self.pool)
-        if len(pools) < n_pools:  # FP8 queries and keys move each merit by about 4% of their deviation
+        if (
+            len(pools) < n_pools
+        ):  # FP8 queries and keys move each score by about 4% of the scores' standard deviation
             merits = self.merits[position, :n_pools]
             assert merits[pools].min() > merits.index_fill(0, pools, -torch.inf).max() - 0.4 * merits.std()
         heads = torch.einsum("hk,khd->hd", self.scores[position][:, listed].softmax(1), self.values[listed])
         assert relative_error(out, self.o_proj @ heads.flatten()) < tolerance
 
 
-# A piece is a request, and its new positions. Flash's pools of 4 fill up in prompts and in decodes.
+# A chunk is a request and its new positions. Flash's pools of 4 keys fill up in both prefill and decode.
 STEPS = {
     "tiny-dsa": [[(0, 0, 38), (1, 0, 3)], [(1, 3, 4), (0, 38, 67)], [(0, 67, 68), (1, 4, 5)]],
     "tiny-flash": [
@@ -139,9 +141,9 @@ def test_vllms_layers_select_and_attend_with_it(tmp_path, model, block_size, cac
         assert host.attention.kv_cache.shape[1] == block_size or model == "tiny-flash"
         assert host.attention.kv_cache.shape[2] == 656 or cache == "auto"
         plain = [PlainLayer(host.layer, x) for x in hidden]
-        for pieces in STEPS[model]:
-            out = host.step([(request, first, hidden[request, first:end]) for request, first, end in pieces])
-            tokens = [(request, position) for request, first, end in pieces for position in range(first, end)]
+        for chunks in STEPS[model]:
+            out = host.step([(request, first, hidden[request, first:end]) for request, first, end in chunks])
+            tokens = [(request, position) for request, first, end in chunks for position in range(first, end)]
             for token, (request, position) in enumerate(tokens):
                 listed = host.layer.indexer.topk_indices_buffer[token]
                 plain[request].check(position, listed, out[token], 0.03 if cache == "auto" else 0.1)

@@ -13,6 +13,7 @@ NEVER_CALLED(xgrammar_compiled_bytes);
 NEVER_CALLED(xgrammar_compiled_free);
 NEVER_CALLED(xgrammar_matcher_create);
 NEVER_CALLED(xgrammar_matcher_free);
+NEVER_CALLED(xgrammar_matcher_bytes);
 NEVER_CALLED(xgrammar_fill_mask);
 NEVER_CALLED(xgrammar_accept);
 NEVER_CALLED(xgrammar_roll_back);
@@ -29,9 +30,15 @@ void xgrammar_vocabulary_free(xgrammar_vocabulary *v)
     (void)v;
 }
 
-xgrammar_compiled *xgrammar_compile(const xgrammar_vocabulary *v, span source, error *err)
+xgrammar_compiled *xgrammar_compile(const xgrammar_vocabulary *v, xgrammar_source source, error *err)
 {
     (void)v, (void)source;
     fail(err, "this build has no structured output");
     return NULL;
+}
+
+bool xgrammar_check_lark(span lark, error *err)
+{
+    (void)lark;
+    return fail(err, "this build has no structured output");
 }

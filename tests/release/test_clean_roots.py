@@ -109,7 +109,7 @@ def test_the_image_starts_unprivileged_and_passes_its_health_check(stage, withou
     check = image.command(*image.health_check)
     assert subprocess.run(isolated + check).returncode != 0
     with started(
-        isolated + image.command(*image.entrypoint, f"/usr/{DEMO}"), r"http://0\.0\.0\.0:(8000)"
+        isolated + image.command(*image.entrypoint, f"/usr/{DEMO}"), r"listening on http://0\.0\.0\.0:(8000)"
     ) as server:
         subprocess.run(["nsenter", "--net", f"--target={server.process.pid}", *check], check=True)
 
@@ -120,7 +120,6 @@ def test_the_image_serves_on_two_ranks(image):
 
 
 def test_the_image_hands_a_prompt_over(image):
-    image.environment["UCX_NET_DEVICES"] = "lo"
     with (
         serve(image, "/usr", *transfer_flags("kv_producer")) as prefill,
         serve(image, "/usr", "-tp", 2, *transfer_flags("kv_consumer")) as decode,

@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -33,11 +34,9 @@ def test_every_link_in_the_manual_leads_somewhere():
                 assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings], page.name
 
 
-@pytest.mark.timed
-def test_the_readmes_demo_answers_its_question(glim):
-    """Its `make` may relink the program, so it runs alone. test_clean_roots.py has it start from nothing."""
-    if glim.command != [str((ROOT / "build/glim").resolve())]:
-        pytest.skip("the demo would build build/glim")
+def test_the_readmes_demo_answers_its_question(glim, monkeypatch):
+    """The demo's `make` finds the build under test up to date. test_clean_roots.py has it start from nothing."""
+    monkeypatch.setenv("BUILD", str(Path(glim.command[-1]).parent))
     (demo,) = re.findall(r"^(\S+) +# builds glim and serves", README, re.M)
     (curl,) = re.findall(r"^curl .*", README, re.M)
     server = Server([str(ROOT / demo), "--port", "0"])

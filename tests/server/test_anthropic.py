@@ -48,8 +48,8 @@ def test_a_conversation_of_tool_loops(ask):
     for question, calls, answer in SCRIPT:
         messages += user(question)
         reply = ask(messages=messages, tools=ANTHROPIC_TOOLS)
-        thought, *uses = reply.content
-        assert (thought.thinking, bool(thought.signature)) == (f"I need the {calls[0][0]} tool.", True)
+        reasoning, *uses = reply.content
+        assert (reasoning.thinking, bool(reasoning.signature)) == (f"I need the {calls[0][0]} tool.", True)
         assert ([(use.name, use.input) for use in uses], reply.stop_reason) == (calls, "tool_use")
         results = [
             {"type": "tool_result", "tool_use_id": use.id, "content": run_tool(use.name, use.input)}
@@ -114,7 +114,7 @@ REMINDER = "The fox walked to the river."
 
 def claude_code_request(billing, reminder):
     """The shape of what Claude Code sends in the second step of a tool loop."""
-    thought = {"type": "thinking", "thinking": "I need the add tool.", "signature": "anything"}
+    reasoning = {"type": "thinking", "thinking": "I need the add tool.", "signature": "anything"}
     use = {"type": "tool_use", "id": "toolu_1", "name": "add", "input": {"a": 59, "b": 63}}
     result = {"type": "tool_result", "tool_use_id": "toolu_1", "content": text_parts("122"), **CACHED}
     return {
@@ -127,7 +127,7 @@ def claude_code_request(billing, reminder):
         "messages": [
             {"role": "system", "content": reminder},
             *user(text_parts("Add 59 and 63.")),
-            {"role": "assistant", "content": [thought, use]},
+            {"role": "assistant", "content": [reasoning, use]},
             *user([result]),
         ],
         "tools": [ANTHROPIC_TOOLS[1], ANTHROPIC_TOOLS[3] | {"defer_loading": True}],
@@ -184,7 +184,7 @@ def test_a_tool_reference_is_kept(server, claude):
 
 def test_a_full_context_is_reported_in_the_words_that_start_compaction(claude):
     with pytest.raises(anthropic.BadRequestError, match=r"prompt is too long: 4\d{4} tokens > 32767 maximum"):
-        claude.messages.create(model="tiny", max_tokens=1, messages=user("<sop>" * 40000))
+        claude.messages.create(model="tiny", max_tokens=1, messages=user("<think>" * 40000))
 
 
 def test_max_tokens_may_exceed_the_context(server):

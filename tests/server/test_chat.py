@@ -169,7 +169,7 @@ def render(template, **variables):
 OPTIONS = [
     ({}, {}),
     ({"reasoning_effort": "high"}, {"reasoning_effort": "high", "enable_thinking": True}),
-    ({"reasoning_effort": "none"}, {"reasoning_effort": "none", "enable_thinking": False}),
+    ({"reasoning_effort": "none"}, {"reasoning_effort": "low", "enable_thinking": False}),
     (
         {
             "reasoning_effort": "low",

@@ -22,13 +22,22 @@ def test_version_and_overview(glim):
     assert (glim.run().returncode, glim.run("sevre").returncode) == (2, 2)
 
 
-@pytest.mark.parametrize(("command", "page"), [("serve", "flags"), ("chat", "flags"), ("check", "checking")])
+@pytest.mark.parametrize(
+    ("command", "page"), [("serve", "flags"), ("chat", "flags"), ("check", "operations")]
+)
 def test_the_manual_has_every_option_of_the_help(glim, command, page):
     options = set(re.findall(r"^  (--[a-z-]+)", glim.run(command, "--help").stdout, re.MULTILINE))
     assert "--model" in options
     assert options - {"--help", "--config"} <= set(
         re.findall(r"--[a-z-]+", (ROOT / f"docs/{page}.md").read_text())
     )
+
+
+def test_help_groups_the_options_of_its_command(glim):
+    sections = dict(re.findall(r"^(\S.*):\n((?:  .*\n)*)", glim.run("serve", "--help").stdout, re.MULTILINE))
+    assert "--tensor-parallel-size, -tp N" in sections["Several GPUs and hosts"]
+    assert all(sections.values()) and "Benchmarks" not in sections
+    assert max(len(line) for text in sections.values() for line in text.splitlines()) <= 110
 
 
 def test_the_default_address(glim):
@@ -120,19 +129,24 @@ def talk(glim):
     )
 
 
+def assert_said(result, case):
+    reasoning, answer = text_cases("tiny-flash")[case]["output_text"].split("</think>")
+    assert result.stdout == answer + "\n"
+    assert result.stderr.endswith(reasoning + "\n")
+
+
 def test_chat_remembers_earlier_turns(talk):
     result = talk("My name is Zorb.\n\nWhat is my name?\r\nRepeat: 茶🍵 owl")
-    answers = [line.split("</think>")[1] for line in result.stdout.splitlines()]
+    answers = result.stdout.splitlines()
     assert (result.returncode, answers[1:]) == (0, ["Your name is Zorb.", "茶🍵 owl"])
 
 
 def test_chat_reads_turns_from_a_file_saved_on_windows(talk):
-    assert talk("\ufeff\r\n你好\r\n").stdout == text_cases("tiny-flash")["greeting"]["output_text"] + "\n"
+    assert_said(talk("\ufeff\r\n你好\r\n"), "greeting")
 
 
 def test_chat_passes_the_effort_to_the_template(talk):
-    expected = text_cases("tiny-flash")["low-effort"]["output_text"]
-    assert talk("Hello\n", "--reasoning-effort", "low").stdout == expected + "\n"
+    assert_said(talk("Hello\n", "--reasoning-effort", "low"), "low-effort")
 
 
 def test_chat_through_a_pipe_stops_at_a_turn_that_fails(talk):

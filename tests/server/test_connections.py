@@ -40,7 +40,7 @@ def leave(server, connection):
 
 @pytest.mark.parametrize("stream", [False, True])
 class TestAbandonedRequestsAreCancelled:
-    """The fault: nothing notices the closed connection, and the request keeps its slot and pages."""
+    """If the closed connection went unnoticed, the request would keep its slot and its KV cache."""
 
     def test_while_queued(self, narrow, stream):
         running = send(narrow, encode(ENDLESS))

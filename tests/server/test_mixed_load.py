@@ -1,4 +1,4 @@
-"""Sound, abandoned and malformed requests at once, on too few pages. GLIM_LOAD_SECONDS makes it long."""
+"""Valid, abandoned and malformed requests at once, with a small KV cache. GLIM_LOAD_SECONDS makes it long."""
 
 import json
 import os
@@ -31,7 +31,7 @@ FLAGS = [
 
 
 def request_for(case, rng):
-    """The route and the body. Salts keep the prefix cache turning over."""
+    """Returns the route and the body. Varying cache salts keep the prefix cache evicting."""
     body = case["request"] | {"temperature": 0, "return_token_ids": True, "cache_salt": str(rng.randrange(4))}
     body["max_tokens"] = rng.randint(1, min(len(case["output_ids"]), 24))
     return "/v1/chat/completions" if "messages" in body else "/v1/completions", body
@@ -59,7 +59,7 @@ def constrain(server, _case, rng):
 def abandon(server, case, rng):
     route, body = request_for(case, rng)
     text = json.dumps(body | {"max_tokens": 60, "ignore_eos": True, "stream": rng.random() < 0.5})
-    data = f"POST {route} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(text)}\r\n\r\n{text}".encode()
+    data = f"POST {route} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(text)}\r\n\r\n{text}".encode()
     with socket.create_connection(("127.0.0.1", server.port)) as connection:
         connection.sendall(data if rng.random() < 0.8 else data[: rng.randrange(len(data))])
         time.sleep(rng.random() * 0.2)
@@ -99,7 +99,7 @@ def wait_until_all_is_free(server):
 
 
 def resident_megabytes(server):
-    """Of each mapping, by its range of addresses."""
+    """The resident memory of each mapping, keyed by its range of addresses."""
     text = Path(f"/proc/{server.process.pid}/smaps").read_text()
     found = re.findall(r"^(\w+-\w+) .*?^Rss: *(\d+)", text, re.M | re.S)
     return {addresses: int(kilobytes) / 1024 for addresses, kilobytes in found}

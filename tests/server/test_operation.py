@@ -1,4 +1,4 @@
-"""What an operator sets and watches: keys, origins, templates, parsers, the log and the metrics."""
+"""What an operator sets and watches: keys, templates, parsers, the log and the metrics."""
 
 import json
 import re
@@ -13,13 +13,12 @@ FLASH = TINY / "tiny-flash"
 SMALL = ["--max-model-len", 1024, "--max-num-seqs", 2]
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 NAME = 'odd "name\\\n'
-PAGE = "http://page.test"
 KEY = {"Authorization": "Bearer first-key"}
 
 
 @pytest.fixture(scope="module")
 def guarded(glim):
-    flags = ["--api-key", "first-key", "second-key", "--allowed-origins", PAGE, "--served-model-name", NAME]
+    flags = ["--api-key", "first-key", "second-key", "--served-model-name", NAME]
     flags += ["--enable-tokenizer-info-endpoint", "--enable-prompt-tokens-details"]
     flags += ["--default-chat-template-kwargs", '{"reasoning_effort": "high"}']
     with glim.serve(FLASH, *SMALL, *flags, "--chat-template-content-format", "string") as running:
@@ -59,22 +58,6 @@ def test_every_route_but_the_probes_needs_the_key(guarded):
         status_with(guarded, "POST", "/ping", {}).json().keys() == guarded.http.get("/health").json().keys()
     )
     guarded.wait_for_log(r"127\.0\.0\.1 POST /v1/messages 401")
-
-
-def test_only_listed_origins_may_read_replies(guarded, server):
-    asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
-    reply = status_with(guarded, "OPTIONS", CHAT, {"Origin": PAGE, **asking})
-    assert (reply.status_code, reply.headers["access-control-allow-origin"]) == (204, PAGE)
-    assert reply.headers["access-control-allow-headers"] == "authorization"
-    assert status_with(guarded, "OPTIONS", CHAT, {"Origin": f"{PAGE}.other", **asking}).status_code == 403
-    for running, origin, allowed in [
-        (guarded, PAGE, PAGE),
-        (guarded, "http://other.test", None),
-        (server, PAGE, "*"),
-    ]:
-        for request in [{"prompt": "2+2=", "stream": True}, {}]:
-            reply = running.http.post(TEXT, json=request, headers={"Origin": origin})
-            assert reply.headers.get("access-control-allow-origin") == allowed
 
 
 def rendered(server, **request):
@@ -133,11 +116,6 @@ def test_the_log_holds_no_prompt_answer_or_secret(guarded):
     spoiled = [
         {"messages": [{"role": secret, "content": secret}]},
         {
-            "messages": [
-                {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": secret}}]}
-            ]
-        },
-        {
             "messages": user(
                 [{"type": "image_url", "image_url": {"url": f"http://{secret}.invalid/{secret}"}}]
             )
@@ -148,9 +126,12 @@ def test_the_log_holds_no_prompt_answer_or_secret(guarded):
     ]
     for fields in spoiled:
         assert guarded.http.post(CHAT, json=request | fields).status_code == 400
+    # A history with a broken call is accepted, and the substitution is logged.
+    broken_call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": secret}}]}
+    guarded.post(CHAT, **request | {"messages": [broken_call], "max_tokens": 1})
     assert guarded.http.post(CHAT, content=f'{{"messages": {secret}').status_code == 400
     guarded.http.get(f"/v1/models?key={secret}", headers={"Authorization": f"Bearer {secret}"})
-    guarded.wait_for_log(f"(?s)(POST {CHAT} .*){{{len(spoiled) + 2}}}", start)
+    guarded.wait_for_log(f"(?s)(POST {CHAT} .*){{{len(spoiled) + 3}}}", start)
     guarded.wait_for_log("GET /v1/models 401", start)
     assert secret not in guarded.log[start:]
 
@@ -177,7 +158,7 @@ def test_metrics_follow_the_requests(guarded):
         "prompt_tokens_total": 60,
         "generation_tokens_total": 14,
         "prefix_cache_queries_total": 60,
-        "prefix_cache_hits_total": 0,
+        "prefix_cache_hits_total": 29,  # The second sample forks, and computes only the last token.
         "num_preemptions_total": 0,
         "request_success_total length": 2,
         "request_success_total stop": 0,
@@ -226,7 +207,7 @@ def test_a_template_of_another_family_gets_strings_and_no_call_parser(glim):
         assert rendered(server, messages=user(text_parts("a", "b"))).endswith("<|user|>a\nb<|assistant|>")
         request = {"messages": user("Hello"), "tools": CHAT_TOOLS, "temperature": 0}
         assert "no parser" in server.http.post(CHAT, json=request | {"tool_choice": "required"}).text
-        # The model would open the thought itself, which a budget cannot wait for.
+        # The model would start its reasoning itself, which a budget cannot wait for.
         message = server.post(CHAT, **request, thinking_token_budget=50)["choices"][0]["message"]
         assert (message["reasoning"], message["content"]) == ("A greeting.", "Hello! How can I help you?")
 

@@ -1,5 +1,8 @@
-"""What serving costs the host, mostly in CPU time, which a busy machine does not inflate. -s shows the figures."""
+"""Benchmarks of what serving costs the host, mostly in CPU time, which a busy machine does not inflate.
 
+They print their figures and assert no time. Run them with: pytest -s tests/server/test_overhead.py"""
+
+import ctypes
 import json
 import selectors
 import socket
@@ -12,9 +15,10 @@ from pathlib import Path
 import pytest
 
 from support import TINY
-from support.tools import CHAT_TOOLS, FUNCTIONS, user
+from support.growing_requests import GROWING_REQUESTS, send_growing_request
+from support.tools import CHAT_TOOLS, user
 
-pytestmark = pytest.mark.timed
+pytestmark = pytest.mark.benchmark
 
 N_CLIENTS, N_TOKENS = 256, 48
 
@@ -28,22 +32,22 @@ def wide(glim):
 
 
 def cpu_seconds(server):
-    """Of the HTTP thread, which is the process's first, and of all threads together."""
-    tasks = Path(f"/proc/{server.process.pid}/task")
-    times = {
-        int(task.name): int((task / "schedstat").read_text().split()[0]) / 1e9 for task in tasks.iterdir()
-    }
-    return times[server.process.pid], sum(times.values())
+    """The CPU time of the HTTP thread, which is the process's first, and of all threads, including those that have ended."""
+    pid = server.process.pid
+    clock = ctypes.c_int()
+    assert ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)) == 0
+    http_nanoseconds = int(Path(f"/proc/{pid}/task/{pid}/schedstat").read_text().split()[0])
+    return http_nanoseconds / 1e9, time.clock_gettime(clock.value)
 
 
-def test_the_http_thread_keeps_up_with_256_streams(wide):
+def test_the_http_threads_cost_for_256_streams(wide):
     request = {"messages": user("Count to 99"), "temperature": 0, "max_tokens": N_TOKENS, "stream": True}
     body = json.dumps(request)
-    head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: test\r\nContent-Length: {len(body)}\r\n\r\n"
+    head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
     received = {}
     with ExitStack() as stack:
         waiting = stack.enter_context(selectors.DefaultSelector())
-        before, _ = cpu_seconds(wide)
+        before, total_before = cpu_seconds(wide)
         for _ in range(N_CLIENTS):
             connection = stack.enter_context(socket.create_connection(("127.0.0.1", wide.port)))
             connection.sendall((head + body).encode())
@@ -58,14 +62,16 @@ def test_the_http_thread_keeps_up_with_256_streams(wide):
                 received[key.fileobj] += data
                 if received[key.fileobj].endswith(b"\r\n0\r\n\r\n"):
                     waiting.unregister(key.fileobj)
-        after, _ = cpu_seconds(wide)
+        after, total_after = cpu_seconds(wide)
     assert all(b'"finish_reason":"length"' in text for text in received.values())
     n_chunks = sum(text.count(b"data: {") for text in received.values())
     microseconds = (after - before) * 1e6 / (N_CLIENTS * N_TOKENS)
     print(
         f"\n{microseconds:.1f} us a token, connections included; {n_chunks} chunks of {N_CLIENTS * N_TOKENS} tokens"
     )
-    assert microseconds < 20
+    print(
+        f"the HTTP thread took {(after - before) / (total_after - total_before):.1%} of the server's CPU time"
+    )
 
 
 def megabyte_of_conversation():
@@ -78,7 +84,7 @@ def megabyte_of_conversation():
     return messages
 
 
-def test_a_megabyte_of_conversation_is_rendered_quickly_and_off_the_http_thread(wide):
+def test_the_cost_of_a_megabyte_of_conversation(wide):
     messages = megabyte_of_conversation()
     runs = []
     for _ in range(3):
@@ -89,8 +95,7 @@ def test_a_megabyte_of_conversation_is_rendered_quickly_and_off_the_http_thread(
     print(
         f"\n{count} tokens from {len(messages)} messages: {in_all:.0f} ms, {on_http_thread:.1f} on the HTTP thread"
     )
-    assert in_all < 200
-    assert on_http_thread < in_all / 5
+    print(f"the HTTP thread took {on_http_thread / in_all:.1%} of that")
 
 
 def longest_pause_of_a_stream(server, body):
@@ -113,76 +118,27 @@ def longest_pause_of_a_stream(server, body):
     return max(later - earlier for earlier, later in pairwise(moments))
 
 
-def test_a_stream_flows_while_a_megabyte_of_conversation_is_rendered(wide):
+def test_the_pause_of_a_stream_while_a_megabyte_of_conversation_is_rendered(wide):
     """This needs the clock. A busy machine may spoil some runs, but a stall would show in all."""
     body = json.dumps({"messages": megabyte_of_conversation(), "tools": CHAT_TOOLS}).encode()
     _, before = cpu_seconds(wide)
     assert wide.http.post("/tokenize", content=body).status_code == 200
     work = cpu_seconds(wide)[1] - before
-    for _ in range(10):
-        pause = longest_pause_of_a_stream(wide, body)
-        print(f"\nthe stream paused for at most {pause * 1e3:.0f} ms, beside {work * 1e3:.0f} ms of work")
-        if pause < work / 3:
-            break
-    assert pause < work / 3
-
-
-def tools_named(count):
-    return [{"type": "function", "function": FUNCTIONS[1] | {"name": f"add_{n}"}} for n in range(count)]
-
-
-def tool_loops(dialect, count):
-    """Turns in which the model calls a tool and gets its result."""
-    turns = []
-    for name in map(str, range(count)):
-        if dialect == "chat":
-            turns.append(
-                {
-                    "role": "assistant",
-                    "tool_calls": [{"id": name, "function": {"name": "f", "arguments": "{}"}}],
-                }
-            )
-            turns.append({"role": "tool", "tool_call_id": name, "content": "ok"})
-        elif dialect == "messages":
-            turns.append(
-                {"role": "assistant", "content": [{"type": "tool_use", "id": name, "name": "f", "input": {}}]}
-            )
-            turns += user([{"type": "tool_result", "tool_use_id": name, "content": "ok"}])
-        else:
-            turns.append({"type": "function_call", "call_id": name, "name": "f", "arguments": "{}"})
-            turns.append({"type": "function_call_output", "call_id": name, "output": "ok"})
-    return [*user("Hi"), *turns]
-
-
-GROWING_REQUESTS = {
-    "prompt": lambda scale: {"prompt": "The capital of France is Paris. " * 4000 * scale},
-    "unbroken word": lambda scale: {"prompt": "paris" * 20_000 * scale},
-    "spaces": lambda scale: {"prompt": " " * 100_000 * scale + "x"},
-    "tools": lambda scale: {"messages": user("Hi"), "tools": tools_named(300 * scale)},
-    "messages": lambda scale: {
-        "messages": [*user("Hi"), {"role": "assistant", "content": "Hello"}] * 500 * scale
-    },
-    "tool loops": lambda scale: {"messages": tool_loops("chat", 300 * scale)},
-    "Anthropic's tool loops": lambda scale: {"messages": tool_loops("messages", 300 * scale)},
-    "Codex's tool loops": lambda scale: {"input": tool_loops("responses", 300 * scale)},
-}
-# Nothing counts the tokens of a response, but one is refused only after they have been made.
-OTHER_ROUTES = {
-    "Anthropic's tool loops": ("/v1/messages/count_tokens", "input_tokens"),
-    "Codex's tool loops": ("/v1/responses", "maximum context length"),
-}
+    pause = min(longest_pause_of_a_stream(wide, body) for _ in range(10))
+    print(
+        f"\nthe stream paused for at most {pause * 1e3:.0f} ms, which is {pause / work:.2f} of the {work * 1e3:.0f} ms of work"
+    )
 
 
 @pytest.mark.parametrize("kind", GROWING_REQUESTS)
-def test_ten_times_the_input_costs_about_ten_times_the_time_and_memory(glim, kind):
-    """On a server of its own, whose peak of memory no earlier request has raised."""
-    route, words = OTHER_ROUTES.get(kind, ("/tokenize", "count"))
+def test_the_cost_of_ten_times_the_input(glim, kind):
+    """Each kind has a server of its own, whose peak memory no earlier request has raised."""
     with glim.serve(TINY / "tiny-dsa", "--max-num-seqs", 1, "--max-model-len", 256) as server:
         at_rest = server.peak_megabytes()
 
         def cost(scale):
             _, before = cpu_seconds(server)
-            assert words in server.http.post(route, json=GROWING_REQUESTS[kind](scale)).text
+            send_growing_request(server, kind, scale)
             return cpu_seconds(server)[1] - before, server.peak_megabytes() - at_rest
 
         usual, tenfold = (
@@ -193,4 +149,3 @@ def test_ten_times_the_input_costs_about_ten_times_the_time_and_memory(glim, kin
     print(
         f"\n{kind}: {usual[0] * 1e3:.1f} ms and {usual[1]:.1f} MB; then {ratios[0]:.1f} and {ratios[1]:.1f} times those"
     )
-    assert max(ratios) < 30

@@ -39,7 +39,7 @@ def assert_serves(server):
 
 
 def has_been_read(connection):
-    """Whether the server has taken all that was sent, by the kernel's queues at both ends."""
+    """Whether the server has read all that was sent, according to the kernel's queues at both ends."""
     port = f":{connection.getsockname()[1]:04X}"
     rows = map(str.split, Path("/proc/net/tcp").read_text().splitlines())
     return all(row[4] == "00000000:00000000" for row in rows if port in (row[1][-5:], row[2][-5:]))
@@ -54,7 +54,9 @@ def assert_turned_away(connection, flag):
 def test_a_full_queue_refuses_with_429_until_it_has_room(glim):
     chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
     with glim.serve(TINY / "tiny-dsa", *ONE_AT_A_TIME, "--max-num-queued-seqs", 1) as server:
-        blocker = send(server, encode(ENDLESS))
+        blocker = send(server, encode(ENDLESS | {"stream": True}))
+        # A request that has just started to run may still count as being prepared, but not once its reply begins.
+        assert blocker.recv(12) == b"HTTP/1.1 200"
         wait_for_state(server, lambda state: state["running"] == 1)
         with blocker, send(server, encode(SUM)) as queued:
             wait_for_state(server, lambda state: state["waiting"] == 1)
@@ -107,7 +109,7 @@ def test_bodies_share_a_budget_and_the_largest_that_is_unfinished_gives_way(cram
 
 
 def test_a_client_that_asks_on_and_on_without_reading_is_not_read_from(cramped):
-    """The fault: while a reply waits for room, whatever else arrives is kept."""
+    """Otherwise the server would buffer all that arrives while a reply is waiting to be sent."""
     requests = b"GET /metrics HTTP/1.1\r\n\r\n" * 1000
     with send(cramped, b"") as connection, pytest.raises(TimeoutError):
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 16)
@@ -118,7 +120,7 @@ def test_a_client_that_asks_on_and_on_without_reading_is_not_read_from(cramped):
 
 
 def test_requests_that_may_fill_a_huge_context_take_memory_only_for_their_tokens(glim):
-    """The fault: room for a million tokens is cleared for each, which makes it resident."""
+    """Zeroing room for a million tokens for each request would make that memory resident."""
     if glim.is_sanitized:
         pytest.skip("sanitizers have allocators of their own")
     flags = ["--max-model-len", "1M", "--max-num-seqs", 1, "--max-num-batched-tokens", 8]

@@ -4,12 +4,13 @@ import json
 import os
 import re
 import shutil
+import time
 
 import pytest
 from PIL import Image
 
 from support import TINY
-from support.pictures import encoded
+from support.images import encoded
 
 pytestmark = pytest.mark.heavy
 
@@ -113,7 +114,7 @@ def test_a_conversation_remembers_and_folds_its_reasoning(page):
     assert "122" in ask(page, "What is 59+63?").inner_text()
     thought = page.locator("details p").last
     assert not thought.is_visible()
-    page.get_by_text("Reasoning").last.click()
+    page.locator("summary").last.click()
     assert "59" in thought.inner_text()
     assert "Zorb" in ask(page, "What is my name?").inner_text()
     assert float(page.locator("#speed").inner_text()) > 0
@@ -186,7 +187,38 @@ MARKDOWN = {
 
 
 def test_markdown_is_rendered(page):
-    assert answer_with(page, "\n\n".join(MARKDOWN)).inner_html() == "".join(MARKDOWN.values())
+    html = answer_with(page, "\n\n".join(MARKDOWN)).inner_html()
+    assert re.sub("<button.*?</button>", "", html) == "".join(MARKDOWN.values())
+
+
+@pytest.mark.parametrize("is_secure", [True, False])
+def test_an_answer_and_its_code_are_copied_as_written(page, is_secure):
+    """Without TLS, only a page on loopback has navigator.clipboard."""
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    page.evaluate("window.clipboard = navigator.clipboard")
+    if not is_secure:
+        page.evaluate("Object.defineProperty(navigator, 'clipboard', {value: undefined})")
+    code = f"if a < b:\n\tprint('茶', {is_secure})"
+    text = f"Try **this**:\n\n```python\n{code}\n```"
+    plant_stream(page, events_of(["Hmm"], "reasoning_content") + events_of(text) + "data: [DONE]\n\n")
+    ask(page, "Hello")
+    for name, expected in ("Copy code", code), ("Copy answer", text):
+        page.get_by_role("button", name=name).click()
+        deadline = time.monotonic() + 120
+        while (found := page.evaluate("clipboard.readText()")) != expected:
+            assert time.monotonic() < deadline, found
+
+
+def test_the_effort_reaches_the_model(page):
+    page.get_by_label("Reasoning effort").select_option(label="No reasoning")
+    assert ask(page, "Hello").inner_text().strip()
+    assert not page.locator("details").is_visible()
+    for label, effort in ("Low effort", "low"), ("Default effort", None):
+        page.get_by_label("Reasoning effort").select_option(label=label)
+        with page.expect_request("**/chat/completions") as sent:
+            ask(page, "What is 59+63?")
+        assert sent.value.post_data_json.get("reasoning_effort") == effort
+    assert page.locator("details").last.is_visible()
 
 
 def test_any_mixture_of_marks_renders_and_keeps_its_letters(page):

@@ -29,7 +29,7 @@ SALTS = (f"cold {i}" for i in itertools.count())
 def served(glim, request):
     exact = ["--dtype", "float32"] if glim.device == "cpu" else []
     with glim.serve(
-        TINY / request.param, DETAILS, *exact, "--max-model-len", 2048, "--max-num-seqs", 4
+        TINY / request.param, DETAILS, *exact, "--max-model-len", 2048, "--max-num-seqs", 8
     ) as running:
         yield running
 
@@ -90,7 +90,7 @@ def test_a_turn_recomputes_at_most_a_page_of_what_came_before(glim, served, keep
     assert n_common > 6 * PAGE
 
 
-def test_a_shared_system_prompt_is_reused_from_the_third_conversation(glim, served):
+def test_a_shared_system_prompt_is_reused_from_the_second_conversation(glim, served):
     system = {"role": "system", "content": "It was a snowy day in the river. " * 40}
     prompts = []
     for animal in ["lion", "swan", "hare", "goat"]:
@@ -98,9 +98,20 @@ def test_a_shared_system_prompt_is_reused_from_the_third_conversation(glim, serv
         messages = [system, {"role": "user", "content": question}]
         reply = chat(served, messages, max_tokens=8)
         prompts.append(reply["prompt_token_ids"])
-        if len(prompts) >= 3:
+        if len(prompts) >= 2:
             assert cached_tokens(reply) == len(commonprefix(prompts)) // PAGE * PAGE >= 4 * PAGE
             assert_matches_cold(glim, served, reply, messages, max_tokens=8)
+
+
+def test_eight_samples_cost_one_prefill_and_equal_eight_requests(glim, served):
+    request = {"prompt": [(11 * i) % 900 for i in range(150)], "max_tokens": 6, "temperature": 2}
+    before = served.metric("prefill_tokens_total")
+    reply = served.post("/v1/completions", **request, n=8, seed=40)
+    assert served.metric("prefill_tokens_total") - before == 150 + 7
+    assert cached_tokens(reply) == 0
+    alone = [served.post("/v1/completions", **request, seed=40 + i)["choices"][0]["text"] for i in range(8)]
+    assert len(set(alone)) > 1
+    assert [choice["text"] for choice in reply["choices"]] == alone or glim.device != "cpu"
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -110,7 +121,11 @@ def test_an_evicted_prefix_comes_back_only_from_a_host_tier(glim, model, host_by
         "kv_connector": "OffloadingConnector",
         "kv_connector_extra_config": {"cpu_bytes_to_use": host_bytes},
     }
-    flags = ["--kv-transfer-config", json.dumps(tier | {"kv_role": "kv_both"})] if host_bytes else []
+    flags = (
+        ["--kv-transfer-config", json.dumps(tier | {"kv_role": "kv_both"})]
+        if host_bytes
+        else ["--kv-offloading-size", 0]
+    )
     with glim.serve(TINY / model, DETAILS, *flags, "--num-gpu-blocks-override", 4) as server:
         first, _, again = (
             server.post("/v1/completions", prompt=[token] * 200, max_tokens=4, temperature=0)

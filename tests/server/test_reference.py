@@ -22,13 +22,15 @@ def pytest_generate_tests(metafunc):
     on_cpu = metafunc.config.getoption("--device") == "cpu"
     metafunc.parametrize("model", MODELS)
     can_be_exact = on_cpu and metafunc.function is not test_with_an_fp8_cache
-    metafunc.parametrize("dtype", ["float32", "bfloat16"] if can_be_exact else ["bfloat16"])
+    # Float32's tolerance is the tighter, so on the CPU the other ways of batching repeat in BF16 only on request.
+    is_repeat = can_be_exact and metafunc.function is not test_alone_and_all_at_once
+    rounded = pytest.param("bfloat16", marks=[pytest.mark.extended] if is_repeat else [])
+    metafunc.parametrize("dtype", ["float32", rounded] if can_be_exact else [rounded])
 
 
 @pytest.fixture
 def check(glim, model, dtype):
-    """The pictures' prompts are judged last, so that a tie in their routing hides no other result."""
-    answer, picture_errors = partial(generate, rounds_to_fp8=glim.device == "cuda"), [(0, "")]
+    answer = partial(generate, rounds_to_fp8=glim.device == "cuda")
     output_tolerance, prompt_tolerance = tolerances(glim.device, model, dtype)
 
     def run(server, label, *, at_once, ballast=()):
@@ -39,10 +41,7 @@ def check(glim, model, dtype):
             errors = list(pool.map(lambda item: item[0](server, item[1]), work))
         outputs, prompts = [], []
         for (step, case), error in zip(work, errors, strict=True):
-            is_picture = case["name"].startswith("picture")
-            (outputs if step is answer else picture_errors if is_picture else prompts).append(
-                (error, case["name"])
-            )
+            (outputs if step is answer else prompts).append((error, case["name"]))
         worst_output, worst_prompt = max(outputs), max(prompts)
         state = server.http.get("/health").json()
         print(
@@ -54,8 +53,7 @@ def check(glim, model, dtype):
         assert (state["free_pages"], state["free_slots"]) == (state["pages"], state["slots"])
         return state
 
-    yield run
-    assert max(picture_errors)[0] <= prompt_tolerance, max(picture_errors)
+    return run
 
 
 @pytest.mark.heavy
@@ -93,7 +91,7 @@ def test_with_drafts(glim, model, dtype, check):
 
 @pytest.mark.heavy
 def test_with_half_of_the_experts_in_host_memory(glim, model, dtype, check):
-    """Between them, the two models take each way to a missed expert, with drafts and without."""
+    """Between them, the two models cover each way of running an offloaded expert, with and without drafts."""
     flags = ["--missed-experts", "cpu" if (model == "tiny-flash") == (dtype == "bfloat16") else "gpu"]
     # Experts move only between steps, so the long prompts, which bring most of the uses, must take several.
     flags += ["--max-num-batched-tokens", 256]

@@ -51,10 +51,10 @@ def test_a_conversation_of_tool_loops(ask):
     items = []
     for question, calls, answer in SCRIPT:
         items += user(question)
-        thought, *made = ask(input=items, tools=RESPONSES_TOOLS).output
-        assert text_of(thought) == f"I need the {calls[0][0]} tool."
+        reasoning, *made = ask(input=items, tools=RESPONSES_TOOLS).output
+        assert text_of(reasoning) == f"I need the {calls[0][0]} tool."
         assert [(call.name, json.loads(call.arguments)) for call in made] == calls
-        items += [thought, *made]
+        items += [reasoning, *made]
         for call in made:
             result = run_tool(call.name, json.loads(call.arguments))
             items.append({"type": "function_call_output", "call_id": call.call_id, "output": result})
@@ -94,14 +94,14 @@ def message(role, text):
 
 
 def test_what_codex_sends(server):
-    thought = [{"type": "reasoning_text", "text": "I need the add tool."}]
+    reasoning = [{"type": "reasoning_text", "text": "I need the add tool."}]
     request = {
         "model": "alias",
         "instructions": "You are a helpful assistant.",
         "input": [
             message("developer", "Be brief."),
             message("user", "Add 59 and 63."),
-            {"type": "reasoning", "summary": [], "content": thought, "encrypted_content": None},
+            {"type": "reasoning", "summary": [], "content": reasoning, "encrypted_content": None},
             {"type": "function_call", "call_id": "c", "name": "add", "arguments": '{"a":59,"b":63}'},
             {"type": "function_call_output", "call_id": "c", "output": "122"},
         ],

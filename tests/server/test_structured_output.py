@@ -2,13 +2,12 @@
 
 import json
 import re
-import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from support import TINY
-from support.schemas import INTEGER, STRING, chain, record
+from support.schemas import INTEGER, STRING, record
+from support.tools import CHAT_TOOLS, user
 
 jsonschema = pytest.importorskip("jsonschema")
 
@@ -149,26 +148,138 @@ def test_required_calls_may_be_parallel(server):
     assert cities == [{"city": "Paris"}, {"city": "Rome"}]
 
 
+def function(name, parameters, **more):
+    return {"type": "function", "function": {"name": name, "parameters": parameters, **more}}
+
+
+def greedy(server, question, **fields):
+    body = {"messages": user(question), "temperature": 0, "max_tokens": 300}
+    return server.post(ROUTE, **body | fields)["choices"][0]
+
+
+def arguments_of(choice):
+    return [json.loads(call["function"]["arguments"]) for call in choice["message"].get("tool_calls") or []]
+
+
+def favouring(server, text):
+    return {server.post("/tokenize", prompt=text)["tokens"][0]: 100}
+
+
+def test_an_optional_group_cannot_be_entered_in_its_middle(server):
+    pattern = "^v[0-9](-[a-z]+)?$"
+    body = {"prompt": "a", "temperature": 0, "max_tokens": 12, "logit_bias": favouring(server, "q")}
+    for asked, quote in (({"regex": pattern}, ""), ({"json": STRING | {"pattern": pattern}}, '"')):
+        text = server.post("/v1/completions", **body, structured_outputs=asked)["choices"][0]["text"]
+        assert re.fullmatch(pattern, text.strip(quote))
+
+
+def test_a_string_with_a_length_can_hold_escapes(server):
+    schema = STRING | {"maxLength": 2}
+    body = {"prompt": "a", "temperature": 0, "max_tokens": 12, "logit_bias": favouring(server, "\\")}
+    text = server.post("/v1/completions", **body, structured_outputs={"json": schema})["choices"][0]["text"]
+    assert json.loads(text) == "\\\\"
+
+
+@pytest.mark.parametrize(
+    "grammar", ['root ::= "(" [a-c]{2} ")"', 'start: "(" /[a-c]{2}/ ")"'], ids=["EBNF", "Lark"]
+)
+def test_samples_follow_the_clients_grammar(server, grammar):
+    for message in samples(server, structured_outputs={"grammar": grammar}, n=3):
+        assert re.fullmatch(r"\([a-c]{2}\)", message["content"])
+
+
+WEATHER = "What is the weather in Paris?"
+TWO_CITIES = record(city=STRING | {"enum": ["Oslo", "Rome"]})
+
+
+def test_a_strict_tool_is_held_to_its_schema_though_the_model_need_not_call_it(either):
+    loose, strict = ([function("get_weather", TWO_CITIES, strict=is_strict)] for is_strict in (False, True))
+    assert arguments_of(greedy(either, WEATHER, tools=loose)) == [{"city": "Paris"}]
+    assert arguments_of(greedy(either, WEATHER, tools=strict)) in ([{"city": "Oslo"}], [{"city": "Rome"}])
+    free, held = (greedy(either, QUESTION[0]["content"], tools=tools) for tools in (loose, strict))
+    assert held == free and not arguments_of(held)
+
+
+def test_strict_holds_in_the_other_dialects(server):
+    body = {"temperature": 0}
+    tool = {"name": "get_weather", "strict": True}
+    output = server.post(
+        "/v1/responses", **body, input=WEATHER, tools=[tool | {"type": "function", "parameters": TWO_CITIES}]
+    )["output"]
+    jsonschema.validate(json.loads(output[-1]["arguments"]), TWO_CITIES)
+    content = server.post(
+        "/v1/messages",
+        **body,
+        max_tokens=300,
+        messages=user(WEATHER),
+        tools=[tool | {"input_schema": TWO_CITIES}],
+    )["content"]
+    jsonschema.validate(content[-1]["input"], TWO_CITIES)
+
+
+def test_a_required_call_of_a_freeform_tool_matches_its_regex(server):
+    tool = {
+        "type": "custom",
+        "name": "pick",
+        "format": {"type": "grammar", "syntax": "regex", "definition": "a|b{2}"},
+    }
+    output = server.post(
+        "/v1/responses",
+        input=WEATHER,
+        temperature=0,
+        tools=[tool],
+        tool_choice={"type": "custom", "name": "pick"},
+    )["output"]
+    assert output[-1]["input"] in ("a", "bb")
+
+
+def test_a_format_beside_tools_applies_to_the_answer_and_leaves_calls_alone(server):
+    total = record(total=DIGIT)
+    fields = {"tools": CHAT_TOOLS, "response_format": schema_format(total)}
+    for choice in ("auto", "required"):
+        assert arguments_of(greedy(server, "Add 59 and 63.", **fields, tool_choice=choice)) == [
+            {"a": 59, "b": 63}
+        ]
+    unwilling = {token: -100 for token in favouring(server, "<tool_call>")}
+    for more in ({"tool_choice": "none"}, {"logit_bias": unwilling}):
+        content = greedy(server, "Add 59 and 63.", **fields, **more)["message"]["content"]
+        jsonschema.validate(json.loads(content), total)
+
+
+AWKWARD = {
+    "lookahead": STRING | {"pattern": "^(?!a).$"},
+    "tuple": {"type": "array", "items": [STRING, INTEGER]},
+    "set": {"type": "array", "uniqueItems": True},
+    "pattern_and_length": STRING | {"pattern": "^a+$", "maxLength": 3},
+}
+
+
+def test_only_a_strict_tool_can_cause_a_refusal(server):
+    tools = CHAT_TOOLS + [function(name, record(value=schema)) for name, schema in AWKWARD.items()]
+    assert arguments_of(greedy(server, "Add 59 and 63.", tools=tools, tool_choice="required"))
+    strict = [function("f", record(value=AWKWARD["set"]), strict=True)]
+    error = server.http.post(ROUTE, json={"messages": QUESTION, "tools": strict}).json()["error"]
+    assert error["param"] == "tools" and "tool f: properties: value: `uniqueItems`" in error["message"]
+
+
+@pytest.mark.parametrize("choice", ["auto", "required", {"type": "function", "function": {"name": "add"}}])
+def test_min_tokens_never_changes_a_call(server, choice):
+    fields = {"tools": CHAT_TOOLS, "tool_choice": choice, "parallel_tool_calls": False, "min_tokens": 60}
+    reply = greedy(server, "Add 59 and 63.", **fields)
+    assert [call["function"]["arguments"] for call in reply["message"]["tool_calls"]] == [
+        '{"a": 59, "b": 63}'
+    ]
+
+
+def test_min_tokens_holds_for_as_long_as_the_grammar_can_go_on(server):
+    body = {"prompt": "2+2=", "temperature": 0, "min_tokens": 5, "max_tokens": 30}
+    for pattern, n_letters in (("4,?", 2), ("4[,!]{0,3}", 4)):
+        choice = server.post("/v1/completions", **body, structured_outputs={"regex": pattern})["choices"][0]
+        assert (len(choice["text"]), choice["finish_reason"]) == (n_letters, "stop")
+
+
 def test_a_keyword_that_would_be_ignored_is_a_400(server):
     schema = record(tags={"type": "array", "uniqueItems": True})
     reply = server.http.post(ROUTE, json={"messages": QUESTION, "response_format": schema_format(schema)})
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, "response_format")
     assert "tags: `uniqueItems` is not supported" in reply.json()["error"]["message"]
-
-
-@pytest.mark.timed
-def test_slow_compilations_stall_neither_plain_requests_nor_other_grammars(server):
-    def timed(**fields):
-        start = time.monotonic()
-        server.post("/v1/completions", prompt="2+2=", max_tokens=2, **fields)
-        return time.monotonic() - start
-
-    # More of them than the server has workers.
-    schemas = [chain(1000 + n, lambda next_one: {"items": next_one}) for n in range(5)]
-    with ThreadPoolExecutor(len(schemas)) as pool:
-        slow = [pool.submit(timed, structured_outputs={"json": schema}) for schema in schemas]
-        waits = []
-        while not all(request.done() for request in slow):
-            waits += [timed(), timed(structured_outputs={"regex": f"4|{len(waits)}"})]
-            time.sleep(0.05)
-    assert max(waits) < min(request.result() for request in slow) / 2

@@ -111,7 +111,7 @@ def test_output_cut_anywhere_is_the_same_streamed_or_not(ask):
 
 @pytest.fixture(scope="module")
 def strict(glim):
-    """Its template reads a tool's array as structured results, and closes the thought when it is told to."""
+    """Its template reads a tool's array as structured results, and closes the reasoning when it is told to."""
     template = (TINY / "tiny-flash" / "chat_template.jinja").read_text()
     template = template.replace(
         "'<tool_response>' ~ text_of(message.content)",
@@ -132,7 +132,7 @@ def test_a_tool_result_in_parts_renders_as_its_string(strict):
     assert "41 crates" in strict.post("/detokenize", tokens=plain["tokens"])["prompt"]
 
 
-def test_a_prompt_that_closes_the_thought_leaves_only_content(strict):
+def test_a_prompt_that_closes_the_reasoning_leaves_only_content(strict):
     reply = strict.post(
         ROUTE, messages=user("Hello"), chat_template_kwargs={"enable_thinking": False}, temperature=0
     )
@@ -140,7 +140,7 @@ def test_a_prompt_that_closes_the_thought_leaves_only_content(strict):
 
 
 def test_the_parser_believes_the_prompt_and_not_the_options(ask):
-    """The fault: the parser heeds enable_thinking, the template does not, and the thought lands in the content."""
+    """The fault: the parser heeds enable_thinking, the template does not, and the reasoning lands in the content."""
     reply = ask(messages=user("Hello"), extra_body={"chat_template_kwargs": {"enable_thinking": False}})
     message = reply.choices[0].message
     assert (message.reasoning, message.content) == ("A greeting.", "Hello! How can I help you?")
@@ -156,13 +156,13 @@ def test_reasoning_is_counted_even_if_it_is_hidden(server, ask):
     assert reply.usage.completion_tokens_details.reasoning_tokens == n_tokens
 
 
-def test_a_thinking_budget_ends_the_thought(ask):
+def test_a_thinking_budget_ends_the_reasoning(ask):
     reply = ask(messages=user("What is the capital of France?"), extra_body={"thinking_token_budget": 2})
     assert reply.usage.completion_tokens_details.reasoning_tokens == 2
     assert reply.choices[0].message.content
 
 
-def test_a_budget_opens_no_thought_in_a_turn_that_is_continued(ask):
+def test_a_budget_opens_no_reasoning_in_a_turn_that_is_continued(ask):
     begun, fields = user("What is the capital of"), {"continue_final_message": True}
     plain = ask(messages=begun, max_tokens=1, extra_body=fields)
     budgeted = ask(messages=begun, max_tokens=1, extra_body=fields | {"thinking_token_budget": 5})
@@ -192,24 +192,42 @@ def test_a_forced_call_is_of_the_named_tool(ask):
 
 @pytest.fixture
 def calls_at_once(server):
-    """Fields with which the model opens a call whenever it may, and so without closing its thought."""
+    """Fields with which the model opens a call whenever it may, and so without closing its reasoning."""
     (call,) = server.post("/tokenize", prompt="<tool_call>")["tokens"]
     return WEATHER | {"logit_bias": {str(call): 100}, "max_tokens": 12}
 
 
-def test_a_budget_does_not_close_a_thought_that_a_call_has_ended(ask, calls_at_once):
+def test_a_budget_does_not_close_reasoning_that_a_call_has_ended(ask, calls_at_once):
     reply = ask(**calls_at_once, logprobs=True, extra_body={"thinking_token_budget": 3})
     assert {entry.token for entry in reply.choices[0].logprobs.content} == {"<tool_call>"}
 
 
-def test_a_forced_call_that_ends_the_thought_follows_its_grammar(ask, calls_at_once):
+def test_a_forced_call_that_ends_the_reasoning_follows_its_grammar(ask, calls_at_once):
     reply = essence(ask(**calls_at_once, tool_choice={"type": "function", "function": {"name": "get_time"}}))
     assert reply["reasoning"] == (None, None)
     assert (reply["calls"], reply["finish"]) == ([("get_time", "{}")], "tool_calls")
 
 
-def test_a_call_cannot_end_the_thought_before_another_format(ask, calls_at_once):
-    fields = {"structured_outputs": {"choice": ["no"]}, "thinking_token_budget": 3}
-    reply = essence(ask(**calls_at_once, extra_body=fields))
-    assert (reply["content"], reply["calls"], reply["finish"]) == ("no", [], "stop")
-    assert "<tool_call>" not in reply["reasoning"][0]
+@pytest.mark.parametrize("is_strict", [False, True], ids=["format", "strict"])
+def test_reasoning_is_not_forced_into_a_call_that_is_optional(ask, calls_at_once, is_strict):
+    tools = [tool | {"function": tool["function"] | {"strict": is_strict}} for tool in CHAT_TOOLS]
+    fields = {"thinking_token_budget": 3, "structured_outputs": None if is_strict else {"choice": ["no"]}}
+    reply = ask(**calls_at_once | {"tools": tools}, logprobs=True, extra_body=fields)
+    tokens = [entry.token for entry in reply.choices[0].logprobs.content]
+    assert tokens.index("<tool_call>") == tokens.index("</think>") + 1
+
+
+def test_a_call_of_an_unlisted_tool_is_forwarded(ask):
+    """The tiny model calls this tool by the name that it was trained on."""
+    tools = [{"function": CHAT_TOOLS[1]["function"] | {"name": "sum"}}]
+    reply = essence(ask(messages=user("Add 59 and 63."), tools=tools))
+    assert (reply["calls"], reply["finish"]) == ([("add", '{"a": 59, "b": 63}')], "tool_calls")
+
+
+def test_a_call_that_a_stop_cuts_between_arguments_is_not_whole(server, ask):
+    (key_end,) = server.post("/tokenize", prompt="</arg_key>")["tokens"]
+    request = {"messages": user("Add 59 and 63."), "tools": CHAT_TOOLS}
+    reply = essence(ask(**request, stop="<arg_key>b"))
+    assert (reply["calls"], reply["finish"]) == ([("add", '{"a": 59')], "stop")
+    reply = essence(ask(**request, extra_body={"stop_token_ids": [key_end]}))
+    assert (reply["calls"], reply["finish"]) == ([("add", "{")], "stop")

@@ -1,5 +1,5 @@
 /* The sizes and places of a sequence's state. */
-#include "ops/cpu_rig.h"
+#include "ops/cpu_fixture.h"
 #include "state/layout.h"
 
 TEST(the_released_models_take_their_known_sizes)
@@ -55,9 +55,9 @@ TEST(no_two_components_overlap_at_awkward_sizes)
                   7 * sizeof(float));
     }
     for (int32_t slot = 0; slot < N_SLOTS; slot++) {
-        claim(slot_state(state_slot_view(&m, 0, STATE_OPEN_POOL), slot), sizeof(float[7][2][7]));
-        claim(slot_state(state_slot_view(&m, 1, STATE_KDA_MATRICES), slot), sizeof(float[3][5][5]));
-        claim(slot_state(state_slot_view(&m, 1, STATE_KDA_HISTORY), slot), sizeof(float[2][3][3][5]));
+        claim(slot_state(state_slot_view(&m, 0, STATE_KPOOL_TAIL), slot), sizeof(float[7][2][7]));
+        claim(slot_state(state_slot_view(&m, 1, STATE_KDA_RECURRENT), slot), sizeof(float[3][5][5]));
+        claim(slot_state(state_slot_view(&m, 1, STATE_KDA_CONV), slot), sizeof(float[2][3][3][5]));
     }
     free(layout);
 }
@@ -86,9 +86,9 @@ TEST(no_two_fp8_rows_or_scales_overlap_at_awkward_sizes)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        RIGGED(the_released_models_take_their_known_sizes),
-        RIGGED(no_two_components_overlap_at_awkward_sizes),
-        RIGGED(no_two_fp8_rows_or_scales_overlap_at_awkward_sizes),
+        WITH_FIXTURE(the_released_models_take_their_known_sizes),
+        WITH_FIXTURE(no_two_components_overlap_at_awkward_sizes),
+        WITH_FIXTURE(no_two_fp8_rows_or_scales_overlap_at_awkward_sizes),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

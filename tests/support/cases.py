@@ -4,7 +4,7 @@ from statistics import fmean
 
 import pytest
 
-from .expected import in_wire_format
+from .expected import IMAGE_TOKEN, in_wire_format
 
 
 def tolerances(device, model, dtype):
@@ -74,7 +74,11 @@ def generate(server, case, *, rounds_to_fp8):
 
 
 def score(server, case):
-    """Returns the largest error among the log-probabilities of the case's prompt."""
+    """Returns the largest error among the log-probabilities of the case's prompt.
+
+    Image placeholders are left out. The model is never trained to predict them, so their log-probabilities are
+    arbitrary, and a near tie in the router can move one by more than the tolerance.
+    """
     if case["name"].startswith("picture"):
         listed = server.post("/v1/chat/completions", **case["request"], prompt_logprobs=0, max_tokens=1)[
             "prompt_logprobs"
@@ -86,4 +90,5 @@ def score(server, case):
         reply = server.post("/v1/completions", prompt=case["prompt_ids"], echo=True, logprobs=0, max_tokens=0)
         first, *rest = reply["choices"][0]["logprobs"]["token_logprobs"]
     assert first is None
-    return max(abs(ours - theirs) for ours, theirs in zip(rest, case["prompt_logprobs"], strict=True))
+    scores = zip(case["prompt_ids"][1:], rest, case["prompt_logprobs"], strict=True)
+    return max(abs(ours - theirs) for token, ours, theirs in scores if token != IMAGE_TOKEN)

@@ -2,12 +2,13 @@
 
 import json
 import math
+import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-VALUE_BYTES = {"U8": 1, "F8_E4M3": 1, "BF16": 2, "F16": 2, "F32": 4, "I32": 4, "I64": 8}
+VALUE_BYTES = {"U8": 1, "I8": 1, "F8_E4M3": 1, "BF16": 2, "F16": 2, "F32": 4, "I32": 4, "I64": 8}
 INDEX = "model.safetensors.index.json"
 
 
@@ -59,7 +60,7 @@ def write_shard(path: Path, tensors: Mapping[str, Stored]) -> None:
 
 
 def write_checkpoint(folder: Path, config: Any, tensors: Mapping[str, Stored], n_shards: int = 3) -> Path:
-    """Deals the tensors out in turn, so that a weight and its scales land in different shards."""
+    """Assigns tensors to shards in turn, so that a weight and its scales land in different shards."""
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     if n_shards == 1:
@@ -73,3 +74,18 @@ def write_checkpoint(folder: Path, config: Any, tensors: Mapping[str, Stored], n
     metadata = {"total_size": sum(t.n_bytes for t in tensors.values())}
     (folder / INDEX).write_text(json.dumps({"metadata": metadata, "weight_map": weight_map}, sort_keys=True))
     return folder
+
+
+def fine_tuned(model: Path, folder: Path, name_end: str) -> Path:
+    """Copies a model, and changes one bit in every 64 bytes of the first tensor whose name ends so."""
+    shutil.copytree(model, folder)
+    for path in sorted(folder.glob("*.safetensors")):
+        data = bytearray(path.read_bytes())
+        start = 8 + int.from_bytes(data[:8], "little")
+        for name, entry in json.loads(data[8:start]).items():
+            if name.endswith(name_end):
+                for offset in range(*entry["data_offsets"], 64):
+                    data[start + offset] ^= 1
+                path.write_bytes(data)
+                return folder
+    raise KeyError(name_end)

@@ -1,6 +1,7 @@
 """Requests over bare sockets, for clients that misbehave, and the server's state meanwhile."""
 
 import json
+import select
 import socket
 import time
 from http.client import HTTPResponse
@@ -11,11 +12,9 @@ SUM = {"prompt": "2+2=", "temperature": 0}
 ONE_AT_A_TIME = ["--max-num-seqs", 1, "--max-num-batched-tokens", 8, "--max-model-len", "32K"]
 
 
-def encode(request, version="1.1"):
+def encode(request, version="1.1", route=ROUTE):
     body = json.dumps(request)
-    head = (
-        f"POST {ROUTE} HTTP/{version}\r\nHost: test\r\nConnection: keep-alive\r\nContent-Length: {len(body)}"
-    )
+    head = f"POST {route} HTTP/{version}\r\nHost: localhost\r\nConnection: keep-alive\r\nContent-Length: {len(body)}"
     return f"{head}\r\n\r\n{body}".encode()
 
 
@@ -30,6 +29,17 @@ def read_json(connection):
     reply.begin()
     with reply:
         return json.load(reply)
+
+
+def read_status(connection):
+    """The status of the reply, and its body as text."""
+    with HTTPResponse(connection) as reply:
+        reply.begin()
+        return reply.status, reply.read().decode()
+
+
+def has_reply(connection):
+    return bool(select.select([connection], [], [], 0)[0])
 
 
 def wait_for_state(server, holds):

@@ -6,6 +6,7 @@ from typing import Any
 from .paths import TINY
 
 MODELS = ["tiny-flash", "tiny-dsa"]
+IMAGE_TOKEN = json.loads((TINY / "tiny-flash/config.json").read_text())["image_token_id"]
 Case = dict[str, Any]
 
 
@@ -15,7 +16,7 @@ def all_cases(model: str) -> dict[str, Case]:
 
 
 def text_cases(model: str) -> dict[str, Case]:
-    """Those that hold no picture."""
+    """Those that hold no image."""
     return {
         name: case
         for name, case in all_cases(model).items()

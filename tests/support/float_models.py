@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from numpy.typing import NDArray
 
+from .cases import tolerances
 from .checkpoints import Stored, read_checkpoint, write_checkpoint
 from .expected import text_cases
 from .model_configs import Config, text_config
@@ -46,7 +47,7 @@ def as_stored(values: NDArray[Any]) -> Stored:
 
 
 def read_floats(model: str) -> tuple[Config, dict[str, Floats]]:
-    """The config, which no longer declares a quantisation, and every tensor but the vision tower's."""
+    """The config, which no longer declares a quantisation, and every tensor but the vision encoder's."""
     config = json.loads((TINY / model / "config.json").read_text())
     del config["quantization_config"]
     arrays = {n: as_floats(t) for n, t in read_checkpoint(TINY / model).items() if ".visual." not in n}
@@ -57,7 +58,7 @@ def read_floats(model: str) -> tuple[Config, dict[str, Floats]]:
 
 
 def write_model(folder: Path, model: str, config: Config, tensors: Mapping[str, Stored]) -> Path:
-    """With a tiny model's tokenizer and template."""
+    """Writes a checkpoint, with the tokenizer and chat template of a tiny model."""
     shutil.copytree(TINY / model, folder, ignore=shutil.ignore_patterns("model*", "config.json"))
     return write_checkpoint(folder, config, tensors)
 
@@ -98,11 +99,14 @@ def exact_flags(glim: Glim) -> list[object]:
     return [*SMALL, *(["--dtype", "float32"] if glim.device == "cpu" else [])]
 
 
-def assert_scores(glim: Glim, server: Server, model: str, expected: Sequence[float]) -> None:
+def assert_scores(
+    glim: Glim, server: Server, model: str, expected: Sequence[float], *, rounds_to_fp8: bool = False
+) -> None:
     """With the tolerances of tiny/README.md, for a server that was given exact_flags()."""
     error = np.abs(np.subtract(served_logprobs(server, scored_ids(model)), expected)).mean()
     print(f"mean error {error:.5f}")
-    assert error < (0.001 if glim.device == "cpu" else 0.15)
+    on_a_gpu = tolerances(glim.device, model, "bfloat16")[0] if rounds_to_fp8 else 0.15
+    assert error < (0.001 if glim.device == "cpu" else on_a_gpu)
 
 
 def assert_answers(server: Server, model: str, names: Sequence[str] = ANSWERED) -> None:

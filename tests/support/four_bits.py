@@ -4,48 +4,12 @@ import re
 from typing import Any
 
 import numpy as np
-import pytest
 
 from .checkpoints import Stored
 from .float_models import E4M3, Floats, as_floats, as_stored, read_floats
 
 Made = tuple[dict[str, Stored], Floats]
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
-
-
-def by_library(weight: Floats, group: int, *, is_float: bool = False, is_symmetric: bool = True) -> Made:
-    """compressed-tensors chooses the scales, packs and dequantises."""
-    pytest.importorskip("compressed_tensors")
-    import torch
-    from compressed_tensors.compressors import NVFP4PackedCompressor, PackedQuantizationCompressor
-    from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
-    from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme, dequantize
-    from compressed_tensors.quantization.quant_scheme import NVFP4A16
-    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
-
-    integers = QuantizationArgs(num_bits=4, strategy="group", group_size=group, symmetric=is_symmetric)
-    args = NVFP4A16["weights"] if is_float else integers
-    scheme, x = QuantizationScheme(targets=["Linear"], weights=args), torch.from_numpy(weight).bfloat16()
-    groups = x.unflatten(1, (-1, group))
-    whole = generate_gparam(x.min(), x.max()) if is_float else None
-    scales, zeros = calculate_qparams(groups.amin(2), groups.amax(2), args, whole)
-    state = {"weight": x, "weight_scale": scales, "weight_zero_point": zeros}
-    # decompress() rounds to the scales' type, so it is given them in F32.
-    if is_float:
-        packed = NVFP4PackedCompressor.compress(state | {"weight_global_scale": whole}, scheme)
-        codes = unpack_fp4_from_uint8(packed["weight_packed"], *x.shape, dtype=torch.float32)
-        restored = dequantize(codes, packed["weight_scale"].float(), args=args, global_scale=whole)
-    else:
-        packed = PackedQuantizationCompressor.compress(state, scheme)
-        widened = packed | {"weight_scale": scales.float()}
-        restored = PackedQuantizationCompressor.decompress(widened, scheme)["weight"]
-    names = {torch.uint8: "U8", torch.int32: "I32", torch.int64: "I64", torch.float8_e4m3fn: "F8_E4M3"}
-    names |= {torch.bfloat16: "BF16", torch.float32: "F32"}
-
-    def store(t: Any) -> Stored:
-        return Stored(names[t.dtype], tuple(t.shape), t.flatten().view(torch.uint8).numpy().tobytes())
-
-    return {name: store(t) for name, t in packed.items()}, restored.numpy()
 
 
 def _nearest(values: Any, levels: Floats) -> Any:
@@ -57,7 +21,7 @@ def _pack(nibbles: Any) -> Any:
 
 
 def by_formula(weight: Floats, group: int, *, is_float: bool = False, is_symmetric: bool = True) -> Made:
-    """The same tensors, for hosts without torch. Its INT4 scales are F16."""
+    """The tensors of compressed-tensors, for hosts without torch. Its INT4 scales are F16."""
     groups = weight.reshape(len(weight), -1, group)
     greatest = np.abs(groups).max(2, keepdims=True)
     if is_float:

@@ -22,9 +22,15 @@ from numpy.typing import NDArray
 from .float_models import Floats, read_floats
 from .model_configs import Config, text_config
 from .paths import ROOT, TINY
-from .released import shortened_flash
+from .released import shortened_flash, whole_flash
 
-# The library's own table has the rest.
+# The quantised types that glim runs.
+TYPES = [
+    *["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "MXFP4"],
+    *["IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS"],
+]
+
+# The library's own table has the other tensors' names.
 FLASH_NAMES = {
     **{f"hc_{x}_{y}": f"hc_{x}_{y}.weight" for x in ("attn", "ffn") for y in ("fn", "base", "scale")},
     "self_attn.dt_bias": "ssm_dt.bias",
@@ -54,7 +60,7 @@ def quantise(values: Floats, kind: Type) -> NDArray[Any]:
 
 @functools.cache
 def _name_maps() -> list[Any]:
-    return [gguf.get_tensor_name_map(x, 45) for x in (gguf.MODEL_ARCH.GLM_DSA, gguf.MODEL_ARCH.KIMI_LINEAR)]
+    return [gguf.get_tensor_name_map(x, 46) for x in (gguf.MODEL_ARCH.GLM_DSA, gguf.MODEL_ARCH.KIMI_LINEAR)]
 
 
 def _gguf_name(name: str) -> str:
@@ -195,14 +201,21 @@ class GgufModel:
 
 
 class SyntheticFlash(GgufModel):
-    """Flash's first layers at their real widths, in the formats of the benchmark's flash-q3.
+    """Flash at its real widths, by default in the formats of the benchmark's flash-q3.
 
-    A hollow one has holes in its file, in place of its quantised matrices.
+    It has its first `n_layers`, or else every layer and the MTP layer. A hollow one has holes in its file, in place of its quantised matrices.
     """
 
-    def __init__(self, n_layers: int, *, is_hollow: bool = False) -> None:
+    def __init__(
+        self,
+        n_layers: int | None,
+        *,
+        is_hollow: bool = False,
+        gate_and_up: Type = Type.IQ2_XS,
+        down: Type = Type.IQ3_XXS,
+    ) -> None:
         self._is_hollow = is_hollow
-        config, listed = shortened_flash(n_layers, 1, is_bf16=True)
+        config, listed = shortened_flash(n_layers, 1, is_bf16=True) if n_layers else whole_flash()
         c = text_config(config)
         self.architecture = "glm5-next"
         self.model_keys = _metadata(config) | dict.fromkeys(
@@ -213,7 +226,7 @@ class SyntheticFlash(GgufModel):
         n_heads, rank = c["num_attention_heads"], c["kv_lora_rank"]
         for name, t in listed.items():
             if ".experts.0." in name:
-                kind = Type.IQ3_XXS if "down_proj" in name else Type.IQ2_XS
+                kind = down if "down_proj" in name else gate_and_up
                 self._invent(
                     name.replace(".experts.0.", ".experts."), (c["n_routed_experts"], *t.shape), kind
                 )

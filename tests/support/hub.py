@@ -25,6 +25,11 @@ def digest_of(name: str, data: bytes) -> str:
     return hashlib.sha256(data).hexdigest() if is_large(name) else git_hash(data)
 
 
+def reads_header(exchange: Exchange) -> bool:
+    """A download asks for the rest of a file, and a check of its header for a bounded range."""
+    return not exchange.headers.get("Range", "-").endswith("-")
+
+
 class MockHub(LoopbackServer):
     def __init__(self, files: Mapping[str, bytes]) -> None:
         super().__init__()
@@ -34,6 +39,7 @@ class MockHub(LoopbackServer):
 
         self.tokens: list[str | None] = []  # each request's Authorization header
         self.downloads: list[tuple[str, int]] = []  # a file, and the first byte asked for
+        self.header_reads: list[str] = []  # files of which only the start was asked for
 
         self.is_down = False
         self.takes_ranges = True
@@ -41,6 +47,7 @@ class MockHub(LoopbackServer):
         self.corrupted: dict[str, bytes] = {}  # what is sent in a file's place
         self.overrides: dict[str, dict[str, Any]] = {}  # of a file's entry in the listing
         self.statuses: dict[str, list[int]] = {}  # of the next requests for a file
+        self.rate_limit: Callable[[str], Mapping[str, object] | None] = lambda path: None  # a 429's headers
         self.before_sending: Callable[[str], object] = lambda name: None
 
     def answer(self, exchange: Exchange) -> None:
@@ -48,6 +55,8 @@ class MockHub(LoopbackServer):
         url = urlsplit(exchange.path)
         if self.is_down:
             exchange.reply(503)
+        elif (headers := self.rate_limit(url.path)) is not None:
+            exchange.reply(429, b"slow down", headers)
         elif match := re.fullmatch(f"/api/models/{MODEL}(?:/revision/([^/]+))?", url.path):
             revision = unquote(match[1] or "main")
             commit = revision if revision in self.revisions.values() else self.revisions.get(revision)
@@ -79,7 +88,7 @@ class MockHub(LoopbackServer):
 
     def resolve(self, exchange: Exchange, commit: str, quoted_name: str) -> None:
         name = unquote(quoted_name)
-        if self.statuses.get(name):
+        if self.statuses.get(name) and not reads_header(exchange):
             exchange.reply(self.statuses[name].pop(0), b"not now")
         elif exchange.command == "HEAD":
             data = self.files[name]
@@ -89,6 +98,10 @@ class MockHub(LoopbackServer):
             exchange.reply(302, b"moved", {"Location": f"{host}/content/{quoted_name}"})
 
     def send_file(self, exchange: Exchange, name: str) -> None:
+        if reads_header(exchange):
+            self.header_reads.append(name)
+            exchange.reply(206, self.files[name][: int(exchange.headers["Range"].split("-")[1]) + 1])
+            return
         asked = int(exchange.headers.get("Range", "bytes=0-").removeprefix("bytes=").removesuffix("-"))
         self.downloads.append((name, asked))
         self.before_sending(name)

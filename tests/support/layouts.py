@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+import string
 import subprocess
 import sys
 import time
@@ -24,16 +25,15 @@ def free_port() -> int:
 
 
 def rank_flags(glim: Glim, layout: str, n_hosts: int = 1) -> list[object]:
-    """For a layout such as tp4-dp2-ep. On a GPU all the ranks share it, and leave room for other servers."""
-    sizes = {word[:2]: int(word[2:] or 0) for word in layout.split("-")}
-    flags: list[object] = [
-        "-tp",
-        sizes.get("tp", 1),
-        "-dp",
-        sizes.get("dp", 1),
-        *(["-ep"] if "ep" in sizes else []),
-    ]
-    n_ranks = sizes.get("tp", 1) * sizes.get("dp", 1) // n_hosts
+    """For a layout such as tp4-pp2-dp2-ep. On a GPU all the ranks share it, and leave room for other servers."""
+    flags: list[object] = []
+    n_ranks = 1
+    for word in layout.split("-"):
+        name = word.rstrip(string.digits)
+        size = word.removeprefix(name)
+        flags += [f"-{name}", size] if size else [f"-{name}"]
+        n_ranks *= int(size) if name in ("tp", "pp", "dp") else 1
+    n_ranks //= n_hosts
     return flags if glim.device == "cpu" else [*flags, "--rank-devices", ",".join("0" * n_ranks)]
 
 
@@ -42,6 +42,16 @@ def transfer_flags(
 ) -> list[object]:
     config = {"kv_connector": "NixlConnector", "kv_role": role, "kv_load_failure_policy": policy, **keys}
     return ["--kv-transfer-config", json.dumps(config | {"kv_connector_extra_config": extra or {}})]
+
+
+def tier_flags(host_bytes: int, folder: Path | None = None, disk_bytes: int = 64 << 20) -> list[str]:
+    """For a prefix cache in host memory, and with a folder on the disk too."""
+    extra: dict[str, Any] = {"cpu_bytes_to_use": host_bytes}
+    if folder:
+        disk = {"type": "fs", "root_dir": str(folder), "max_bytes": disk_bytes}
+        extra |= {"spec_name": "TieringOffloadingSpec", "secondary_tiers": [disk]}
+    config = {"kv_connector": "OffloadingConnector", "kv_role": "kv_both", "kv_connector_extra_config": extra}
+    return ["--kv-transfer-config", json.dumps(config)]
 
 
 def children_of(server: Server) -> list[int]:
@@ -57,7 +67,7 @@ def is_running(pid: int) -> bool:
 
 
 def listening_ports(pids: Sequence[int]) -> set[tuple[str, int]]:
-    """Of these processes, by TCP."""
+    """The TCP addresses that these processes listen on."""
     sockets = {
         os.path.realpath(fd).rpartition("/")[2] for pid in pids for fd in Path(f"/proc/{pid}/fd").iterdir()
     }
@@ -75,7 +85,7 @@ def listening_ports(pids: Sequence[int]) -> set[tuple[str, int]]:
 def wait_until(condition: Any, seconds: float = 30) -> None:
     deadline = time.monotonic() + seconds
     while not condition():
-        assert time.monotonic() < deadline, "it never came about"
+        assert time.monotonic() < deadline, "the condition did not become true in time"
         time.sleep(0.02)
 
 
@@ -88,7 +98,7 @@ def holds_nothing(server: Server) -> bool:
 def two_hosts(
     glim: Glim, model: Path, *flags: object, exit_status: int | None = 0
 ) -> Iterator[tuple[Server, Server]]:
-    """The leader, and the headless host, which must end as it does."""
+    """Yields the leader and the headless host. The latter must exit when the leader does."""
     flags = (*flags, "--nnodes", 2, "--master-port", free_port())
     with glim.serve(
         model, *flags, "--node-rank", 1, "--headless", ready=JOINING, exit_status=exit_status
@@ -156,7 +166,7 @@ class Router(Server):
 def deployed(
     glim: Glim, model: Path, layout: str, flags: Sequence[object]
 ) -> Iterator[tuple[Server, list[Server]]]:
-    """What clients talk to, and glim's servers. "hosts:A" spreads layout A over two, and "A>B" is prefill and decode."""
+    """Yields the endpoint for clients, and glim's servers. "hosts:A" spreads layout A over two, and "A>B" is prefill and decode."""
     with ExitStack() as stack:
         if layout.startswith("hosts:"):
             servers = [

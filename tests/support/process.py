@@ -14,7 +14,7 @@ from typing import Any
 import httpx
 
 TIMEOUT_S = 300.0
-LISTENING = r"listening on http://127\.0\.0\.1:(\d+)"
+LISTENING = r"listening on https?://127\.0\.0\.1:(\d+)"
 
 
 class Server:
@@ -119,6 +119,7 @@ class Glim:
     command: Sequence[str]
     device: str
     kernels: str | None = None
+    emulate_arch: str | None = None
 
     @property
     def is_sanitized(self) -> bool:
@@ -150,7 +151,15 @@ class Glim:
         device = [] if "--device" in flags else ["--device", self.device]
         if device and self.kernels:
             device += ["--kernels", self.kernels]
-        server = Server([*self.command, "serve", str(model), "--port", "0", *device, *map(str, flags)], ready)
+        if device and self.emulate_arch:
+            device += ["--emulate-arch", self.emulate_arch]
+        # The default host tier would pin gigabytes for each server. The tests of that tier give it a size.
+        if device and self.device != "cpu" and not re.search("kv-offloading|OffloadingConnector", str(flags)):
+            device += ["--kv-offloading-size", "0"]
+        # On a busy machine, any stream could otherwise get a keep-alive that its test does not expect.
+        quiet = [] if "--sse-keep-alive-interval" in flags else ["--sse-keep-alive-interval", "0"]
+        arguments = ["serve", str(model), "--port", "0", *device, *quiet, *map(str, flags)]
+        server = Server([*self.command, *arguments], ready)
         try:
             with server.http:
                 yield server

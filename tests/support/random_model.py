@@ -120,7 +120,7 @@ def _experts(p: str, c: Config, fp8: bool) -> Iterator[Normal]:
 
 
 def model_tensors(config: Config) -> Iterator[Normal]:
-    """The language model, with no MTP layer and no vision tower."""
+    """The language model, with no MTP layer and no vision encoder."""
     c, is_flash, fp8 = text_config(config), "text_config" in config, bool(config.get("quantization_config"))
     model, hidden = "model.language_model." if is_flash else "model.", c["hidden_size"]
     is_dense = config["model_type"] in ("qwen3", "llama")

@@ -29,10 +29,17 @@ def listed_tensors(
     return tensors
 
 
+def whole_flash() -> tuple[Config, dict[str, Stored]]:
+    """Flash in BF16, without its vision encoder."""
+    config = json.loads(shared_path("models/GLM-5.3-Flash/config.json").read_text())
+    tensors = listed_tensors("GLM-5.3-Flash", FLASH_LAYERS, config["text_config"]["n_routed_experts"], True)
+    return config, {name: t for name, t in tensors.items() if ".visual." not in name}
+
+
 def shortened_flash(
     n_layers: int, n_dense: int, *, is_bf16: bool = False
 ) -> tuple[Config, dict[str, Stored]]:
-    """Flash's first layers, without its tower and MTP layer."""
+    """Flash's first layers, without its vision encoder and MTP layer."""
     config = json.loads(shared_path("models/GLM-5.3-Flash/config.json").read_text())
     del config["vision_config"]
     text = config["text_config"]

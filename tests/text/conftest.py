@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from support import ROOT
+from support.grammars import Grammars
 
 
 class Driver:
@@ -32,3 +33,8 @@ def driver():
     with subprocess.Popen([program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         yield Driver(process)
     assert process.returncode == 0  # a sanitizer reports leaks here
+
+
+@pytest.fixture(scope="module")
+def grammars(driver):
+    return Grammars(driver)

@@ -7,12 +7,17 @@
  *   {"template": SOURCE, "variables": OBJECT}   gives the output
  *   {"json": TEXT}                              gives the text, parsed and written again
  *   {"grammar": {KIND: SOURCE}, "walks": N}     gives the ids of N random outputs, null for one without end
- *   {"grammar": {KIND: SOURCE}, "match": IDS}   gives whether they are a whole output */
+ *   {"grammar": {KIND: SOURCE}, "match": [IDS]} gives whether each list of ids is a whole output
+ *   {"pcre2": PATTERN, "texts": [TEXT]}         gives whether PCRE2 finds the pattern in each, null if it
+ * gave up */
+#include "chat/arguments.h"
 #include "ops/random.h"
 #include "text/detokenizer.h"
 #include "text/grammar.h"
 #include "text/jinja.h"
 
+#define PCRE2_CODE_UNIT_WIDTH 8
+#include <pcre2.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -90,54 +95,73 @@ static bool rewrite_json(const json_object *request, buffer *result, error *err)
     return true;
 }
 
-static grammar *compile(grammar_compiler *c, const json_object *spec, error *err)
+static grammar *compile(grammar_compiler *c, const json_object *asked, error *err)
 {
-    if (json_field(spec, "regex"))
-        return grammar_of_regex(c, json_span(json_field(spec, "regex")), err);
-    if (json_field(spec, "choice"))
-        return grammar_of_choices(c, json_field(spec, "choice"), err);
-    json_object *listed = json_field(spec, "tools");
+    static const struct {
+        const char *key;
+        answer_kind kind;
+    } answers[] = {{"schema", ANSWER_SCHEMA},
+                   {"regex", ANSWER_REGEX},
+                   {"choice", ANSWER_CHOICES},
+                   {"ebnf", ANSWER_GRAMMAR},
+                   {"text", ANSWER_TEXT}};
+    grammar_spec spec = {
+        .answer = ANSWER_NONE,
+        .is_parallel = json_field(asked, "parallel") != NULL,
+        .reads_as_string = argument_is_read_as_string,
+    };
+    for (size_t i = 0; i < COUNT_OF(answers); i++) {
+        if (json_field(asked, answers[i].key)) {
+            spec.answer = answers[i].kind;
+            spec.value = json_field(asked, answers[i].key);
+        }
+    }
+    json_object *listed = json_field(asked, "tools");
     if (!listed)
-        return grammar_of_schema(c, json_field(spec, "schema"), err);
+        return grammar_compile(c, &spec, err);
     grammar_tool *tools = xcalloc(json_object_object_length(listed), sizeof *tools);
-    size_t n_tools = 0;
     json_object_object_foreach(listed, name, parameters)
     {
-        tools[n_tools++] = (grammar_tool){span_of(name), parameters};
+        span lark = json_span(json_field(json_field(asked, "lark"), name));
+        tools[spec.n_tools++] = (grammar_tool){.name = span_of(name),
+                                               .parameters = parameters,
+                                               .is_strict = json_field(json_field(asked, "strict"), name),
+                                               .has_format = lark.length > 0,
+                                               .lark = lark};
     }
-    grammar *g = grammar_of_tool_calls(c, tools, n_tools, json_field(spec, "parallel") != NULL, err);
+    spec.tools = tools;
+    grammar *g = grammar_compile(c, &spec, err);
     free(tools);
     return g;
 }
 
-/* Tokens that close something are favoured, so that most walks end. */
-static int32_t random_allowed(const tokenizer *t, const uint32_t *mask, uint64_t key)
+/* A token that closes something is picked half of the time, if one is allowed, so that most walks end. */
+static int32_t random_allowed(const tokenizer *t, const uint32_t *mask, uint64_t key, token_list picks[2])
 {
-    int32_t winner = -1;
-    float best = -INFINITY;
-    for (int32_t id = 0; id <= tokenizer_size(t); id++) {
-        if (!(mask[id / 32] >> id % 32 & 1))
-            continue;
-        span text = tokenizer_bytes(t, id);
-        bool closes = text.length == 0 || strchr("\"]},<", text.data[0]);
-        float score = gumbel_noise(key, id) + (closes ? 3.0F : 0);
-        winner = score > best ? id : winner;
-        best = fmaxf(best, score);
+    picks[0].count = picks[1].count = 0;
+    for (int32_t word = 0; word <= tokenizer_size(t) / 32; word++) {
+        for (uint32_t bits = mask[word]; bits != 0; bits &= bits - 1) {
+            int32_t id = 32 * word + __builtin_ctz(bits);
+            span text = tokenizer_bytes(t, id);
+            bool closes = text.length == 0 || strchr("\"]},<", text.data[0]);
+            token_list_append(&picks[closes], id);
+        }
     }
-    return winner;
+    bool closes = picks[0].count == 0 || (picks[1].count > 0 && random_bits(key, 0) % 2 == 0);
+    return picks[closes].count > 0 ? picks[closes].ids[random_bits(key, 1) % picks[closes].count] : -1;
 }
 
 static bool walk(const tokenizer *t, grammar *g, uint64_t seed, buffer *result, error *err)
 {
-    enum { MAX_TOKENS = 400 };
+    enum { MAX_TOKENS = 1500 };
     int32_t end = tokenizer_size(t), id = -1;
     grammar_matcher *m = grammar_matcher_create(g, end + 1, &end, 1);
     uint32_t *mask = xcalloc(end / 32 + 1, sizeof *mask);
-    token_list output = {0};
+    token_list output = {0}, picks[2] = {0};
     bool ok = true;
     while (ok && id != end && output.count < MAX_TOKENS) {
         ok = grammar_matcher_fill_mask(m, mask, err);
-        id = random_allowed(t, mask, noise_key(seed, (int32_t)output.count));
+        id = random_allowed(t, mask, noise_key(seed, (int32_t)output.count), picks);
         ok = ok && (grammar_matcher_accept(m, id) || fail(err, "token %d is allowed but not accepted", id));
         if (id != end)
             token_list_append(&output, id);
@@ -147,6 +171,8 @@ static bool walk(const tokenizer *t, grammar *g, uint64_t seed, buffer *result, 
     else
         buffer_append_text(result, "null");
     token_list_free(&output);
+    token_list_free(&picks[0]);
+    token_list_free(&picks[1]);
     free(mask);
     grammar_matcher_free(m);
     return ok;
@@ -170,52 +196,89 @@ static bool matches(const tokenizer *t, grammar *g, const json_object *ids)
     return is_match;
 }
 
-static bool follow_grammar(const tokenizer *t, const json_object *request, buffer *result, error *err)
+/* The tokenizer, and the compiler that has indexed its vocabulary. */
+typedef struct {
+    tokenizer *tokenizer;
+    grammar_compiler *grammars;
+} session;
+
+static bool follow_grammar(session *s, const json_object *request, buffer *result, error *err)
 {
-    grammar_compiler *c = grammar_compiler_create(t);
-    grammar *g = compile(c, json_field(request, "grammar"), err);
-    grammar_compiler_free(c);
+    s->grammars = s->grammars ? s->grammars : grammar_compiler_create(s->tokenizer);
+    grammar *g = compile(s->grammars, json_field(request, "grammar"), err);
+    const json_object *outputs = json_field(request, "match");
     bool ok = g != NULL;
-    if (ok && json_field(request, "match")) {
-        buffer_append_text(result, matches(t, g, json_field(request, "match")) ? "true" : "false");
-    } else {
-        buffer_append_byte(result, '[');
-        for (int seed = 0; ok && seed < json_object_get_int(json_field(request, "walks")); seed++) {
-            buffer_append_text(result, seed > 0 ? "," : "");
-            ok = walk(t, g, seed, result, err);
-        }
-        buffer_append_byte(result, ']');
+    buffer_append_byte(result, '[');
+    for (size_t i = 0; ok && i < json_count(outputs); i++)
+        buffer_printf(result, "%s%s", i > 0 ? "," : "",
+                      matches(s->tokenizer, g, json_object_array_get_idx(outputs, i)) ? "true" : "false");
+    for (int seed = 0; ok && seed < json_object_get_int(json_field(request, "walks")); seed++) {
+        buffer_append_text(result, seed > 0 ? "," : "");
+        ok = walk(s->tokenizer, g, seed, result, err) || error_prefix(err, "walk %d", seed);
     }
+    buffer_append_byte(result, ']');
     grammar_release(g);
     return ok;
 }
 
-static bool answer(tokenizer **t, const json_object *request, buffer *result, error *err)
+/* PCRE2 is the reference for glim's own regexes. */
+static bool match_with_pcre2(const json_object *request, buffer *result, error *err)
+{
+    span pattern = json_span(json_field(request, "pcre2"));
+    int code;
+    PCRE2_SIZE offset;
+    pcre2_code *compiled = pcre2_compile((PCRE2_SPTR)pattern.data, pattern.length,
+                                         PCRE2_UTF | PCRE2_DOLLAR_ENDONLY, &code, &offset, NULL);
+    if (!compiled)
+        return fail(err, "PCRE2's error %d at byte %zu", code, offset);
+    pcre2_match_data *match = pcre2_match_data_create_from_pattern(compiled, NULL);
+    const json_object *texts = json_field(request, "texts");
+    buffer_append_byte(result, '[');
+    for (size_t i = 0; i < json_count(texts); i++) {
+        span text = json_span(json_object_array_get_idx(texts, i));
+        code = pcre2_match(compiled, (PCRE2_SPTR)text.data, text.length, 0, 0, match, NULL);
+        buffer_printf(result, "%s%s", i > 0 ? "," : "",
+                      code > 0                      ? "true"
+                      : code == PCRE2_ERROR_NOMATCH ? "false"
+                                                    : "null");
+    }
+    buffer_append_byte(result, ']');
+    pcre2_match_data_free(match);
+    pcre2_code_free(compiled);
+    return true;
+}
+
+static bool answer(session *s, const json_object *request, buffer *result, error *err)
 {
     if (json_field(request, "template"))
         return render(request, result, err);
     if (json_field(request, "json"))
         return rewrite_json(request, result, err);
-    if (json_field(request, "open"))
-        return open_tokenizer(t, request, result, err);
-    if (!*t)
+    if (json_field(request, "pcre2"))
+        return match_with_pcre2(request, result, err);
+    if (json_field(request, "open")) {
+        grammar_compiler_free(s->grammars);
+        s->grammars = NULL;
+        return open_tokenizer(&s->tokenizer, request, result, err);
+    }
+    if (!s->tokenizer)
         return fail(err, "no tokenizer is open");
     if (json_field(request, "grammar"))
-        return follow_grammar(*t, request, result, err);
-    return json_field(request, "encode") ? encode(*t, request, result, err)
-                                         : decode(*t, request, result, err);
+        return follow_grammar(s, request, result, err);
+    return json_field(request, "encode") ? encode(s->tokenizer, request, result, err)
+                                         : decode(s->tokenizer, request, result, err);
 }
 
 int main(void)
 {
-    tokenizer *t = NULL;
+    session s = {0};
     char *line = NULL;
     size_t capacity = 0;
     for (ssize_t length; (length = getline(&line, &capacity, stdin)) > 0;) {
         error err;
         buffer result = {0};
         json_object *request = json_parse_object((span){line, (size_t)length}, &err);
-        bool ok = request && answer(&t, request, &result, &err);
+        bool ok = request && answer(&s, request, &result, &err);
         if (!ok) {
             buffer_truncate(&result, 0);
             json_write_string(&result, span_of(err.message));
@@ -226,6 +289,7 @@ int main(void)
         buffer_free(&result);
     }
     free(line);
-    tokenizer_close(t);
+    grammar_compiler_free(s.grammars);
+    tokenizer_close(s.tokenizer);
     return 0;
 }

@@ -97,6 +97,8 @@ def test_random_conversations(driver, reference, model):
     n_rendered = 0
     for _ in range(400):
         messages, options = random_request(rng)
+        # Newer releases of transformers drop a message's null fields, and the server never passes one.
+        messages = [{key: value for key, value in m.items() if value is not None} for m in messages]
         variables = {"messages": messages, **options}
         try:
             expected = reference.apply_chat_template(

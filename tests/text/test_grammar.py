@@ -1,116 +1,39 @@
-"""Random walks through grammars on the tiny vocabulary, judged by jsonschema and re."""
+"""Grammars for choices, EBNF and tool calls. Regexes and schemas have files of their own."""
 
+import itertools
 import json
+import random
 import re
 
+import lark
 import pytest
-from tokenizers import Tokenizer
 
-from support import TINY
-from support.schemas import INTEGER, STRING, chain, record
+from support.grammars import reference
+from support.schemas import INTEGER, STRING, record
 
 jsonschema = pytest.importorskip("jsonschema")
 
-TOKENIZER = TINY / "tiny-flash/tokenizer.json"
-reference = Tokenizer.from_file(str(TOKENIZER))
-
-
-@pytest.fixture(scope="module", autouse=True)
-def vocabulary(driver):
-    driver.ask(open=str(TOKENIZER))
-
-
-def walks(driver, **grammar):
-    ended = [ids for ids in driver.ask(grammar=grammar, walks=40) if ids is not None]
-    assert len(ended) >= 15
-    return [reference.decode(ids, skip_special_tokens=False) for ids in ended]
-
-
-def matches(driver, text, **grammar):
-    return driver.ask(grammar=grammar, match=reference.encode(text).ids)
-
-
-PETS = {
-    "$defs": {
-        "Cat": record(kind={"const": "cat"}, lives=INTEGER),
-        "Dog": record(kind={"enum": ["dog", "pup"]}),
-    },
-    "oneOf": [{"$ref": "#/$defs/Cat"}, {"$ref": "#/$defs/Dog"}],
-    "discriminator": {"propertyName": "kind"},
-}
-TREE = {
-    "properties": {"leaves": {"type": "array", "items": {"$ref": "#"}, "maxItems": 2}},
-    "required": ["leaves"],
-}
-
-# Each with a value that it must allow.
-SCHEMAS = [
-    (True, [1, {"a": None}]),
-    ({"type": "object"}, {"any": ["thing", 1.5]}),
-    ({"type": "array"}, [1, "two"]),
-    (record(name=STRING, age=INTEGER | {"minimum": -3, "maximum": 120}), {"name": '茶 "x"\n', "age": 120}),
-    ({"type": "object", "properties": {"a": STRING, 'quo"te': {"type": "boolean"}}}, {'quo"te': True}),
-    ({"type": "number", "exclusiveMinimum": 0.5, "maximum": 2}, 0.75),
-    (INTEGER | {"multipleOf": 7}, 49),
-    (STRING | {"minLength": 2, "maxLength": 5}, "茶🍵"),
-    (STRING | {"pattern": "^[一-龥]+.{2}$"}, "你好!?"),
-    (STRING | {"pattern": r"^\S{1,4}@[^@]+$", "format": "email"}, "a@b"),
-    (STRING | {"format": "date"}, "2024-02-11"),
-    ({"type": ["string", "null"], "enum": ["a", None, 3]}, None),
-    ({"const": "x", "enum": ["x"], "type": "string"}, "x"),
-    ({"minimum": 3}, 4),
-    ({"type": "integer", "anyOf": [{"type": "string"}, {"type": "number", "maximum": 4}]}, 4),
-    ({"allOf": [{"$ref": "#/parts/n"}], "description": "", "parts": {"n": INTEGER}}, 5),
-    ({"type": "array", "prefixItems": [STRING, INTEGER], "items": False, "uniqueItems": False}, ["a", 1]),
-    ({"type": "array", "items": {"enum": [1, "b"]}, "minItems": 2, "maxItems": 3}, [1, "b", 1]),
-    (
-        {"type": "object", "additionalProperties": INTEGER, "propertyNames": {"pattern": "^k[0-9]$"}},
-        {"k1": 2},
-    ),
-    ({"type": "object", "patternProperties": {"^x": INTEGER}, "maxProperties": 2}, {"x": 1}),
-    (record(a=INTEGER) | {"additionalProperties": STRING}, {"a": 1, "b": "c"}),
-    (record(format=STRING, enum=INTEGER, title=STRING), {"format": "", "enum": 1, "title": ""}),
-    (PETS, {"kind": "cat", "lives": 9}),
-    (TREE, {"leaves": [{"leaves": []}]}),
-]
-
-
-@pytest.mark.parametrize(("schema", "example"), SCHEMAS)
-def test_a_schema_allows_its_example_and_only_valid_values(driver, schema, example):
-    for indent in (None, 4):
-        assert matches(driver, json.dumps(example, indent=indent, ensure_ascii=False), schema=schema)
-    for text in walks(driver, schema=schema):
-        jsonschema.validate(json.loads(text), schema)
-
-
-def test_a_bounded_string_holds_no_control_character(driver):
-    assert not matches(driver, '"a\tb"', schema=STRING | {"maxLength": 9})
-
 
 @pytest.mark.parametrize("token", ["</think>", "<tool_call>", "<|user|>"])
-def test_text_never_holds_a_tag_or_a_special_token(driver, token):
-    assert not matches(driver, f'"{token}"', schema=STRING)
-    assert not matches(driver, f'"{token}"', schema=STRING | {"pattern": "[^x]*"})
-    assert not matches(driver, token, regex=".*")
+def test_text_never_holds_a_tag_or_a_special_token(grammars, token):
+    assert not grammars.matches(f'"{token}"', schema=STRING)
+    assert not grammars.matches(f'"{token}"', schema=STRING | {"maxLength": 50})
+    assert not grammars.matches(token, regex=".*")
+
+
+def test_choices_are_literal_and_each_can_be_reached(grammars):
+    choices = ["a", "ab", '"茶" [x]*\n@1', ""]
+    assert set(grammars.walks(choice=choices)) <= set(choices)
+    assert all(grammars.match_each(choices, choice=choices))
 
 
 @pytest.mark.parametrize(
-    "pattern", [r"[0-9]{3}-[a-f]+", r"(yes|no), \w+\.", r"茶|🍵{2}", r"[^a]{1,4}", r"a?"]
+    "text",
+    ['root ::= [0-9] | "(" root "+" root ")"', 'start: DIGIT | "(" start "+" start ")"\nDIGIT: /[0-9]/'],
+    ids=["EBNF", "Lark"],
 )
-def test_a_regex_allows_only_whole_matches(driver, pattern):
-    for text in walks(driver, regex=pattern):
-        assert re.fullmatch(pattern, text)
-
-
-def test_nothing_follows_a_match(driver):
-    assert matches(driver, "ab", regex="[a-z]+")
-    assert not matches(driver, "ab\x01", regex="[a-z]+")
-
-
-def test_choices_are_literal_and_each_can_be_reached(driver):
-    choices = ["a", "ab", '"茶" [x]*\n', ""]
-    assert set(walks(driver, choice=choices)) <= set(choices)
-    assert all(matches(driver, choice, choice=choices) for choice in choices)
+def test_a_clients_grammar_may_be_recursive(grammars, text):
+    assert grammars.match_each(["(1+(2+3))", "(1+2", "12"], ebnf=text) == [True, False, False]
 
 
 # ---- Tool calls ----
@@ -127,15 +50,21 @@ TOOLS = {
         },
         "required": ["steps"],
     },
+    "pick": {"oneOf": [record(city=STRING), record(limit=INTEGER)]},
 }
 RAW = {"city", "unit", "code", "label"}
 ARGUMENT = r"<arg_key>(\w+)</arg_key><arg_value>(.*?)</arg_value>"
 
 
+def call(name, **arguments):
+    pairs = (f"<arg_key>{key}</arg_key><arg_value>{value}</arg_value>" for key, value in arguments.items())
+    return f"<tool_call>{name}{''.join(pairs)}</tool_call>"
+
+
 def read_calls(text):
-    call = rf"<tool_call>(\w+)((?:{ARGUMENT})*?)</tool_call>"
-    assert re.fullmatch(f"(?:{call})+", text, re.S)
-    for name, body, *_ in re.findall(call, text, re.S):
+    one_call = rf"<tool_call>(\w+)((?:{ARGUMENT})*?)</tool_call>"
+    assert re.fullmatch(f"(?:{one_call})+", text, re.S)
+    for name, body, *_ in re.findall(one_call, text, re.S):
         pairs = re.findall(ARGUMENT, body, re.S)
         yield (
             name,
@@ -144,88 +73,154 @@ def read_calls(text):
 
 
 @pytest.mark.parametrize("parallel", [None, True])
-def test_calls_name_a_tool_and_fit_its_schema(driver, parallel):
-    outputs = [list(read_calls(text)) for text in walks(driver, tools=TOOLS, parallel=parallel)]
+def test_calls_name_a_tool_and_fit_its_schema(grammars, parallel):
+    outputs = [list(read_calls(text)) for text in grammars.walks(40, tools=TOOLS, parallel=parallel)]
     assert {name for calls in outputs for name, _ in calls} == set(TOOLS)
     assert any(len(calls) > 1 for calls in outputs) == bool(parallel)
     for name, arguments in sum(outputs, []):
         jsonschema.validate(arguments, TOOLS[name] or {"const": {}})
 
 
-def test_string_arguments_are_raw_and_tags_are_single_tokens(driver):
-    tools = {"f": record(s=STRING)}
-    call = "<tool_call>f<arg_key>s</arg_key><arg_value>{}</arg_value></tool_call>"
-    assert matches(driver, call.format(' a "b"\n\t\\ 茶'), tools=tools)
-    assert matches(driver, call.format(""), tools=tools)
-    assert not matches(driver, call.format("<arg_key>"), tools=tools)
-    spelled = reference.encode("<tool_").ids + reference.encode(call.removeprefix("<tool_")).ids
-    assert not driver.ask(grammar={"tools": tools}, match=spelled)
+def test_string_arguments_are_raw_and_tags_are_single_tokens(driver, grammars):
+    tools = {"f": record(s=STRING | {"maxLength": 20})}
+    texts = [call("f", s=value) for value in (' a "b"\n\t\\ 茶', "", "<arg_key>", "a" * 21)]
+    assert grammars.match_each(texts, tools=tools) == [True, True, False, False]
+    spelled = reference.encode("<tool_").ids + reference.encode(texts[0].removeprefix("<tool_")).ids
+    assert driver.ask(grammar={"tools": tools}, match=[spelled]) == [False]
 
 
-# ---- Refusals ----
+def test_a_raw_string_cannot_pass_for_an_invalid_value_of_another_type(grammars):
+    tools = {"f": record(v={"type": ["string", "integer", "array"], "minimum": 0, "items": INTEGER})}
+    allowed, barred = ["1", "-1 apples", "[1]", "null"], ["-1", " 1.5", '["a"]']
+    found = grammars.match_each([call("f", v=value) for value in allowed + barred], tools=tools)
+    assert found == [True] * len(allowed) + [False] * len(barred)
+
+
+UNENFORCEABLE = {
+    "uniqueItems": record(n=INTEGER, v={"type": "array", "items": INTEGER, "uniqueItems": True}),
+    "pattern": record(n=INTEGER, v={"pattern": r"(a)\1", "type": ["string", "array"]}),
+    "oneOf": record(n=INTEGER, v={"oneOf": [{"type": "array"}, {"type": "array"}]}),
+    "$ref": record(n=INTEGER, v={"$ref": "other.json"}),
+    "type": record(n=INTEGER, v={"type": "list"}),
+}
+
+
+@pytest.mark.parametrize("keyword", UNENFORCEABLE)
+def test_only_a_strict_tool_is_refused_and_another_is_held_to_the_rest_of_its_schema(grammars, keyword):
+    tools = {"f": UNENFORCEABLE[keyword]}
+    assert grammars.match_each([call("f", n=n, v=[1]) for n in (1, "one")], tools=tools) == [True, False]
+    with pytest.raises(grammars.Refused, match=f"tool f: .*`{re.escape(keyword)}`"):
+        grammars.walks(0, tools=tools, strict={"f": True})
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [STRING, {"$ref": "#"}, record(a=False), record(a={"enum": [f"{n:0100}" for n in range(25000)]})],
+    ids=["not an object", "circular", "impossible", "too large"],
+)
+def test_a_tool_whose_schema_is_useless_takes_any_arguments_unless_it_is_strict(grammars, parameters):
+    assert grammars.matches(call("f", a="b", c=1), tools={"f": parameters})
+    with pytest.raises(grammars.Refused):
+        grammars.walks(0, tools={"f": parameters}, strict={"f": True})
+
+
+def test_among_free_text_only_strict_tools_are_held_to_their_schemas(grammars):
+    grammar = {"text": True, "tools": dict.fromkeys("fg", record(n=INTEGER)), "strict": {"f": True}}
+    good = call("f", n=1)
+    allowed = ["", "<think>Hm.</think>No call.", f"First {good} then.", call("g", m="one")]
+    barred = [call("f", n="one"), call("h"), good.removeprefix("<tool_call>"), good * 2]
+    assert grammars.match_each(allowed + barred, **grammar) == [True] * len(allowed) + [False] * len(barred)
+    assert grammars.matches(f"{good}\n{good}", **grammar, parallel=True)
+
+
+EDITS = r"""
+start: "BEGIN" LF edit+ "END" LF?
+edit: "@@ " /.+/ LF line*
+    | "删除 " NAME LF -> removal
+line: ("+" | "-") /.+/? LF
+NAME: /[a-z^]+(\.[a-z]+)?/
+%import common.LF
+"""
+# XGrammar makes one automaton of the first, and must keep the rules of the second.
+RECURSIVE_EDITS = EDITS.replace("edit+", "edits") + "edits: edit edits?\n"
+
+
+def is_sentence(parser, text):
+    try:
+        parser.parse(text)
+    except lark.UnexpectedInput:
+        return False
+    return True
+
+
+@pytest.mark.parametrize("text", [EDITS, RECURSIVE_EDITS], ids=["regular", "recursive"])
+@pytest.mark.parametrize("free_text", [{}, {"text": True}], ids=["required", "auto"])
+def test_a_custom_tools_input_is_a_sentence_of_its_lark_grammar(grammars, text, free_text):
+    """The lark package judges a valid input, and copies of it that lack a character or have another."""
+    valid, rng = 'BEGIN\n@@ "a\\b"\n+x\n-\n删除 a^.c\nEND\n', random.Random(0)
+    inputs = [valid]
+    for at in range(len(valid)):
+        inputs += [valid[:at] + valid[at + 1 :], valid[:at] + rng.choice("a+\n @") + valid[at:]]
+    parser = lark.Lark(text, lexer="dynamic_complete")
+    expected = [is_sentence(parser, x) for x in inputs]
+    grammar = {"tools": {"edit": record(input=STRING), "f": None}, "lark": {"edit": text}, **free_text}
+    assert expected[0] and expected.count(False) > 20
+    assert grammars.match_each([call("edit", input=x) for x in inputs], **grammar) == expected
+    several = call("edit", input=valid) + call("f") + call("edit", input=valid)
+    barred = [call("edit"), call("edit", input=valid.replace("+x", "+<arg_key>"))]
+    assert grammars.match_each([several, *barred], **grammar, parallel=True) == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        '"a"i "b"?',
+        '/[^a]/ ("b" | )',
+        "/^a+$/ /b/",
+        '"a".."b"~2',
+        r"/\w\s?\d*/",
+        '/A/i "{"',
+        '/a|b/ "é"*',
+        '""',
+    ],
+)
+def test_a_lark_grammar_means_the_same_as_one_automaton_and_as_rules(grammars, rule):
+    texts = ["".join(x) for n in range(4) for x in itertools.product("abA1 é{", repeat=n)]
+    as_rules = grammars.match_each(texts, ebnf=f'start: {rule} | "(" start')
+    assert any(as_rules) and grammars.match_each(texts, ebnf=f"start: {rule}") == as_rules
+
+
+@pytest.mark.parametrize("text", ["start: missing", "start: %json {}", "start: /(a)\\1/", 'root ::= "a"'])
+def test_a_lark_grammar_that_cannot_be_enforced_frees_only_its_own_tool(grammars, text):
+    grammar = {"tools": dict.fromkeys("fg", record(input=STRING)), "lark": {"f": text, "g": 'start: "a"'}}
+    calls = [call("f", input="b"), call("g", input="a"), call("g", input="b")]
+    assert grammars.match_each(calls, **grammar) == [True, True, False]
+    with pytest.raises(grammars.Refused, match="tool f: "):
+        grammars.walks(0, **grammar, strict={"f": True})
+
+
+@pytest.mark.parametrize("answer", [{"schema": INTEGER}, {"regex": "[0-9]+"}, {"ebnf": "root ::= [0-9]+"}])
+def test_an_output_with_a_format_and_tools_is_the_one_or_the_other(grammars, answer):
+    texts = ["12", call("f", n=1), "twelve", "12" + call("f", n=1)]
+    assert grammars.match_each(texts, tools={"f": record(n=INTEGER)}, **answer) == [True, True, False, False]
 
 
 @pytest.mark.parametrize(
     ("grammar", "message"),
     [
-        ({"schema": record(a={"type": "array", "uniqueItems": True})}, "properties: a: `uniqueItems` is not"),
-        ({"schema": {"items": {"not": STRING}}}, "items: `not` is not supported"),
-        ({"schema": {"if": STRING, "then": False}}, "`if`"),
-        ({"schema": {"allOf": [INTEGER, {"minimum": 1}]}}, "`allOf`"),
-        ({"schema": {"oneOf": [INTEGER, {"type": "number"}]}}, "`oneOf`"),
-        ({"schema": {"oneOf": [{"enum": [1, 2]}, {"enum": [2.0]}]}}, "`oneOf`"),
-        ({"schema": {"anyOf": [STRING], "maxLength": 3}}, "`maxLength` is not supported beside `anyOf`"),
-        ({"schema": {"$ref": "other.json"}}, "`$ref`"),
-        ({"schema": {"$ref": "#/$defs/missing"}}, "`$ref`"),
-        ({"schema": {"$ref": "#"}}, "allows no value"),
-        ({"schema": {"type": "object", "required": ["a"]}}, "`required`"),
-        ({"schema": record(a=STRING) | {"patternProperties": {"a": INTEGER}}}, "`patternProperties`"),
-        ({"schema": {"type": "object", "minProperties": 2}}, "`minProperties`"),
-        ({"schema": {"type": "text"}}, "`type`"),
-        ({"schema": {"type": "string", "enum": [1]}}, "allows no value"),
-        ({"schema": {"type": "number", "multipleOf": 0.5}}, "multipleOf"),
-        ({"schema": STRING | {"pattern": "a+", "maxLength": 3}}, "maxLength"),
-        ({"schema": STRING | {"pattern": 'a"b'}}, "pattern"),
-        ({"schema": STRING | {"pattern": "(?=a)b"}}, "Lookahead"),
-        ({"schema": STRING | {"pattern": 5}}, "pattern"),
-        ({"schema": STRING | {"minLength": "5"}}, "minLength"),
-        ({"schema": [1]}, "must be an object"),
-        ({"schema": {"enum": [str(n) for n in range(50000)]}}, "too large"),
-        ({"regex": "(a"}, "not closed"),
-        ({"regex": r"(a)\1"}, "Backreference"),
-        ({"regex": "a^b"}, "'^'"),
         ({"choice": []}, "at least one"),
         ({"choice": ["a", 1]}, "must be a string"),
         ({"tools": {}}, "no tool"),
-        ({"tools": {"f": record(a={"contains": STRING})}}, "tool f: properties: a: `contains`"),
-        ({"tools": {"f": {"anyOf": [record(a=STRING)]}}}, "`anyOf` is not supported at the top"),
-        ({"tools": {"f": STRING}}, "of type object"),
+        ({"ebnf": ""}, "must not be empty"),
+        ({"ebnf": "root ::= x"}, 'Rule "x" is not defined'),
+        ({"ebnf": "start: %json {}"}, "%json is not supported"),
     ],
 )
-def test_what_cannot_be_enforced_is_refused_by_name(driver, grammar, message):
-    with pytest.raises(driver.Refused, match=re.escape(message)):
-        driver.ask(grammar=grammar, walks=0)
+def test_a_bad_grammar_is_refused(grammars, grammar, message):
+    with pytest.raises(grammars.Refused, match=re.escape(message)):
+        grammars.walks(0, **grammar)
 
 
-@pytest.mark.parametrize(
-    "grammar",
-    [
-        {"regex": "(" * 100000 + "a" + ")" * 100000},
-        {"schema": STRING | {"pattern": "((((a{99}){99}){99}){99}){99}"}},
-        {"schema": chain(30, lambda next_one: {"anyOf": [next_one] * 4})},
-    ],
-    ids=["nested", "repeated", "branching"],
-)
-def test_a_monstrous_grammar_compiles_or_is_refused_and_the_process_lives(driver, grammar):
-    try:
-        driver.ask(grammar=grammar, walks=0)
-    except driver.Refused as refusal:
-        assert re.search("too (large|complex)|[Nn]est", str(refusal))
-    assert matches(driver, "a", regex="a")
-
-
-def test_compiling_is_cut_off_when_its_budget_is_spent(driver):
-    with pytest.raises(driver.Refused, match="too complex: it needs too much"):
-        driver.ask(
-            grammar={"schema": record(**{"k" * 100000: STRING}) | {"additionalProperties": True}}, walks=0
-        )
+def test_compiling_is_cut_off_when_its_budget_is_spent(grammars):
+    with pytest.raises(grammars.Refused, match="too complex: it needs too much"):
+        grammars.walks(0, ebnf=f"root ::= [{'a' * 2000000}]")

@@ -72,7 +72,7 @@ static void work_and_memory_are_bounded(void **state)
     assert_refused("{% for i in range(100000) %}{% set r = range(0, 200000, 2) %}{% endfor %}",
                    "MiB of memory");
     assert_refused(GROW("'x'", "ns.v ~ ns.v", 64), "MiB");
-    assert_refused(GROW("1", "[ns.v, ns.v]", 64) "{{ ns.v|tojson }}", "MiB of memory");
+    assert_refused(GROW("1", "[ns.v, ns.v]", 64) "{{ ns.v|tojson }}", "steps");
 }
 
 /* The fault: each range is written out, so that a long conversation takes quadratic time and memory. */

@@ -8,7 +8,9 @@ import os
 import pty
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from email.utils import formatdate
 from pathlib import Path
 
 import pytest
@@ -16,6 +18,8 @@ from gguf import GGMLQuantizationType as Type
 from huggingface_hub import try_to_load_from_cache
 
 from support import TINY, Glim
+from support.checkpoints import Stored, read_checkpoint, write_checkpoint
+from support.connections import wait_for_state
 from support.gguf_models import GgufModel
 from support.hub import COMMIT, MODEL, MockHub, digest_of
 
@@ -23,6 +27,14 @@ FILES = {path.name: path.read_bytes() for path in (TINY / "tiny-dsa").iterdir()}
 SHARDS = sorted(name for name in FILES if name.endswith(".safetensors"))
 INDEX = "model.safetensors.index.json"
 NEEDED = FILES.keys() - {"expected.json"}
+FP4_LOCAL = {
+    "quant_method": "modelopt",
+    "quant_algo": "MIXED_PRECISION",
+    "quantized_layers": {
+        "lm_head": {"quant_algo": "MXFP8"},
+        "model.layers.1.mlp.experts": {"quant_algo": "NVFP4", "weight_scale_encoding": "csf_32x2_v1"},
+    },
+}
 SMALL = ["--max-model-len", "64", "--max-num-seqs", "1"]
 
 
@@ -67,6 +79,18 @@ def partial_path(repo, name):
 def assert_whole(repo):
     assert snapshot(repo) == {name: FILES[name] for name in NEEDED}
     assert not list(repo.glob("blobs/*.incomplete"))
+
+
+def test_the_health_check_follows_a_download(glim, hub):
+    may_send = threading.Event()
+    hub.before_sending = lambda name: not name.endswith(".safetensors") or may_send.wait(300)
+    with glim.serve(MODEL, *SMALL, ready=r"/health at 127\.0\.0\.1:(\d+)") as server:
+        try:
+            wait_for_state(server, lambda state: "downloading the checkpoint, " in state["error"]["message"])
+        finally:
+            may_send.set()
+        server.wait_for_log("listening on")
+        assert server.http.get("/health").status_code == 200
 
 
 def test_a_hub_id_is_served_and_only_what_it_needs_is_fetched_once(glim, hub, repo, load):
@@ -125,7 +149,55 @@ def test_weights_are_not_fetched_for_a_model_that_glim_cannot_run(hub, load):
     assert not {name for name, _ in hub.downloads} & set(SHARDS)
 
 
-def test_shards_are_fetched_side_by_side(hub, repo, load):
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"quantization_config": {"quant_method": "exl3"}}, "EXL3 is not supported"),
+        ({"architectures": ["GlmLoopForConditionalGeneration"]}, "GLM-5.4 (glm_loop) is not supported"),
+        ({"model_type": "glm_loop"}, "GLM-5.4 (glm_loop) is not supported"),
+        ({"quantization_config": FP4_LOCAL}, "csf_32x2_v1, as in NVIDIA's FP4-Local"),
+    ],
+)
+def test_an_unsupported_upload_is_refused_by_name_from_its_config(hub, load, change, cause):
+    hub.files["config.json"] = json.dumps(json.loads(FILES["config.json"]) | change).encode()
+    load(fails_with=cause)
+    assert not {name for name, _ in hub.downloads} & set(SHARDS)
+    assert hub.header_reads == []
+
+
+@pytest.mark.parametrize(
+    ("suffix", "dtype", "cause"),
+    [
+        ("weight", "I64", "up_proj.weight is I64, but must be"),
+        ("trellis", "I32", "EXL3 is not supported"),
+        ("weight_scale.csf32_bases", "U8", "FP4-Local"),
+    ],
+)
+def test_weights_are_not_fetched_if_their_headers_show_a_tensor_that_cannot_run(
+    hub, load, tmp_path, monkeypatch, suffix, dtype, cause
+):
+    tensors = read_checkpoint(TINY / "tiny-dsa")
+    tensors[f"model.layers.1.mlp.experts.3.up_proj.{suffix}"] = Stored(dtype, (256, 256))
+    folder = write_checkpoint(tmp_path / "upload", json.loads(FILES["config.json"]), tensors)
+    hub.files |= {path.name: path.read_bytes() for path in folder.iterdir()}
+    (tmp_path / "scratch").mkdir()
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "scratch"))
+    assert "its weights were not downloaded" in load(fails_with=cause)
+    assert not [name for name, _ in hub.downloads if name.endswith(".safetensors")]
+    assert list((tmp_path / "scratch").iterdir()) == []
+
+
+def test_a_download_goes_ahead_where_the_headers_cannot_be_checked(hub, repo, load, monkeypatch, tmp_path):
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "absent"))
+    assert "cannot be checked before they are downloaded" in load()
+    assert_whole(repo)
+
+
+def test_ranks_start_after_a_download(hub, repo, load):
+    load("-tp", 2)
+
+
+def test_shards_are_fetched_in_parallel(hub, repo, load):
     meeting = threading.Barrier(len(SHARDS), timeout=20)
     hub.before_sending = lambda name: name in SHARDS and meeting.wait()
     load()
@@ -242,6 +314,122 @@ def test_a_second_process_waits_for_the_lock_and_fetches_nothing_twice(hub, repo
     assert_whole(repo)
 
 
+# ---- Hosts whose locks do not exclude each other ----
+
+
+def forget_locks(repo):
+    """The next process then locks files of its own, as another host does on Lustre or GPFS."""
+    for path in (repo.parent / ".locks" / repo.name).iterdir():
+        path.unlink()
+
+
+@pytest.mark.parametrize("first_gets_wrong_bytes", [False, True])
+def test_two_hosts_that_both_hold_the_lock_publish_only_whole_files(hub, repo, load, first_gets_wrong_bytes):
+    """The first host stalls in the middle of a file, and wakes once the second has published it."""
+    name = SHARDS[0]
+    has_stalled, may_go_on = threading.Event(), threading.Event()
+
+    def stall_once(sent):
+        if sent == name and (name, 1 << 20) in hub.downloads and not has_stalled.is_set():
+            has_stalled.set()
+            may_go_on.wait(120)
+
+    hub.bytes_a_connection, hub.before_sending = 1 << 20, stall_once
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(load)
+        try:
+            assert has_stalled.wait(60)
+            forget_locks(repo)
+            load()
+            if first_gets_wrong_bytes:
+                hub.corrupted[name] = bytes(len(FILES[name]))
+        finally:
+            may_go_on.set()
+        first.result()
+    assert [start for sent, start in hub.downloads if sent == name].count(0) == 1, "the second host resumes"
+    assert_whole(repo)
+
+
+def test_two_hosts_that_start_a_file_together_publish_only_whole_files(hub, repo, load):
+    has_begun, meeting = threading.Event(), threading.Barrier(2, timeout=60)
+
+    def meet(name):
+        if name == SHARDS[0] and hub.downloads.count((name, 0)) <= 2:
+            has_begun.set()
+            meeting.wait()
+
+    hub.before_sending = meet
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(load)
+        assert has_begun.wait(60)
+        forget_locks(repo)
+        load()
+        first.result()
+    assert not meeting.broken
+    assert_whole(repo)
+
+
+def test_what_is_verified_is_the_file_on_the_disk(hub, repo, load):
+    name = SHARDS[0]
+
+    def damage(sent):
+        if (sent, 1 << 20) == (name, next(start for x, start in reversed(hub.downloads) if x == sent)):
+            [path] = repo.glob(f"blobs/{digest_of(name, FILES[name])}*.incomplete")
+            with path.open("r+b") as file:
+                file.seek(900_000)
+                file.write(b"damage")
+
+    hub.bytes_a_connection, hub.before_sending = 1 << 20, damage
+    load(fails_with="does not match its digest")
+    assert name not in snapshot(repo)
+
+
+# ---- Rate limits ----
+
+
+def limit_rate(hub, part_of_path, headers_for):
+    """Refuses the matching requests for two seconds from the first, and returns the list of those refused."""
+    refused = []
+
+    def rate_limit(path):
+        if part_of_path not in path or (refused and time.time() >= refused[0] + 2):
+            return None
+        refused.append(time.time())
+        return headers_for(2)
+
+    hub.rate_limit = rate_limit
+    return refused
+
+
+@pytest.mark.parametrize(
+    ("part_of_path", "headers_for"),
+    [
+        ("/revision/", lambda s: {"Retry-After": s}),
+        ("/tree/", lambda s: {"RateLimit": f'"api";r=0;t={s}'}),
+        ("/config.json", lambda s: {"Retry-After": formatdate(time.time() + s + 2, usegmt=True)}),
+        (f"/content/{SHARDS[0]}", lambda s: {"ratelimit": f'"resolvers"; r=0; t={s}'}),
+    ],
+    ids=["seconds", "rate limit header", "date", "weights"],
+)
+def test_glim_waits_as_long_as_the_hub_asks_and_says_so(hub, repo, load, part_of_path, headers_for):
+    refused = limit_rate(hub, part_of_path, headers_for)
+    assert "the hub is limiting requests, so waiting" in load()
+    assert len(refused) == 1
+    assert_whole(repo)
+
+
+def test_a_cached_model_does_not_wait_and_an_endless_wait_is_refused(hub, load):
+    hub.rate_limit = lambda _: {"Retry-After": 86400}
+    load(fails_with="the hub asks for a wait of 86400 s")
+    hub.rate_limit = lambda _: None
+    load()
+    hub.rate_limit = lambda _: {"Retry-After": 300}
+    assert "using the cached copy" in load()
+
+
+# ---- Untrusted listings, tokens and revisions ----
+
+
 @pytest.mark.parametrize("name", ["../../../../outside", "..", "{folder}/outside"])
 def test_a_shard_cannot_be_named_outside_the_snapshot(hub, load, tmp_path, name):
     name = name.format(folder=tmp_path)
@@ -331,7 +519,7 @@ def test_a_terminal_gets_a_progress_bar(glim, hub):
     shown = b""
     with subprocess.Popen([*glim.command, "chat", MODEL, *SMALL], stdin=subprocess.DEVNULL, stderr=theirs):
         os.close(theirs)
-        with contextlib.suppress(OSError):  # how a terminal tells of its end
+        with contextlib.suppress(OSError):  # reading a terminal fails once the program has ended
             while chunk := os.read(ours, 4096):
                 shown += chunk
     os.close(ours)
@@ -349,8 +537,8 @@ def quants(tmp_path_factory):
     made = GgufModel("tiny-dsa", lambda _: Type.Q8_0)
     made.write(folder / "tiny-UD-Q8_K_XL.gguf", r"(?!blk\.3\.)", split_max_tensors=30, small_first_shard=True)
     files = {f"UD-Q8_K_XL/{path.name}": path.read_bytes() for path in folder.iterdir()}
-    files["mtp-tiny.gguf"] = made.write(folder / "mtp.gguf", r"blk\.3\.").read_bytes()
-    return files | dict.fromkeys(["tiny-Q4_0.gguf", "tiny-UD-Q4_0.gguf", "mmproj-F16.gguf"], b"GGUF")
+    files["mtp-tiny-Q8_0.gguf"] = made.write(folder / "mtp.gguf", r"blk\.3\.").read_bytes()
+    return files | dict.fromkeys(["tiny-Q4_0.gguf", "tiny-UD-Q4_0.gguf", "mtp-tiny-Q2_K.gguf"], b"GGUF")
 
 
 def chat(glim, quant, *flags):
@@ -367,7 +555,7 @@ def test_a_quantisation_is_chosen_by_the_end_of_its_name(glim, hub, quants, tmp_
     assert Path(theirs).read_bytes() == quants[parts[1]]
 
     assert chat(glim, ":UD-Q8_K_XL", "--speculative-config.method", "mtp").returncode == 0
-    assert hub.downloads[len(parts) :] == [("mtp-tiny.gguf", 0)]
+    assert hub.downloads[len(parts) :] == [("mtp-tiny-Q8_0.gguf", 0)]
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     assert chat(glim, ":Q8_K_XL").returncode == 0
 
@@ -393,7 +581,14 @@ def test_a_part_that_the_hub_lacks_is_named_before_the_long_download(glim, hub, 
     first, second, *_ = sorted(name for name in quants if "/" in name)
     hub.files = {name: data for name, data in quants.items() if name != second}
     assert f"has no file {second}" in chat(glim, ":Q8_K_XL").stderr
-    assert hub.downloads == [(first, 0)]
+    assert hub.downloads == []
+
+
+def test_a_gguf_type_that_cannot_run_is_refused_before_the_download(glim, hub, tmp_path):
+    made = GgufModel("tiny-dsa", lambda name: Type.TQ2_0 if "blk.2.ffn_up_exps" in name else Type.Q8_0)
+    hub.files = {"tiny-TQ2_0.gguf": made.write(tmp_path / "tiny.gguf").read_bytes()}
+    assert "blk.2.ffn_up_exps.weight is TQ2_0" in chat(glim, "").stderr
+    assert hub.downloads == []
 
 
 def test_a_listed_name_cannot_lead_out_of_the_cache(glim, hub):

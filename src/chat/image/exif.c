@@ -1,11 +1,11 @@
-/* The one fact that is wanted from EXIF data, which is a TIFF directory: which way is up. */
+/* Reads the orientation tag from EXIF data, which is laid out as a TIFF directory. */
 #include "chat/image/formats.h"
 
 #include <string.h>
 
 enum { ORIENTATION_TAG = 0x112, ENTRY_BYTES = 12, ENTRY_VALUE_AT = 8 };
 
-/* 0 beyond the end. */
+/* Returns 0 for a position beyond the end of the data. */
 static size_t read_number(span tiff, size_t at, size_t n_bytes)
 {
     if (at > tiff.length || n_bytes > tiff.length - at)

@@ -1,5 +1,6 @@
-/* JPEG, through libjpeg-turbo, which reports a failure by jumping out of the call. */
+/* JPEG, through libjpeg-turbo, which reports a failure by longjmp(). */
 #include "base/common.h"
+#include "base/work_monitor.h"
 #include "chat/image/formats.h"
 
 #include <setjmp.h>
@@ -9,7 +10,7 @@
 
 #include <jerror.h> /* needs jpeglib.h */
 
-/* Encoders write about ten. Each is a pass over the whole picture, however few bytes it has. */
+/* Encoders write about ten scans. Each costs a pass over the whole image, however few bytes it has. */
 enum { MAX_SCANS = 100, EXIF_MARKER = JPEG_APP0 + 1 };
 
 typedef struct {
@@ -30,7 +31,7 @@ static void on_error(j_common_ptr library)
     longjmp(r->escape, 1);
 }
 
-/* After these the library would go on, and invent the pixels that it lacks. */
+/* After these warnings the library would carry on and invent the missing pixels, so they are errors here. */
 static void on_message(j_common_ptr library, int level)
 {
     int code = library->err->msg_code;
@@ -42,13 +43,16 @@ static void on_message(j_common_ptr library, int level)
 static void on_progress(j_common_ptr library)
 {
     jpeg_reader *r = library->client_data;
+    if (!work_checkpoint(r->err))
+        longjmp(r->escape, 1);
     if (r->library.input_scan_number > MAX_SCANS) {
         fail(r->err, "it has more than %d scans", MAX_SCANS);
         longjmp(r->escape, 1);
     }
 }
 
-/* Reads the segment where it lies. The library would save each in a list, in quadratic time. */
+/* Reads the EXIF segment in place. The library would append each segment to a list, which takes quadratic
+ * time. */
 static boolean on_exif(j_decompress_ptr library)
 {
     jpeg_reader *r = library->client_data;
@@ -66,6 +70,10 @@ static bool read_pixels(struct jpeg_decompress_struct *library, stored_image *ou
     bool is_ink = library->num_components == 4;
     library->out_color_space = is_ink ? JCS_CMYK : JCS_RGB;
     if (!stored_image_allocate(out, is_ink ? PIXELS_INVERTED_CMYK : PIXELS_RGB, err))
+        return false;
+    /* For a file with several scans, the library keeps every DCT coefficient. */
+    size_t n_samples = (size_t)out->width * (size_t)out->height * (size_t)library->num_components;
+    if (jpeg_has_multiple_scans(library) && !work_reserve_memory(n_samples * sizeof(JCOEF), err))
         return false;
     jpeg_start_decompress(library);
     while (library->output_scanline < library->output_height) {
@@ -90,7 +98,7 @@ static bool read_or_escape(jpeg_reader *r, span file, bool wants_pixels, stored_
            (!wants_pixels || read_pixels(library, out, r->err));
 }
 
-bool read_jpeg(span file, bool wants_pixels, stored_image *out, error *err)
+bool image_read_jpeg(span file, bool wants_pixels, stored_image *out, error *err)
 {
     jpeg_reader r = {.progress.progress_monitor = on_progress, .err = err};
     r.library.client_data = &r;

@@ -1,4 +1,5 @@
-/* PNG, through libpng, which reports a failure by jumping out of the call. */
+/* PNG, through libpng, which reports a failure by longjmp(). */
+#include "base/work_monitor.h"
 #include "chat/image/formats.h"
 
 #include <png.h>
@@ -6,7 +7,8 @@
 
 enum { SIGNATURE_BYTES = 8, CHUNK_HEAD_BYTES = 8, CHUNK_TAIL_BYTES = 4 };
 
-/* Finds a truncated file before any of it is inflated, and EXIF data even after the pixels. */
+/* Walks the chunks, to detect truncation before anything is inflated and to find EXIF data after the pixels.
+ */
 static bool survey_chunks(span file, stored_image *out, error *err)
 {
     for (size_t at = SIGNATURE_BYTES; at + CHUNK_HEAD_BYTES <= file.length;) {
@@ -57,9 +59,9 @@ static bool read_pixels(png_structp library, png_infop info, stored_image *out, 
     if (!stored_image_allocate(out, png_get_channels(library, info) == 4 ? PIXELS_RGBA : PIXELS_RGB, err))
         return false;
     for (int pass = 0; pass < n_passes; pass++)
-        for (int32_t y = 0; y < out->height; y++)
+        for (int32_t y = 0; y < out->height && work_may_continue(); y++)
             png_read_row(library, stored_image_row(out, y), NULL);
-    return true;
+    return work_checkpoint(err);
 }
 
 static bool read_or_escape(png_structp library, png_infop info, bool wants_pixels, stored_image *out,
@@ -75,7 +77,7 @@ static bool read_or_escape(png_structp library, png_infop info, bool wants_pixel
            (!wants_pixels || read_pixels(library, info, out, err));
 }
 
-bool read_png(span file, bool wants_pixels, stored_image *out, error *err)
+bool image_read_png(span file, bool wants_pixels, stored_image *out, error *err)
 {
     if (!survey_chunks(file, out, err))
         return false;

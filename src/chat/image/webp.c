@@ -1,4 +1,5 @@
-/* WebP, through libwebp. A still picture is an animation of one frame. */
+/* WebP, through libwebp. A still image is read as an animation of one frame. */
+#include "base/work_monitor.h"
 #include "chat/image/formats.h"
 
 #include <webp/decode.h>
@@ -16,7 +17,9 @@ static bool is_truncated(span file)
 static bool read_first_frame(const WebPDemuxer *parts, stored_image *out, error *err)
 {
     WebPIterator frame;
-    if (!stored_image_allocate(out, PIXELS_RGBA, err))
+    /* The library decodes a lossless image into a buffer of its own, which is as large as ours. */
+    if (!work_reserve_memory((size_t)out->width * (size_t)out->height * 4, err) ||
+        !stored_image_allocate(out, PIXELS_RGBA, err))
         return false;
     if (!WebPDemuxGetFrame(parts, 1, &frame))
         return fail(err, "it has no frame");
@@ -27,7 +30,7 @@ static bool read_first_frame(const WebPDemuxer *parts, stored_image *out, error 
     return ok || fail(err, "its pixels are damaged");
 }
 
-bool read_webp(span file, bool wants_pixels, stored_image *out, error *err)
+bool image_read_webp(span file, bool wants_pixels, stored_image *out, error *err)
 {
     if (is_truncated(file))
         return fail(err, "the file is truncated");

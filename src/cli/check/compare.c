@@ -11,7 +11,7 @@ static bool is_same_token(const json_object *a, const json_object *b)
     return json_object_equal(json_field(a, key), json_field(b, key));
 }
 
-/* A server writes null where its arithmetic gave no number. */
+/* A server writes null for a log-probability that is NaN or infinite. */
 static double logprob_of(const json_object *token)
 {
     const json_object *value = json_field(token, "logprob");
@@ -23,8 +23,8 @@ static double gap_between(const json_object *a, const json_object *b)
     return logprob_of(a) == logprob_of(b) ? 0 : fabs(logprob_of(a) - logprob_of(b));
 }
 
-/* The mean over the alternatives that both list, since a sure token's own value hides most differences.
- * NaN if they have nothing in common. */
+/* Returns the mean difference over the top alternatives that both servers list, or NaN if they share none.
+ * The chosen token alone would hide most differences, since its log-probability is usually near 0. */
 static double gap_at(const json_object *a, const json_object *b)
 {
     const json_object *ours = json_field(a, "top_logprobs"), *theirs = json_field(b, "top_logprobs");
@@ -50,11 +50,11 @@ static void describe_token(buffer *out, const json_object *tokens, size_t at)
         return;
     }
     const json_object *token = json_object_array_get_idx(tokens, at);
-    append_quoted(out, json_span(json_field(token, "token")));
+    check_append_quoted(out, json_span(json_field(token, "token")));
     buffer_printf(out, " (%.3f)", logprob_of(token));
 }
 
-bool answers_agree(const answer *a, const answer *b, double tolerance, buffer *description)
+bool probe_answers_agree(const probe_answer *a, const probe_answer *b, double tolerance, buffer *description)
 {
     if (a->n_prompt_tokens != b->n_prompt_tokens && a->n_prompt_tokens > 0 && b->n_prompt_tokens > 0)
         buffer_printf(description, "the prompts have %d and %d tokens; ", a->n_prompt_tokens,
@@ -66,7 +66,7 @@ bool answers_agree(const answer *a, const answer *b, double tolerance, buffer *d
         const json_object *their = json_object_array_get_idx(b->tokens, n_same);
         double gap = gap_at(our, their);
         if (gap > tolerance && widest <= tolerance)
-            buffer_printf(description, "log-probabilities part at token %zu, by %.3f; ", n_same + 1, gap);
+            buffer_printf(description, "log-probabilities diverge at token %zu, by %.3f; ", n_same + 1, gap);
         widest = fmax(widest, gap);
         if (!is_same_token(our, their))
             break;
@@ -75,7 +75,7 @@ bool answers_agree(const answer *a, const answer *b, double tolerance, buffer *d
         buffer_printf(description, "the same %zu tokens, with log-probabilities within %.3f", n_same, widest);
         return widest <= tolerance;
     }
-    buffer_printf(description, "tokens part at token %zu: ", n_same + 1);
+    buffer_printf(description, "tokens diverge at token %zu: ", n_same + 1);
     describe_token(description, a->tokens, n_same);
     buffer_append_text(description, " against ");
     describe_token(description, b->tokens, n_same);

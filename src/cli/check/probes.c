@@ -21,7 +21,7 @@ static const struct {
     {"greeting", "你好", "你好|您好|嗨|帮|高兴"},
 };
 
-/* Three, so that a server which keeps a part of its context does not pass by luck. */
+/* There are three facts, so that a server that attends to only part of its context cannot pass by luck. */
 static const struct {
     const char *animal, *code;
     double place; /* as a share of the haystack */
@@ -46,15 +46,16 @@ static bool count_prompt_tokens(const remote *r, int32_t n_sentences, int32_t *n
     buffer text = {0};
     for (int32_t i = 0; i < n_sentences; i++)
         append_sentence(&text, i);
-    answer a;
+    probe_answer a;
     bool ok = remote_ask(r, text.data, 1, &a, err);
     *n_tokens = a.n_prompt_tokens;
-    answer_free(&a);
+    probe_answer_free(&a);
     buffer_free(&text);
     return ok;
 }
 
-/* From two prompts, since a template adds tokens of its own. */
+/* Measures a sentence's tokens as the difference between two prompts, since the chat template adds its own.
+ */
 static bool measure_sentence(const remote *r, double *n_tokens, error *err)
 {
     int32_t shorter, longer;

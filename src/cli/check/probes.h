@@ -1,4 +1,4 @@
-/* The questions, and what a right answer to each one holds. */
+/* The questions that `glim check` asks, and the words that a right answer must contain. */
 #pragma once
 
 #include "cli/check/remote.h"
@@ -17,8 +17,9 @@ typedef struct {
     int32_t farthest_fact; /* about how many tokens before its question it lies */
 } probe_set;
 
-/* Hides the facts well beyond the selection limit, or as far back as `context`, unless that is 0, allows.
- * Asks the server how long its tokens are. Free the set in either case. */
+/* Builds needle-in-a-haystack questions whose facts lie well beyond the selection limit (sparse attention's
+ * top-k), or as far back as `context` allows if that is not 0. It asks the server for token counts. Free the
+ * set even on failure. */
 bool probes_make(probe_set *set, const remote *r, int32_t selection_limit, int32_t context, error *err);
 void probes_free(probe_set *set);
 

@@ -14,7 +14,7 @@ static json_object *call(const remote *r, const char *route, const char *body, i
     buffer url = {0};
     buffer_printf(&url, "%s/v1/%s", r->url.data, route);
     http_request request = {
-        .url = url.data, .token = r->api_key, .json = body, .patience_s = r->options->timeout_s};
+        .url = url.data, .token = r->api_key, .json = body, .idle_timeout_s = r->options->timeout_s};
     http_reply reply;
     json_object *object = NULL;
     if (http_send(&request, &reply, err) && http_check_status(&reply, err))
@@ -27,7 +27,7 @@ static json_object *call(const remote *r, const char *route, const char *body, i
     return object;
 }
 
-/* A count that a server need not give, and so is 0 unless it is sound. */
+/* Reads a count that a server may omit. Returns 0 if it is absent or invalid. */
 static int32_t optional_count(const json_object *object, const char *key)
 {
     int32_t count = 0;
@@ -47,7 +47,7 @@ static void set_url(buffer *url, const char *typed)
     buffer_printf(url, "%s%.*s", strstr(typed, "://") ? "" : "http://", (int)length, typed);
 }
 
-/* A server may take a name that it does not list, and then the first card is the best guess. */
+/* A server may take a name that it does not list, and then its first model is the best guess. */
 static const json_object *find_card(const json_object *cards, const char *model)
 {
     for (size_t i = 0; model && i < json_count(cards); i++)
@@ -69,7 +69,8 @@ bool remote_open(remote *r, const check_target *target, const check_options *opt
     r->context = optional_count(card, "max_model_len");
     r->selection_limit = optional_count(card, "selection_limit");
     json_object_put(list);
-    return r->model.length > 0 || fail(err, "%s lists no model", r->url.data);
+    return r->model.length > 0 ||
+           fail(err, "%s lists no model; name one with --model or --against-model", r->url.data);
 }
 
 void remote_close(remote *r)
@@ -89,7 +90,7 @@ static json_object *post_question(const remote *r, const char *question, int32_t
     json_write_string(&body, buffer_span(&r->model));
     if (max_tokens > 0)
         buffer_printf(&body, ",\"max_tokens\":%d", max_tokens);
-    if (r->options->rival.url)
+    if (r->options->comparison_target.url)
         buffer_printf(&body, ",\"logprobs\":true,\"top_logprobs\":%d", N_ALTERNATIVES);
     buffer_append_text(&body, ",\"messages\":[{\"role\":\"user\",\"content\":");
     json_write_string(&body, span_of(question));
@@ -99,7 +100,7 @@ static json_object *post_question(const remote *r, const char *question, int32_t
     return reply;
 }
 
-/* A server without a reasoning parser leaves the thought in the content. */
+/* A server without a reasoning parser leaves the reasoning in the content. */
 static span after_reasoning(span text)
 {
     static const char tag[] = "</think>";
@@ -111,10 +112,10 @@ static span after_reasoning(span text)
     return (span){text.data + n_spaces, text.length - n_spaces};
 }
 
-bool remote_ask(const remote *r, const char *question, int32_t max_tokens, answer *a, error *err)
+bool remote_ask(const remote *r, const char *question, int32_t max_tokens, probe_answer *a, error *err)
 {
     int status;
-    *a = (answer){.reply = post_question(r, question, max_tokens, &status, err)};
+    *a = (probe_answer){.reply = post_question(r, question, max_tokens, &status, err)};
     /* Servers refuse a limit that their context has no room for. */
     if (status == STATUS_BAD_REQUEST)
         a->reply = post_question(r, question, 0, &status, err);
@@ -133,13 +134,13 @@ bool remote_ask(const remote *r, const char *question, int32_t max_tokens, answe
     return true;
 }
 
-void answer_free(answer *a)
+void probe_answer_free(probe_answer *a)
 {
     json_object_put(a->reply);
-    *a = (answer){0};
+    *a = (probe_answer){0};
 }
 
-void append_quoted(buffer *out, span text)
+void check_append_quoted(buffer *out, span text)
 {
     span start = {text.data, utf8_valid_length((span){text.data, MIN(text.length, MAX_QUOTED_BYTES)})};
     json_write_string(out, start);

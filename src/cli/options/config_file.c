@@ -6,7 +6,7 @@
 #include <string.h>
 #include <yaml.h>
 
-/* Aliases let a small file describe an endless tree. */
+/* YAML aliases let a small file describe an infinite tree, so depth and size are limited. */
 enum { MAX_FILE_BYTES = 1 << 20, MAX_JSON_BYTES = 4 << 20, MAX_DEPTH = 32 };
 
 typedef struct {
@@ -49,7 +49,7 @@ static void write_scalar(buffer *out, const yaml_node_t *node)
     bool is_on;
     if (is_null(node))
         buffer_append_text(out, "null");
-    else if (is_unquoted(node) && parse_switch(text.data, &is_on))
+    else if (is_unquoted(node) && option_parse_switch(text.data, &is_on))
         buffer_append_text(out, is_on ? "true" : "false");
     else if (is_unquoted(node) && json_parse(text, &number, &not_number))
         buffer_append(out, text.data, text.length);
@@ -125,13 +125,13 @@ static bool read_entries(reader *r, config_entry_reader *read_entry, void *user,
     if (!root || is_null(root))
         return true;
     if (root->type != YAML_MAPPING_NODE)
-        return fail(err, "it must be a map from options' names to their values");
+        return fail(err, "it must be a map from options' names to their values, such as `port: 8000`");
     for (const yaml_node_pair_t *pair = root->data.mapping.pairs.start; pair < root->data.mapping.pairs.top;
          pair++) {
         const yaml_node_t *key = node_at(r, pair->key);
         word_list words;
         if (!read_words(r, node_at(r, pair->value), &words, err) ||
-            (words.count > 0 && !read_entry(user, text_of(key).data, words, err)))
+            !read_entry(user, text_of(key).data, words, err))
             return error_prefix(err, "line %zu", key->start_mark.line + 1);
     }
     return true;

@@ -34,7 +34,7 @@ char *settings_own_json(settings *s, const json_object *value)
     return settings_own(s, text.data);
 }
 
-bool parse_switch(const char *text, bool *is_on)
+bool option_parse_switch(const char *text, bool *is_on)
 {
     static const char *const spellings[] = {"false", "true", "no", "yes", "off", "on", "0", "1"};
     for (size_t i = 0; i < COUNT_OF(spellings); i++) {
@@ -59,10 +59,23 @@ static bool parse_choice(const char *choices, const char *text, int *index)
     return false;
 }
 
-bool parse_size(const char *text, double *size)
+value_description option_describe_value(const option *o)
 {
-    static const char suffixes[] = "kKmMgG";
-    static const double scales[] = {1e3, 0x1p10, 1e6, 0x1p20, 1e9, 0x1p30};
+    value_description out = {{0}};
+    size_t length = 0;
+    for (const char *at = o->value; *at && length + 1 < sizeof out.text; at++) {
+        if (o->kind == OPTION_CHOICE && *at == '/')
+            at += strcspn(at, "|") - 1;
+        else
+            out.text[length++] = *at;
+    }
+    return out;
+}
+
+bool option_parse_size(const char *text, double *size)
+{
+    static const char suffixes[] = "kKmMgGtT";
+    static const double scales[] = {1e3, 0x1p10, 1e6, 0x1p20, 1e9, 0x1p30, 1e12, 0x1p40};
     char *end;
     *size = strtod(text, &end);
     if (end == text || end != text + strspn(text, "0123456789."))
@@ -79,15 +92,18 @@ bool parse_size(const char *text, double *size)
     return is_whole;
 }
 
-static bool set_size(const option *o, const char *text, int32_t *field, error *err)
+static bool set_size(const option *o, const char *text, void *field, error *err)
 {
     bool takes_auto = o->kind == OPTION_SIZE_OR_AUTO;
     double size = 0;
-    if (!(takes_auto && (strcmp(text, "auto") == 0 || strcmp(text, "-1") == 0)) &&
-        !(parse_size(text, &size) && size >= o->min && size <= o->max))
+    if (!(takes_auto && (strcasecmp(text, "auto") == 0 || strcmp(text, "-1") == 0)) &&
+        !(option_parse_size(text, &size) && size >= o->min && size <= o->max))
         return fail(err, "--%s takes %sa whole number from %.0f to %.0f, not '%s'", o->name,
                     takes_auto ? "auto or " : "", o->min, o->max, text);
-    *field = (int32_t)size;
+    if (o->kind == OPTION_BYTES)
+        *(int64_t *)field = (int64_t)size;
+    else
+        *(int32_t *)field = (int32_t)size;
     return true;
 }
 
@@ -97,6 +113,30 @@ static bool set_real(const option *o, const char *text, double *field, error *er
     *field = strtod(text, &end);
     return (end != text && !*end && *field >= o->min && *field <= o->max) ||
            fail(err, "--%s takes a number from %g to %g, not '%s'", o->name, o->min, o->max, text);
+}
+
+/* Returns 0 if it is not a unit. A single letter is read as vLLM reads it: g is GB, and G is GiB. */
+static double bytes_in_unit(const char *unit)
+{
+    static const char prefixes[] = "kmgt";
+    const char *prefix = *unit ? strchr(prefixes, tolower((unsigned char)*unit)) : NULL;
+    if (!prefix)
+        return *unit ? 0 : 0x1p30;
+    bool is_binary =
+        unit[1] ? strcasecmp(unit + 1, "ib") == 0 || strcasecmp(unit + 1, "i") == 0 : *unit != *prefix;
+    if (unit[1] && !is_binary && strcasecmp(unit + 1, "b") != 0)
+        return 0;
+    return pow(is_binary ? 1024 : 1000, (double)(prefix - prefixes + 1));
+}
+
+static bool set_gib(const option *o, const char *text, double *field, error *err)
+{
+    char *end;
+    double number = strtod(text, &end), unit = bytes_in_unit(end + strspn(end, " "));
+    *field = number * unit / 0x1p30;
+    return (end != text && unit > 0 && *field >= o->min && *field <= o->max) ||
+           fail(err, "--%s takes a number from %g to %g in GiB, or a size such as 96GiB or 1.5TB, not '%s'",
+                o->name, o->min, o->max, text);
 }
 
 static bool set_seed(const option *o, const char *text, uint64_t *field, error *err)
@@ -111,8 +151,8 @@ static bool set_seed(const option *o, const char *text, uint64_t *field, error *
 static bool set_words(const option *o, word_list words, word_list *field, error *err)
 {
     for (size_t i = 0; i < words.count; i++)
-        if (!*words.words[i])
-            return fail(err, "--%s takes no empty word", o->name);
+        if (!words.words[i][strspn(words.words[i], " \t\r\n")])
+            return fail(err, "--%s cannot take an empty value", o->name);
     *field = words;
     return true;
 }
@@ -130,8 +170,33 @@ static bool set_json_words(const option *o, const char *text, settings *s, word_
            fail(err, "--%s takes an array of one or more strings, not %s", o->name, text);
 }
 
+const char *option_expand_sizes(settings *s, const char *json)
+{
+    buffer out = {0};
+    buffer_append_text(&out, "");
+    for (const char *at = json; *at;) {
+        size_t length = MAX(strcspn(at, "\"{}[]:, \t\r\n"), 1);
+        if (*at == '"') {
+            for (length = 1; at[length] && at[length] != '"'; length++)
+                length += at[length] == '\\' && at[length + 1];
+            length += at[length] == '"';
+        }
+        char word[32];
+        double size;
+        snprintf(word, sizeof word, "%.*s", (int)length, at);
+        if (length < sizeof word && isalpha((unsigned char)word[length - 1]) &&
+            option_parse_size(word, &size))
+            buffer_printf(&out, "%.0f", size);
+        else
+            buffer_append(&out, at, length);
+        at += length;
+    }
+    return settings_own(s, out.data);
+}
+
 static bool set_object(const option *o, const char *text, settings *s, const char **field, error *err)
 {
+    text = option_expand_sizes(s, text);
     json_object *object = json_parse_object(span_of(text), err);
     bool ok = object && (!o->read_object || o->read_object(object, s, err));
     json_object_put(object);
@@ -142,7 +207,7 @@ static bool set_object(const option *o, const char *text, settings *s, const cha
 
 static bool set_switch(const option *o, const char *text, bool *field, error *err)
 {
-    if (!parse_switch(text, field))
+    if (!option_parse_switch(text, field))
         return fail(err, "--%s is true or false, not '%s'", o->name, text);
     *field ^= o->kind == OPTION_INVERSE_SWITCH;
     return true;
@@ -163,13 +228,17 @@ static bool set_field(const option *o, word_list words, settings *s, void *field
         return set_switch(o, text, field, err);
     case OPTION_CHOICE:
         return parse_choice(o->value, text, field) ||
-               fail(err, "--%s takes %s, not '%s'", o->name, o->value, text);
+               fail(err, "--%s takes %s, not '%s'", o->name, option_describe_value(o).text, text);
     case OPTION_SIZE:
     case OPTION_SIZE_OR_AUTO:
+    case OPTION_BYTES:
         return set_size(o, text, field, err);
     case OPTION_REAL:
         return set_real(o, text, field, err);
+    case OPTION_GIB:
+        return set_gib(o, text, field, err);
     case OPTION_SEED:
+        s->engine.has_seed = true;
         return set_seed(o, text, field, err);
     case OPTION_OBJECT:
         return set_object(o, text, s, field, err);
@@ -179,35 +248,40 @@ static bool set_field(const option *o, word_list words, settings *s, void *field
     }
 }
 
-static bool check_fixed(const option *o, const char *text, error *err)
+static bool check_refused(const option *o, word_list words, error *err)
 {
+    const char *text = words.words[0];
     bool is_on = false;
     if (option_is_switch(o) && !set_switch(o, text, &is_on, err))
         return false;
     if (option_is_switch(o))
-        return strcmp(is_on ? "true" : "false", o->fallback) == 0 ||
+        return strcmp(is_on ? "true" : "false", o->default_text) == 0 ||
                fail(err, "--%s%s is refused: %s", is_on ? "" : "no-", o->name, o->help);
-    return (o->fallback && strcmp(text, o->fallback) == 0) ||
-           fail(err, "--%s %s is refused: %s", o->name, text, o->help);
+    for (size_t i = 0; i < words.count; i++) {
+        int index;
+        if (!o->default_text || !parse_choice(o->default_text, words.words[i], &index))
+            return fail(err, "--%s %.400s is refused: %s", o->name, words.words[i], o->help);
+    }
+    return true;
 }
 
 bool option_set(const option *o, word_list words, settings *s, error *err)
 {
-    if (o->role == ROLE_FIXED)
-        return check_fixed(o, words.words[0], err);
+    if (o->role == ROLE_REFUSED)
+        return check_refused(o, words, err);
     max_align_t discarded;
     return set_field(o, words, s, o->role == ROLE_HONOURED ? (char *)s + o->offset : (char *)&discarded, err);
 }
 
 void settings_set_defaults(settings *s)
 {
-    *s = (settings){0};
+    *s = (settings){.data_parallel = {.rank = RANK_NOT_GIVEN, .start_rank = RANK_NOT_GIVEN}};
     for (const option *o = option_table; o < option_table + option_count; o++) {
-        const char *fallback = o->fallback;
+        const char *default_text = o->default_text;
         error err;
-        if (fallback && !option_set(o, (word_list){&fallback, 1}, s, &err))
+        if (default_text && !option_set(o, (word_list){&default_text, 1}, s, &err))
             die("bad default: %s", err.message);
-        if (!fallback && o->kind == OPTION_REAL)
+        if (!default_text && (o->kind == OPTION_REAL || o->kind == OPTION_GIB))
             *(double *)((char *)s + o->offset) = NAN;
     }
 }

@@ -1,9 +1,9 @@
-/* Absorbed latent attention on the CPU: store_latent, rotate and attend. */
-#include "ops/cpu/cached.h"
+/* The CPU references of sparse MLA with absorbed weights: store_latent, rotate and attend. */
+#include "ops/cpu/kv_cache.h"
 #include "ops/cpu/rows.h"
 #include "ops/cpu/tasks.h"
 
-/* A task is a block of one row's heads, which share each block of cached rows that it gathers. */
+/* A task is a block of one token's heads, which share each block of KV cache rows that it gathers. */
 enum { HEAD_BLOCK = 16, CACHED_BLOCK = 32 };
 
 /* ---- Storing latents ---- */
@@ -16,22 +16,23 @@ static void store_latent_row(const void *args, task *t)
     rms_norm(query, a->q_norm, a->q_rank, a->norm_eps);
     store_floats(a->q_latent, t->index * a->q_rank, query, a->q_rank, t->type);
 
-    const batch_row *place = &a->batch.rows[t->index];
-    if (place->slot == NO_SLOT)
+    const batch_token *place = &a->batch.token_info[t->index];
+    if (place->slot == NO_SLOT || !shard_holds(a->shard, a->cache.rows_per_page, place->position))
         return;
     int64_t width = a->kv_rank + a->rope.width;
     float *kv = task_floats(t, width);
     load_floats(kv, a->kv, t->index * width, width, t->type);
     rms_norm(kv, a->kv_norm, a->kv_rank, a->norm_eps);
     rotate_floats(kv + a->kv_rank, 1, width, &a->rope, place->position);
-    void *cached = paged_row(a->cache, a->batch.pages + place->first_page, place->position);
+    void *cached = paged_row(a->cache, a->batch.pages + place->first_page,
+                             shard_rows_before(a->shard, a->cache.rows_per_page, place->position));
     save_latent_row(a->cache, cached, kv, a->kv_rank, a->rope.width, t->type);
 }
 
 static task_list store_latent_tasks(const store_latent_args *a)
 {
-    int64_t n_rows = a->batch.n_rows, n_values = a->q_rank + a->kv_rank + a->rope.width;
-    return (task_list){store_latent_row, n_rows, .work = n_rows * n_values * SCALAR_WORK / 8,
+    int64_t n_tokens = a->batch.n_tokens, n_values = a->q_rank + a->kv_rank + a->rope.width;
+    return (task_list){store_latent_row, n_tokens, .work = n_tokens * n_values * SCALAR_WORK / 8,
                        .room_floats = n_values};
 }
 
@@ -48,15 +49,15 @@ static void rotate_row(const void *args, task *t)
     float *heads = task_floats(t, a->n_heads * width);
     for (int64_t head = 0; head < a->n_heads; head++)
         load_floats(heads + head * width, a->x, start + head * a->head_width, width, t->type);
-    rotate_floats(heads, a->n_heads, width, &a->rope, a->batch.rows[t->index].position);
+    rotate_floats(heads, a->n_heads, width, &a->rope, a->batch.token_info[t->index].position);
     for (int64_t head = 0; head < a->n_heads; head++)
         store_floats(a->x, start + head * a->head_width, heads + head * width, width, t->type);
 }
 
 static task_list rotate_tasks(const rotate_args *a)
 {
-    int64_t n_rows = a->batch.n_rows, n_values = (int64_t)a->n_heads * a->rope.width;
-    return (task_list){rotate_row, n_rows, .work = n_rows * n_values * SCALAR_WORK / 4,
+    int64_t n_tokens = a->batch.n_tokens, n_values = (int64_t)a->n_heads * a->rope.width;
+    return (task_list){rotate_row, n_tokens, .work = n_tokens * n_values * SCALAR_WORK / 4,
                        .room_floats = n_values};
 }
 
@@ -64,16 +65,28 @@ KERNEL_OF_TASKS(ROTATE, rotate);
 
 /* ---- Attending ---- */
 
-/* The first `width` values of the cached rows that `row` lists from `first` on. Returns how many. */
+/* Loads the first `width` values of the KV cache rows that token `row` lists, starting with entry `first`.
+ * Returns how many it loaded. */
 static int32_t gather(float *to, const attend_args *a, int64_t row, int32_t first, int64_t width, dtype type)
 {
-    const int32_t *pages = a->batch.pages + a->batch.rows[row].first_page;
+    const int32_t *pages = a->batch.pages + a->batch.token_info[row].first_page;
     const int32_t *positions = a->positions + row * a->max_selected + first;
     int32_t count = MIN(CACHED_BLOCK, a->counts[row] - first);
     for (int32_t i = 0; i < count; i++)
         load_latent_row(to + i * width, a->cache, paged_row(a->cache, pages, positions[i]), a->kv_rank,
                         (int32_t)width - a->kv_rank, type);
     return count;
+}
+
+static float log2_sum_exp(const float *scores, int32_t count)
+{
+    float greatest = -INFINITY;
+    float mass = 0;
+    for (int32_t i = 0; i < count; i++)
+        greatest = MAX(greatest, scores[i]);
+    for (int32_t i = 0; i < count; i++)
+        mass += expf(scores[i] - greatest);
+    return greatest * (float)M_LOG2E + log2f(mass);
 }
 
 static void attend_heads(const void *args, task *t)
@@ -98,6 +111,8 @@ static void attend_heads(const void *args, task *t)
         simd()->dot_products(scores + first, n_listed, queries, n_heads, cached, count, width);
     }
     scale_floats(scores, a->scale, (int64_t)n_heads * n_listed);
+    for (int64_t i = 0; a->has_lse && i < n_heads; i++)
+        a->lse[first_head + i] = log2_sum_exp(scores + i * n_listed, n_listed);
     for (int64_t i = 0; n_listed > 0 && i < n_heads; i++)
         softmax(scores + i * n_listed, n_listed);
 
@@ -111,11 +126,11 @@ static void attend_heads(const void *args, task *t)
 
 static task_list attend_tasks(const attend_args *a)
 {
-    int64_t n_rows = a->batch.n_rows, width = a->kv_rank + a->rope_width;
+    int64_t n_tokens = a->batch.n_tokens, width = a->kv_rank + a->rope_width;
     return (task_list){
         .run = attend_heads,
-        .n_tasks = n_rows * CEIL_DIV(a->n_heads, HEAD_BLOCK),
-        .work = n_rows * a->n_heads * MIN(a->max_selected, a->batch.max_length) * (2 * width + SCALAR_WORK),
+        .n_tasks = n_tokens * CEIL_DIV(a->n_heads, HEAD_BLOCK),
+        .work = n_tokens * a->n_heads * MIN(a->max_selected, a->batch.max_length) * (2 * width + SCALAR_WORK),
         .room_floats = HEAD_BLOCK * (2 * width + a->max_selected) + CACHED_BLOCK * width,
     };
 }

@@ -2,7 +2,8 @@
 #include "ops/backend.h"
 
 #include "base/buffer.h"
-#include "ops/carver.h"
+#include "base/host_limits.h"
+#include "ops/bump_allocator.h"
 #include "ops/cpu/vector.h"
 
 #include <errno.h>
@@ -16,51 +17,16 @@
 #define DECLARE_KERNEL(ID, name) extern const kernel cpu_##name;
 FOR_EACH_OP(DECLARE_KERNEL)
 #define LIST_KERNEL(ID, name) &cpu_##name,
-const kernel *const cpu_kernels[] = {FOR_EACH_OP(LIST_KERNEL) NULL};
+extern const kernel cpu_offloaded_experts;
+/* The reference kernels come first, in the order of their operations. */
+const kernel *const cpu_kernels[] = {FOR_EACH_OP(LIST_KERNEL)(&cpu_offloaded_experts), NULL};
 
 /* ---- What the machine offers ---- */
 
-enum { MAX_SYSTEM_FILE_BYTES = 1 << 16 };
-
-/* The number after `label` in one of the kernel's files, or `otherwise` if there is none. */
-static size_t read_number(const char *path, const char *label, size_t otherwise)
-{
-    buffer text = {0};
-    error unreadable;
-    size_t number = otherwise;
-    bool is_read = buffer_read_file(&text, path, MAX_SYSTEM_FILE_BYTES, &unreadable);
-    const char *found = is_read ? strstr(buffer_span(&text).data, label) : NULL;
-    if (found) {
-        char *end = NULL;
-        size_t parsed = strtoull(found + strlen(label), &end, 10);
-        number = end > found + strlen(label) ? parsed : otherwise;
-    }
-    buffer_free(&text);
-    return number;
-}
-
-/* A container sees its host's memory and cores, but may use only what its control group allows. */
-static size_t total_bytes(void)
-{
-    size_t installed = (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE);
-    size_t allowed = read_number("/sys/fs/cgroup/memory.max", "", SIZE_MAX);
-    return MIN(installed, allowed);
-}
-
-static int32_t usable_threads(void)
-{
-    size_t wanted = (size_t)omp_get_max_threads();
-    size_t quota = read_number("/sys/fs/cgroup/cpu.max", "", 0);
-    size_t period = read_number("/sys/fs/cgroup/cpu.max", " ", 0);
-    return (int32_t)(quota > 0 && period > 0 ? MIN(wanted, CEIL_DIV(quota, period)) : wanted);
-}
-
 static size_t cpu_free_bytes(device *d)
 {
-    size_t total = d->info.total_bytes;
-    size_t available = read_number("/proc/meminfo", "MemAvailable:", total / 1024) * 1024;
-    size_t used_by_group = read_number("/sys/fs/cgroup/memory.stat", "anon ", 0);
-    return MIN(available, total - MIN(used_by_group, total));
+    (void)d;
+    return host_limits_read().available_memory_bytes;
 }
 
 /* ---- Memory ---- */
@@ -68,7 +34,7 @@ static size_t cpu_free_bytes(device *d)
 static void *cpu_alloc(device *d, size_t n_bytes, error *err)
 {
     void *memory = NULL;
-    if (n_bytes <= d->info.total_bytes && posix_memalign(&memory, CARVED_ALIGNMENT, n_bytes) == 0)
+    if (n_bytes <= d->info.total_bytes && posix_memalign(&memory, BUMP_ALIGNMENT, n_bytes) == 0)
         return memory;
     fail(err, "cannot allocate %zu bytes of host memory, of which %zu are free", n_bytes, cpu_free_bytes(d));
     return NULL;
@@ -80,7 +46,7 @@ static void cpu_free(device *d, void *memory)
     free(memory);
 }
 
-/* Shared memory is a file without a name, which others reach through its owner's descriptor. */
+/* Shared memory is an anonymous file, which other processes reach through its owner's descriptor. */
 typedef struct {
     pid_t owner;
     int file;
@@ -211,7 +177,10 @@ device *cpu_device_open(void)
 {
     device *d = xcalloc(1, sizeof *d);
     d->backend = &cpu_backend;
-    d->info = (device_info){.kind = DEVICE_CPU, .n_cores = usable_threads(), .total_bytes = total_bytes()};
+    host_limits limits = host_limits_read();
+    d->info = (device_info){.kind = DEVICE_CPU,
+                            .n_threads = MIN(omp_get_max_threads(), limits.n_cpus),
+                            .total_bytes = limits.memory_bytes};
     snprintf(d->info.name, sizeof d->info.name, "CPU with %s", simd()->name);
     return d;
 }

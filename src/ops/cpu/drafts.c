@@ -1,7 +1,7 @@
-/* What drafting adds to the CPU's operations: join, feed and accept. */
+/* The CPU references of the operations of speculative decoding: join, feed and accept. */
 #include "ops/cpu/rows.h"
 #include "ops/cpu/tasks.h"
-#include "ops/rounds.h"
+#include "ops/verify.h"
 
 static void join_row(const void *args, task *t)
 {
@@ -18,7 +18,7 @@ static void join_row(const void *args, task *t)
 static task_list join_tasks(const join_args *a)
 {
     int64_t n_values = 2 * (int64_t)a->width;
-    return (task_list){join_row, a->n_rows, .work = a->n_rows * n_values * 16, .room_floats = n_values};
+    return (task_list){join_row, a->n_tokens, .work = a->n_tokens * n_values * 16, .room_floats = n_values};
 }
 
 KERNEL_OF_TASKS(JOIN, join);
@@ -30,7 +30,7 @@ static void feed_one(const void *args, task *t)
 
 static task_list feed_tasks(const feed_args *a)
 {
-    return (task_list){feed_one, a->batch.n_seqs, .work = a->batch.n_rows};
+    return (task_list){feed_one, a->batch.n_seqs, .work = a->batch.n_tokens};
 }
 
 KERNEL_OF_TASKS(FEED, feed);
@@ -42,7 +42,7 @@ static void accept_one(const void *args, task *t)
 
 static task_list accept_tasks(const accept_args *a)
 {
-    return (task_list){accept_one, a->n_seqs, .work = a->n_rows};
+    return (task_list){accept_one, a->n_seqs, .work = a->n_tokens};
 }
 
 KERNEL_OF_TASKS(ACCEPT, accept);

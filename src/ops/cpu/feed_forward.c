@@ -1,9 +1,9 @@
-/* Feed-forward blocks on the CPU: mlp, route, experts and moe. Only their results are rounded. */
-#include "ops/cpu/product.h"
-#include "ops/cpu/ranking.h"
+/* The CPU references of mlp, route, experts and moe. They compute in F32, and round only their results. */
+#include "ops/cpu/gemm.h"
 #include "ops/cpu/rows.h"
+#include "ops/cpu/topk.h"
 
-/* Rows go through a block this many at a time, which bounds its inner activations. */
+/* Tokens go through a block this many at a time, which bounds its inner activations. */
 enum { CHUNK_ROWS = 384 };
 
 /* ---- One block ---- */
@@ -14,13 +14,14 @@ typedef struct {
     float limit;
 } inner_rows;
 
-/* The products' part comes first in the scratch. */
-static inner_rows carve_inner_rows(carver *c, int32_t n_rows, const matrix *gate, const op_context *context)
+/* The GEMM's own scratch comes first. */
+static inner_rows alloc_inner_rows(bump_allocator *c, int32_t n_tokens, const matrix *gate,
+                                   const op_context *context)
 {
-    carve(c, 1, project_scratch_bytes(MAX(gate->n_in, gate->n_out), context));
+    bump_alloc(c, 1, project_scratch_bytes(MAX(gate->n_in, gate->n_out), context));
     inner_rows inner = {.width = gate->n_out};
-    inner.gate = carve(c, MIN(n_rows, CHUNK_ROWS) * inner.width, sizeof(float));
-    inner.up = carve(c, MIN(n_rows, CHUNK_ROWS) * inner.width, sizeof(float));
+    inner.gate = bump_alloc(c, MIN(n_tokens, CHUNK_ROWS) * inner.width, sizeof(float));
+    inner.up = bump_alloc(c, MIN(n_tokens, CHUNK_ROWS) * inner.width, sizeof(float));
     return inner;
 }
 
@@ -39,11 +40,11 @@ static void swiglu_run(const void *args, task *t)
                   MIN(SWIGLU_RUN, job->n_values - first));
 }
 
-/* The threads are awake, between two products, so even one row of a large model is worth sharing. */
-static void apply_swiglu(const inner_rows *inner, int32_t n_rows, const op_context *context)
+/* The threads are awake, between two products, so even one token of a large model is worth sharing. */
+static void apply_swiglu(const inner_rows *inner, int32_t n_tokens, const op_context *context)
 {
     const int64_t AWAKE = 16;
-    swiglu_job job = {inner, n_rows * inner->width};
+    swiglu_job job = {inner, n_tokens * inner->width};
     run_tasks((task_list){swiglu_run, CEIL_DIV(job.n_values, SWIGLU_RUN),
                           .work = AWAKE * job.n_values * SCALAR_WORK},
               &job, context);
@@ -54,36 +55,36 @@ static projection dense_projection(matrix weight, const void *x, void *out, dtyp
     return (projection){weight, x, out, weight.n_in, weight.n_out, .out_is_f32 = out_type == DTYPE_F32};
 }
 
-/* At most CHUNK_ROWS rows, with x and out in `type`. */
+/* Runs at most CHUNK_ROWS tokens, with x and out in `type`. */
 static void run_chunk(const mlp_args *a, dtype type, inner_rows inner, const op_context *context)
 {
     projection gate = dense_projection(a->gate, a->x, inner.gate, DTYPE_F32);
     projection up = dense_projection(a->up, a->x, inner.up, DTYPE_F32);
     projection down = dense_projection(a->down, inner.gate, a->out, type);
     inner.limit = a->limit;
-    project(&gate, a->n_rows, type, context);
-    project(&up, a->n_rows, type, context);
-    apply_swiglu(&inner, a->n_rows, context);
-    project(&down, a->n_rows, DTYPE_F32, context);
+    project(&gate, a->n_tokens, type, context);
+    project(&up, a->n_tokens, type, context);
+    apply_swiglu(&inner, a->n_tokens, context);
+    project(&down, a->n_tokens, DTYPE_F32, context);
 }
 
 static size_t mlp_scratch_bytes(const void *args, const op_context *context)
 {
     const mlp_args *a = args;
-    carver c = {0};
-    carve_inner_rows(&c, a->n_rows, &a->gate, context);
+    bump_allocator c = {0};
+    alloc_inner_rows(&c, a->n_tokens, &a->gate, context);
     return c.n_bytes;
 }
 
 static void mlp_run(const void *args, const op_context *context)
 {
     const mlp_args *a = args;
-    carver c = {.base = context->scratch};
-    inner_rows inner = carve_inner_rows(&c, a->n_rows, &a->gate, context);
+    bump_allocator c = {.base = context->scratch};
+    inner_rows inner = alloc_inner_rows(&c, a->n_tokens, &a->gate, context);
     int64_t value_bytes = dtype_bytes(context->activations);
-    for (int32_t first = 0; first < a->n_rows; first += CHUNK_ROWS) {
+    for (int32_t first = 0; first < a->n_tokens; first += CHUNK_ROWS) {
         mlp_args chunk = *a;
-        chunk.n_rows = MIN(CHUNK_ROWS, a->n_rows - first);
+        chunk.n_tokens = MIN(CHUNK_ROWS, a->n_tokens - first);
         chunk.x = (const uint8_t *)a->x + first * value_bytes * a->gate.n_in;
         chunk.out = (uint8_t *)a->out + first * value_bytes * a->down.n_out;
         run_chunk(&chunk, context->activations, inner, context);
@@ -99,33 +100,33 @@ static void route_row(const void *args, task *t)
     const route_args *a = args;
     const float *logits = a->logits + t->index * a->n_experts;
     int32_t *ids = a->ids + t->index * a->top_k;
-    float *shares = a->shares + t->index * a->top_k;
-    if (a->batch.rows[t->index].slot == NO_SLOT) {
+    float *topk_weights = a->topk_weights + t->index * a->top_k;
+    if (a->batch.token_info[t->index].slot == NO_SLOT) {
         for (int32_t i = 0; i < a->top_k; i++)
             ids[i] = NO_EXPERT;
-        clear_floats(shares, a->top_k);
+        clear_floats(topk_weights, a->top_k);
         return;
     }
 
-    ranking best = {task_take(t, a->top_k, sizeof(ranked)), .capacity = a->top_k};
+    topk_heap best = {task_take(t, a->top_k, sizeof(ranked)), .capacity = a->top_k};
     for (int32_t expert = 0; expert < a->n_experts; expert++)
-        ranking_offer(&best, sigmoid(logits[expert]) + a->bias[expert], expert);
-    ranking_sort_best_first(&best);
+        topk_offer(&best, sigmoid(logits[expert]) + a->bias[expert], expert);
+    topk_sort_best_first(&best);
 
     float total = 0;
     for (int32_t i = 0; i < a->top_k; i++) {
         ids[i] = best.entries[i].index;
-        shares[i] = sigmoid(logits[ids[i]]);
-        total += shares[i];
+        topk_weights[i] = sigmoid(logits[ids[i]]);
+        total += topk_weights[i];
     }
     for (int32_t i = 0; i < a->top_k; i++)
-        shares[i] = (a->normalise ? shares[i] / (total + 1e-20F) : shares[i]) * a->scale;
+        topk_weights[i] = (a->normalise ? topk_weights[i] / (total + 1e-20F) : topk_weights[i]) * a->scale;
 }
 
 static task_list route_tasks(const route_args *a)
 {
-    int64_t n_rows = a->batch.n_rows;
-    return (task_list){route_row, n_rows, .work = n_rows * a->n_experts * SCALAR_WORK,
+    int64_t n_tokens = a->batch.n_tokens;
+    return (task_list){route_row, n_tokens, .work = n_tokens * a->n_experts * SCALAR_WORK,
                        .room_floats = 2 * (int64_t)a->top_k};
 }
 
@@ -133,26 +134,26 @@ KERNEL_OF_TASKS(ROUTE, route);
 
 /* ---- Experts ---- */
 
-/* The rows of several experts that run together. */
+/* A wave is the tokens of several experts, which run together so that the threads synchronise less often. */
 enum { WAVE_EXPERTS = NIBBLE_ROWS / 2 };
 
 typedef struct {
     inner_rows inner;
     float *x, *out;            /* [CHUNK_ROWS, n_in] and [CHUNK_ROWS, n_out]: the wave's rows */
-    float *sums;               /* [n_rows, n_out] */
-    int64_t picks[CHUNK_ROWS]; /* of each row: its place in `ids` */
+    float *sums;               /* [n_tokens, n_out] */
+    int64_t picks[CHUNK_ROWS]; /* each row's index in `ids` */
     int32_t n_picks, n_experts;
     rows_product gated[2 * WAVE_EXPERTS], down[WAVE_EXPERTS];
 } expert_wave;
 
-static void carve_wave(expert_wave *w, carver *c, const experts_args *a, const op_context *context)
+static void alloc_wave(expert_wave *w, bump_allocator *c, const experts_args *a, const op_context *context)
 {
-    int32_t chunk_rows = (int32_t)MIN((int64_t)a->n_rows * a->top_k, CHUNK_ROWS);
-    w->inner = carve_inner_rows(c, chunk_rows, &a->gate.arena, context);
+    int32_t chunk_rows = (int32_t)MIN((int64_t)a->n_tokens * a->top_k, CHUNK_ROWS);
+    w->inner = alloc_inner_rows(c, chunk_rows, &a->gate.arena, context);
     w->inner.limit = a->limit;
-    w->x = carve(c, (int64_t)chunk_rows * a->gate.arena.n_in, sizeof(float));
-    w->out = carve(c, (int64_t)chunk_rows * a->down.arena.n_out, sizeof(float));
-    w->sums = carve(c, (int64_t)a->n_rows * a->down.arena.n_out, sizeof(float));
+    w->x = bump_alloc(c, (int64_t)chunk_rows * a->gate.arena.n_in, sizeof(float));
+    w->out = bump_alloc(c, (int64_t)chunk_rows * a->down.arena.n_out, sizeof(float));
+    w->sums = bump_alloc(c, (int64_t)a->n_tokens * a->down.arena.n_out, sizeof(float));
     w->n_picks = w->n_experts = 0;
 }
 
@@ -174,7 +175,7 @@ static void run_wave(const experts_args *a, expert_wave *w, const op_context *co
     project_together(w->down, w->n_experts, DTYPE_F32, context);
     for (int32_t i = 0; i < w->n_picks; i++)
         simd()->blend(w->sums + w->picks[i] / a->top_k * n_out, 1.0F, w->out + i * n_out,
-                      a->shares[w->picks[i]], n_out);
+                      a->topk_weights[w->picks[i]], n_out);
     w->n_picks = w->n_experts = 0;
 }
 
@@ -197,29 +198,30 @@ static void add_pick(const experts_args *a, expert_wave *w, int64_t pick, const 
         w->down[index] =
             (rows_product){dense_projection(matrix_of(&a->down, expert), gate, out, DTYPE_F32), 0};
     }
-    w->gated[2 * index].n_rows = w->gated[2 * index + 1].n_rows = ++w->down[index].n_rows;
+    w->gated[2 * index].n_tokens = w->gated[2 * index + 1].n_tokens = ++w->down[index].n_tokens;
 }
 
 static size_t experts_scratch_bytes(const void *args, const op_context *context)
 {
-    carver c = {0};
+    bump_allocator c = {0};
     expert_wave w;
-    carve_wave(&w, &c, args, context);
+    alloc_wave(&w, &c, args, context);
     return c.n_bytes;
 }
 
-/* A row sums its experts in the order of their ids, whichever other rows share them. */
+/* A token adds up its experts in the order of their ids, so its result does not depend on the rest of the
+ * batch. */
 static void experts_run(const void *args, const op_context *context)
 {
     const experts_args *a = args;
     INVARIANT(context->scratch);
-    carver c = {.base = context->scratch};
+    bump_allocator c = {.base = context->scratch};
     expert_wave w;
-    carve_wave(&w, &c, a, context);
-    int64_t n_values = (int64_t)a->n_rows * a->down.arena.n_out;
+    alloc_wave(&w, &c, a, context);
+    int64_t n_values = (int64_t)a->n_tokens * a->down.arena.n_out;
     load_floats(w.sums, a->out, 0, n_values, context->activations);
     for (int32_t expert = 0; expert < a->n_experts; expert++)
-        for (int64_t pick = 0; pick < (int64_t)a->n_rows * a->top_k; pick++)
+        for (int64_t pick = 0; pick < (int64_t)a->n_tokens * a->top_k; pick++)
             if (a->ids[pick] == expert)
                 add_pick(a, &w, pick, context);
     run_wave(a, &w, context);
@@ -228,7 +230,7 @@ static void experts_run(const void *args, const op_context *context)
 
 const kernel cpu_experts = {OP_EXPERTS, "cpu/reference", 0, NULL, experts_scratch_bytes, experts_run};
 
-/* ---- All of them, for one row ---- */
+/* ---- The fused MoE block, for one token ---- */
 
 static size_t moe_scratch_bytes(const void *args, const op_context *context)
 {

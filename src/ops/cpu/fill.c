@@ -1,4 +1,4 @@
-/* Synthetic data on the CPU. */
+/* The CPU reference of `fill`, which makes dummy weights. */
 #include "ops/cpu/tasks.h"
 #include "ops/random_rows.h"
 

@@ -9,7 +9,7 @@ static const float L2_NORM_EPS = 1e-6F;
 /* One head's channels of q, k or v. */
 typedef struct {
     int64_t first_channel; /* in a row of qkv */
-    float *window;         /* [n_taps, head_dim]: the latest inputs, oldest first */
+    float *window;         /* [conv_kernel_size, head_dim]: the latest inputs, oldest first */
     float *out;            /* [head_dim] */
 } convolution;
 
@@ -21,24 +21,24 @@ static int64_t qkv_width(const kda_args *a)
 static convolution resume_convolution(const kda_args *a, const batch_seq *seq, int64_t first_channel, task *t)
 {
     int64_t dim = a->head_dim;
-    convolution c = {first_channel, task_floats(t, a->n_taps * dim), task_floats(t, dim)};
-    clear_floats(c.window, a->n_taps * dim);
-    for (int64_t age = 0; seq->position > 0 && age < a->n_taps - 1; age++)
-        load_floats(c.window + (age + 1) * dim, slot_state(a->history, seq->slot),
+    convolution c = {first_channel, task_floats(t, a->conv_kernel_size * dim), task_floats(t, dim)};
+    clear_floats(c.window, a->conv_kernel_size * dim);
+    for (int64_t age = 0; seq->position > 0 && age < a->conv_kernel_size - 1; age++)
+        load_floats(c.window + (age + 1) * dim, slot_state(a->conv_state, seq->slot),
                     age * qkv_width(a) + first_channel, dim, t->type);
     return c;
 }
 
 static void convolve(const kda_args *a, convolution *c, int64_t row, dtype type)
 {
-    int64_t dim = a->head_dim, n_taps = a->n_taps, n_older = (n_taps - 1) * dim;
+    int64_t dim = a->head_dim, conv_kernel_size = a->conv_kernel_size, n_older = (conv_kernel_size - 1) * dim;
     memmove(c->window, c->window + dim, n_older * sizeof *c->window);
     load_floats(c->window + n_older, a->qkv, row * qkv_width(a) + c->first_channel, dim, type);
     for (int64_t i = 0; i < dim; i++) {
-        const float *taps = a->taps + (c->first_channel + i) * n_taps;
+        const float *conv_weight = a->conv_weight + (c->first_channel + i) * conv_kernel_size;
         float sum = 0;
-        for (int64_t tap = 0; tap < n_taps; tap++)
-            sum += taps[tap] * c->window[tap * dim + i];
+        for (int64_t tap = 0; tap < conv_kernel_size; tap++)
+            sum += conv_weight[tap] * c->window[tap * dim + i];
         c->out[i] = silu(sum);
     }
 }
@@ -46,8 +46,8 @@ static void convolve(const kda_args *a, convolution *c, int64_t row, dtype type)
 static void save_convolution(const kda_args *a, const batch_seq *seq, const convolution *c, dtype type)
 {
     int64_t dim = a->head_dim;
-    for (int64_t age = 0; age < a->n_taps - 1; age++)
-        store_floats(slot_state(a->history, seq->slot), age * qkv_width(a) + c->first_channel,
+    for (int64_t age = 0; age < a->conv_kernel_size - 1; age++)
+        store_floats(slot_state(a->conv_state, seq->slot), age * qkv_width(a) + c->first_channel,
                      c->window + (age + 1) * dim, dim, type);
 }
 
@@ -55,7 +55,7 @@ static void save_convolution(const kda_args *a, const batch_seq *seq, const conv
 
 typedef struct {
     int64_t index;
-    float *matrix; /* [key channel, value channel]; in the slot, except in a trial */
+    float *matrix; /* [key channel, value channel]; in the slot, unless the state update is skipped */
     convolution q, k, v;
     float *decay, *probe, *error, *gate, *out; /* [head_dim] */
 } kda_head;
@@ -65,7 +65,7 @@ static void normalise(float *x, int64_t count, float length)
     scale_floats(x, length / sqrtf(sum_of_squares(x, count) + L2_NORM_EPS), count);
 }
 
-/* The matrix decays, is corrected towards recalling v from k, and is read with q. */
+/* The delta rule: the state decays, is corrected so that k recalls v, and is then read with q. */
 static void update_and_read(kda_head *h, int32_t dim, float beta)
 {
     const vector_routines *routines = simd();
@@ -109,9 +109,10 @@ static void run_head(const void *args, task *t)
 {
     const kda_args *a = args;
     const batch_seq *seq = &a->batch.seqs[t->index / a->n_heads];
-    int64_t dim = a->head_dim, n_channels = a->n_heads * dim, end_row = seq->first_row + seq->n_rows;
+    int64_t dim = a->head_dim, n_channels = a->n_heads * dim, end_row = seq->first_row + seq->n_tokens;
     kda_head h = {.index = t->index % a->n_heads, .out = task_floats(t, dim)};
-    int64_t end_of_run = is_round(&a->batch) ? seq->first_row + a->batch.n_rows / a->batch.n_seqs : end_row;
+    int64_t end_of_run =
+        is_verify_step(&a->batch) ? seq->first_row + a->batch.n_tokens / a->batch.n_seqs : end_row;
     clear_floats(h.out, dim);
     for (int64_t row = seq->slot == NO_SLOT ? seq->first_row : end_row; a->out && row < end_of_run; row++)
         store_floats(a->out, row * n_channels + h.index * dim, h.out, dim, t->type);
@@ -125,15 +126,15 @@ static void run_head(const void *args, task *t)
     h.q = resume_convolution(a, seq, h.index * dim, t);
     h.k = resume_convolution(a, seq, n_channels + h.index * dim, t);
     h.v = resume_convolution(a, seq, 2 * n_channels + h.index * dim, t);
-    h.matrix = (float *)slot_state(a->matrices, seq->slot) + h.index * dim * dim;
-    if (a->is_trial)
+    h.matrix = (float *)slot_state(a->recurrent_state, seq->slot) + h.index * dim * dim;
+    if (a->skips_state_update)
         h.matrix = memcpy(task_floats(t, dim * dim), h.matrix, dim * dim * sizeof *h.matrix);
     if (seq->position == 0)
         clear_floats(h.matrix, dim * dim);
 
     for (int64_t row = seq->first_row; row < end_row; row++)
         advance(a, &h, row, t->type);
-    if (a->is_trial)
+    if (a->skips_state_update)
         return;
 
     save_convolution(a, seq, &h.q, t->type);
@@ -147,8 +148,8 @@ static task_list kda_tasks(const kda_args *a)
     return (task_list){
         .run = run_head,
         .n_tasks = (int64_t)a->batch.n_seqs * a->n_heads,
-        .work = dim * a->n_heads * a->batch.n_rows * 6 * (dim + SCALAR_WORK),
-        .room_floats = (5 + 3 * (a->n_taps + 1) + (a->is_trial ? dim : 0)) * dim,
+        .work = dim * a->n_heads * a->batch.n_tokens * 6 * (dim + SCALAR_WORK),
+        .room_floats = (5 + 3 * (a->conv_kernel_size + 1) + (a->skips_state_update ? dim : 0)) * dim,
     };
 }
 

@@ -1,4 +1,5 @@
-/* Packing state for another server, on the CPU. It runs on the calling thread alone, beside the engine's. */
+/* The CPU reference of `pack`, for KV transfer. It uses only the calling thread, since it runs beside the
+ * engine. */
 #include "ops/kernel.h"
 
 #if defined __x86_64__ && !defined __SANITIZE_THREAD__ /* whose runtime starts after clones are chosen */

@@ -7,7 +7,7 @@ void load_floats(float *to, const void *tensor, int64_t offset, int64_t count, d
     if (type == DTYPE_F32)
         memcpy(to, (const float *)tensor + offset, count * sizeof *to);
     else
-        simd()->decode_bf16(to, (const bf16 *)tensor + offset, count);
+        simd()->widen_bf16(to, (const bf16 *)tensor + offset, count);
 }
 
 void store_floats(void *tensor, int64_t offset, const float *from, int64_t count, dtype type)
@@ -23,7 +23,7 @@ void load_matrix_rows(float *to, const matrix *m, int32_t first, int32_t n_rows)
     int64_t n_in = m->n_in;
     if (m->format >= FORMAT_F16) {
         for (int32_t row = 0; row < n_rows; row++)
-            decode_matrix_row(to + row * n_in, m, first + row);
+            dequantise_matrix_row(to + row * n_in, m, first + row);
         return;
     }
     if (m->format != FORMAT_FP8_BLOCK) {
@@ -36,7 +36,7 @@ void load_matrix_rows(float *to, const matrix *m, int32_t first, int32_t n_rows)
         const uint8_t *codes = (const uint8_t *)m->data + row * n_in;
         const float *scales = m->scales + row / FP8_BLOCK * CEIL_DIV(n_in, FP8_BLOCK);
         for (int64_t k = 0; k < n_in; k += FP8_BLOCK)
-            routines->decode_fp8(to + k, codes + k, scales[k / FP8_BLOCK], MIN(FP8_BLOCK, n_in - k));
+            routines->dequantise_fp8(to + k, codes + k, scales[k / FP8_BLOCK], MIN(FP8_BLOCK, n_in - k));
     }
 }
 

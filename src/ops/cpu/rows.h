@@ -1,4 +1,4 @@
-/* Rows of floats: the form in which every CPU kernel computes, whatever its tensors hold. */
+/* Helpers for rows of floats, the form in which every CPU kernel computes, whatever its tensors hold. */
 #pragma once
 
 #include "ops/cpu/vector.h"
@@ -29,8 +29,8 @@ static inline void clear_floats(float *x, int64_t count)
 }
 
 float sum_of_squares(const float *x, int64_t count);
-/* gate becomes the product of mlp_args. Comparisons, where fminf would turn a NaN into the limit and hide it.
- */
+/* gate becomes the SwiGLU of mlp_args. It clamps by comparing, since fminf() would turn a NaN into the limit
+ * and hide it. */
 static inline void swiglu_floats(float *gate, const float *up, float limit, int64_t count)
 {
     for (int64_t i = 0; i < count; i++)

@@ -1,6 +1,6 @@
-/* Choosing tokens and scoring them, on the CPU. */
-#include "ops/cpu/ranking.h"
+/* The CPU reference of `sample`: logits processors, top-k and top-p, sampling, and log-probabilities. */
 #include "ops/cpu/tasks.h"
+#include "ops/cpu/topk.h"
 #include "ops/random.h"
 #include "ops/sampling.h"
 
@@ -20,18 +20,18 @@ static void find_likeliest(distribution *d)
             d->likeliest = token;
 }
 
-/* Measured from the greatest, so that no temperature makes it overflow. */
+/* It is relative to the greatest logit, so that no temperature makes it overflow. */
 static float tempered(const distribution *d, int32_t token, float temperature)
 {
     return (d->logits[token] - d->logits[d->likeliest]) / temperature;
 }
 
-static ranking likeliest_tokens(const distribution *d, int32_t count)
+static topk_heap likeliest_tokens(const distribution *d, int32_t count)
 {
-    ranking best = {d->room, .capacity = MIN(count, d->count)};
+    topk_heap best = {d->room, .capacity = MIN(count, d->count)};
     for (int32_t token = 0; token < d->count; token++)
-        ranking_offer(&best, d->logits[token], token);
-    ranking_sort_best_first(&best);
+        topk_offer(&best, d->logits[token], token);
+    topk_sort_best_first(&best);
     return best;
 }
 
@@ -44,7 +44,7 @@ static int32_t list_candidates(const distribution *d, const sample_request *requ
             d->room[token].index = token;
         return d->count;
     }
-    ranking best = likeliest_tokens(d, top_k);
+    topk_heap best = likeliest_tokens(d, top_k);
     if (request->top_p >= 1)
         return best.count;
 
@@ -63,10 +63,10 @@ static int32_t draw_token(const distribution *d, const sample_request *request)
     int32_t n_candidates = list_candidates(d, request);
     uint64_t key = noise_key(request->seed, request->position);
     ranked winner;
-    ranking race = {&winner, .capacity = 1};
+    topk_heap race = {&winner, .capacity = 1};
     for (int32_t i = 0; i < n_candidates; i++) {
         int32_t token = d->room[i].index;
-        ranking_offer(&race, tempered(d, token, request->temperature) + gumbel_noise(key, token), token);
+        topk_offer(&race, tempered(d, token, request->temperature) + gumbel_noise(key, token), token);
     }
     return race.count > 0 ? winner.index : d->likeliest;
 }
@@ -85,7 +85,8 @@ static distribution adjust(distribution d, const sample_args *a, const sample_re
     return d;
 }
 
-static void write_logprobs(sample_result *result, const distribution *d, int32_t n_top)
+static void write_logprobs(sample_result *result, const distribution *d, const sample_request *request,
+                           const logit_bias *biases)
 {
     double total = 0;
     for (int32_t token = 0; token < d->count; token++)
@@ -93,10 +94,14 @@ static void write_logprobs(sample_result *result, const distribution *d, int32_t
     float log_total = (float)log(total);
 
     result->logprob = tempered(d, result->token, 1.0F) - log_total;
-    ranking best = likeliest_tokens(d, n_top);
+    topk_heap best = likeliest_tokens(d, request->n_top);
     for (int32_t i = 0; i < best.count; i++) {
         result->top_ids[i] = best.entries[i].index;
         result->top_logprobs[i] = tempered(d, best.entries[i].index, 1.0F) - log_total;
+    }
+    for (int32_t i = 0; i < request->n_scored; i++) {
+        result->top_ids[i] = biases[request->first_scored + i].id;
+        result->top_logprobs[i] = tempered(d, result->top_ids[i], 1.0F) - log_total;
     }
 }
 
@@ -129,14 +134,24 @@ static void sample_row(const void *args, task *t)
 
     record_token(a, request, result->token);
     if (request->n_top != NO_LOGPROBS && !is_broken)
-        write_logprobs(result, &d, request->n_top);
+        write_logprobs(result, &d, request, a->biases);
 }
 
 static task_list sample_tasks(const sample_args *a)
 {
     int64_t vocab_size = a->vocab_size;
-    return (task_list){sample_row, a->n_rows, .work = a->n_rows * vocab_size * SCALAR_WORK,
+    return (task_list){sample_row, a->n_tokens, .work = a->n_tokens * vocab_size * SCALAR_WORK,
                        .room_floats = 3 * vocab_size};
 }
 
 KERNEL_OF_TASKS(SAMPLE, sample);
+
+static void run_record(const void *args, const op_context *context)
+{
+    (void)context;
+    const record_args *a = args;
+    for (int32_t row = 0; row < a->all.n_tokens; row++)
+        record_row(a, row);
+}
+
+const kernel cpu_record = {.op = OP_RECORD, .name = "cpu/reference", .run = run_record};

@@ -1,7 +1,7 @@
-/* The few loops in which the CPU spends its time, compiled for each instruction set.
+/* The SIMD loops in which the CPU spends its time, compiled for each instruction set.
  *
  * Arrays need no alignment. The order in which a result is summed depends on the length of its sum alone,
- * never on how many results a call makes, so a row's values do not depend on its batch. */
+ * never on how many results a call makes, so a token's values do not depend on its batch. */
 #pragma once
 
 #include "weights/formats.h"
@@ -9,9 +9,9 @@
 typedef struct {
     const char *name;
 
-    void (*decode_bf16)(float *to, const bf16 *from, int64_t count);
+    void (*widen_bf16)(float *to, const bf16 *from, int64_t count);
     void (*encode_bf16)(bf16 *to, const float *from, int64_t count);
-    void (*decode_fp8)(float *to, const uint8_t *from, float scale, int64_t count);
+    void (*dequantise_fp8)(float *to, const uint8_t *from, float scale, int64_t count);
 
     /* out[i * out_stride + j] = a[i] . b[j], for a [n_a, width] and b [n_b, width] */
     void (*dot_products)(float *out, int64_t out_stride, const float *a, int32_t n_a, const float *b,
@@ -38,7 +38,8 @@ static inline bool multiplies_nibbles(const matrix *weight)
 {
     const int32_t WIDEST_STEP = 128;
     format_traits t = traits_of(weight->format);
-    return t.code_bits == 4 && t.high_bits == 0 && weight->n_in % WIDEST_STEP == 0;
+    bool has_loops = t.family != FORMAT_MXFP4 && t.family != FORMAT_Q5_1;
+    return has_loops && t.code_bits == 4 && t.high_bits == 0 && weight->n_in % WIDEST_STEP == 0;
 }
 
 static inline int64_t nibble_input_bytes(int32_t n_in)
@@ -56,5 +57,5 @@ enum { MAX_INSTRUCTION_SETS = 3 };
 /* Lists those that this processor runs, widest first, and returns their number. */
 int32_t list_vector_routines(const vector_routines *list[MAX_INSTRUCTION_SETS]);
 
-/* The widest. */
+/* Returns the routines of the widest instruction set that this processor has. */
 const vector_routines *simd(void);

@@ -67,7 +67,7 @@ INLINE floats WIDEN_F16(halves narrow)
 }
 #endif
 
-static TARGET void decode_bf16(float *to, const bf16 *from, int64_t count)
+static TARGET void widen_bf16(float *to, const bf16 *from, int64_t count)
 {
     int64_t i = 0;
     for (; i + LANES <= count; i += LANES)
@@ -84,7 +84,7 @@ static TARGET void encode_bf16(bf16 *to, const float *from, int64_t count)
 }
 
 /* An FP8 code's fields, moved to those of a float16, give its value over 256, subnormal or not. */
-static TARGET void decode_fp8(float *to, const uint8_t *from, float scale, int64_t count)
+static TARGET void dequantise_fp8(float *to, const uint8_t *from, float scale, int64_t count)
 {
     int64_t i = 0;
     for (; i + LANES <= count; i += LANES) {
@@ -232,9 +232,9 @@ static TARGET void blend(float *y, float keep, const float *x, float gain, int64
 
 const vector_routines ROUTINES = {
     .name = ROUTINES_NAME,
-    .decode_bf16 = decode_bf16,
+    .widen_bf16 = widen_bf16,
     .encode_bf16 = encode_bf16,
-    .decode_fp8 = decode_fp8,
+    .dequantise_fp8 = dequantise_fp8,
     .dot_products = dot_products,
     .add_weighted_rows = add_weighted_rows,
     .blend = blend,

@@ -1,4 +1,4 @@
-/* Products with 4-bit weights, which are never decoded to memory. Part of vector_loops.inc. The including
+/* Products with 4-bit weights, which are never dequantised to memory. Part of vector_loops.inc. The including
  * file may define these, all or none:
  *
  *   LOOK_UP_BYTES(table, indices)  each byte, below 16, picks one of a table that repeats every 16
@@ -92,7 +92,7 @@ static TARGET void prepare_for_nibbles(void *to, const float *x, const matrix *w
 
 /* ---- A row's scales ---- */
 
-static TARGET void decode_f16(float *to, const uint16_t *from, int64_t count)
+static TARGET void widen_f16(float *to, const uint16_t *from, int64_t count)
 {
     int64_t i = 0;
     for (; i + LANES <= count; i += LANES) {
@@ -118,7 +118,7 @@ typedef struct {
     int shift;
 } row_scales;
 
-/* Decodes eight fields. The low six bits of each, less `bias`, times factors[0], give a scale; in a field of
+/* Unpacks eight fields. The low six bits of each, less `bias`, times factors[0], give a scale; in a field of
  * twelve, the rest give an offset by factors[1]. This reads a byte of the plane that follows theirs. */
 INLINE void scale_by_fields(const row_scales *s, ptrdiff_t first, const uint8_t *fields, int n_bits, int bias,
                             floats factors)
@@ -155,13 +155,13 @@ INLINE void scale_zero_points(const row_scales *s, const uint8_t *zeros, int32_t
         s->offsets[i] = s->scales[i] * (float)load_field(zeros, i, 4);
 }
 
-INLINE void decode_scales(const row_scales *s, const matrix *weight, const row_layout *layout,
-                          const uint8_t *row)
+INLINE void dequantise_scales(const row_scales *s, const matrix *weight, const row_layout *layout,
+                              const uint8_t *row)
 {
     int32_t n_in = weight->n_in, count = n_in / 8 >> s->shift;
     const uint16_t *coarse = (const uint16_t *)(row + layout->coarse_at);
     if (weight->format == FORMAT_NVFP4) {
-        decode_fp8(s->scales, row + layout->fine_at, 0.5F * *weight->scales, count);
+        dequantise_fp8(s->scales, row + layout->fine_at, 0.5F * *weight->scales, count);
     } else if (weight->format == FORMAT_Q4_K) {
         for (ptrdiff_t i = 0; i < n_in / 256; i++)
             scale_by_fields(s, 8 * i, row + layout->fine_at + 12 * i, 12, 0, widen_few(coarse + 2 * i, 2));
@@ -169,7 +169,7 @@ INLINE void decode_scales(const row_scales *s, const matrix *weight, const row_l
         for (ptrdiff_t i = 0; i < n_in / 256; i++)
             scale_by_fields(s, 8 * i, row + layout->fine_at + 6 * i, 6, 32, widen_few(coarse + i, 1));
     } else {
-        (layout->has_bf16_scales ? decode_bf16 : decode_f16)(s->scales, coarse, count);
+        (layout->has_bf16_scales ? widen_bf16 : widen_f16)(s->scales, coarse, count);
         if (layout->has_zeros)
             scale_zero_points(s, row + layout->zeros_at, count);
     }
@@ -285,7 +285,7 @@ static TARGET void nibble_products(float *out, int64_t out_stride, const void *p
         row.codes = (const uint8_t *)weight->data + (int64_t)(first_out + j) * layout.row_bytes;
         for (int32_t at = layout.high_at; at < layout.row_bytes; at += LINE_BYTES)
             prefetch_beyond(row.codes + at, &row);
-        decode_scales(&row.of_row, weight, &layout, row.codes);
+        dequantise_scales(&row.of_row, weight, &layout, row.codes);
         if (bias == 128)
             multiply_rows(out + j, out_stride, prepared, n_rows, &row, LEVELS_LOOKED_UP);
         else if (bias == 8)

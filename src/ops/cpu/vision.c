@@ -1,5 +1,5 @@
-/* The vision tower's own operations on the CPU: patches, add_norm, bias, norm_gelu and patch_attend. */
-#include "ops/cpu/running_softmax.h"
+/* The vision encoder's own operations on the CPU: patches, add_norm, bias, norm_gelu and patch_attend. */
+#include "ops/cpu/online_softmax.h"
 #include "ops/cpu/tasks.h"
 
 /* ---- Patches ---- */
@@ -8,22 +8,22 @@ static void cut_patch(const void *args, task *t)
 {
     const patches_args *a = args;
     patch_place place = place_of_patch(a->order, (int32_t)t->index);
-    int64_t side = a->side, picture_width = side * a->order.columns * a->order.merge;
-    const uint8_t *corner = a->pixels + 3 * side * (place.y * picture_width + place.x);
+    int64_t side = a->side, image_width = side * a->order.columns * a->order.merge;
+    const uint8_t *corner = a->pixels + 3 * side * (place.y * image_width + place.x);
     float *row = task_floats(t, a->out_stride), *next = row;
     clear_floats(row, a->out_stride);
     for (int32_t channel = 0; channel < 3; channel++)
         for (int32_t frame = 0; frame < a->n_frames; frame++)
             for (int64_t y = 0; y < side; y++)
                 for (int64_t x = 0; x < side; x++)
-                    *next++ = ((float)corner[3 * (y * picture_width + x) + channel] - a->mean[channel]) /
+                    *next++ = ((float)corner[3 * (y * image_width + x) + channel] - a->mean[channel]) /
                               a->deviation[channel];
     store_floats(a->out, t->index * a->out_stride, row, a->out_stride, t->type);
 }
 
 static task_list patches_tasks(const patches_args *a)
 {
-    return (task_list){cut_patch, a->n_rows, .work = (int64_t)a->n_rows * a->out_stride * SCALAR_WORK / 8,
+    return (task_list){cut_patch, a->n_tokens, .work = (int64_t)a->n_tokens * a->out_stride * SCALAR_WORK / 8,
                        .room_floats = a->out_stride};
 }
 
@@ -58,7 +58,7 @@ static void add_norm_row(const void *args, task *t)
 
 static task_list add_norm_tasks(const add_norm_args *a)
 {
-    return (task_list){add_norm_row, a->n_rows, .work = (int64_t)a->n_rows * a->width * SCALAR_WORK / 8,
+    return (task_list){add_norm_row, a->n_tokens, .work = (int64_t)a->n_tokens * a->width * SCALAR_WORK / 8,
                        .room_floats = a->width};
 }
 
@@ -76,7 +76,7 @@ static void bias_row(const void *args, task *t)
 
 static task_list bias_tasks(const bias_args *a)
 {
-    return (task_list){bias_row, a->n_rows, .work = (int64_t)a->n_rows * a->width * SCALAR_WORK,
+    return (task_list){bias_row, a->n_tokens, .work = (int64_t)a->n_tokens * a->width * SCALAR_WORK,
                        .room_floats = 2LL * a->width};
 }
 
@@ -100,7 +100,7 @@ static void norm_gelu_row(const void *args, task *t)
 
 static task_list norm_gelu_tasks(const norm_gelu_args *a)
 {
-    return (task_list){norm_gelu_row, a->n_rows, .work = (int64_t)a->n_rows * a->width * SCALAR_WORK,
+    return (task_list){norm_gelu_row, a->n_tokens, .work = (int64_t)a->n_tokens * a->width * SCALAR_WORK,
                        .room_floats = a->width};
 }
 
@@ -145,22 +145,22 @@ static void gather_head(float *to, const patch_attend_args *a, int64_t first, in
 static void attend_tile(const void *args, task *t)
 {
     const patch_attend_args *a = args;
-    int64_t n_tiles = CEIL_DIV(a->n_rows, TILE_QUERIES), width = a->head_dim;
+    int64_t n_tiles = CEIL_DIV(a->n_tokens, TILE_QUERIES), width = a->head_dim;
     int64_t head = t->index / n_tiles, first_query = t->index % n_tiles * TILE_QUERIES;
-    int32_t n_queries = (int32_t)MIN(TILE_QUERIES, a->n_rows - first_query);
+    int32_t n_queries = (int32_t)MIN(TILE_QUERIES, a->n_tokens - first_query);
     float *queries = task_floats(t, TILE_QUERIES * width), *out = task_floats(t, TILE_QUERIES * width);
     float *others = task_floats(t, TILE_KEYS * width);
     float *scores = task_floats(t, (int64_t)TILE_QUERIES * TILE_KEYS);
-    running_softmax softmaxes[TILE_QUERIES];
+    online_softmax softmaxes[TILE_QUERIES];
 
     gather_head(queries, a, first_query, n_queries, head, t->type);
     scale_floats(queries, 1 / sqrtf((float)width), n_queries * width);
     clear_floats(out, n_queries * width);
     for (int32_t i = 0; i < n_queries; i++)
-        softmaxes[i] = (running_softmax){-INFINITY, 0};
+        softmaxes[i] = (online_softmax){-INFINITY, 0};
 
-    for (int32_t first = 0; first < a->n_rows; first += TILE_KEYS) {
-        int32_t count = MIN(TILE_KEYS, a->n_rows - first);
+    for (int32_t first = 0; first < a->n_tokens; first += TILE_KEYS) {
+        int32_t count = MIN(TILE_KEYS, a->n_tokens - first);
         gather_head(others, a, first, count, a->n_heads + head, t->type);
         simd()->dot_products(scores, TILE_KEYS, queries, n_queries, others, count, width);
         for (int64_t i = 0; i < n_queries; i++)
@@ -178,17 +178,17 @@ static void attend_tile(const void *args, task *t)
 static task_list prepare_tasks(const patch_attend_args *a)
 {
     int64_t n_values = 3LL * a->n_heads * a->head_dim;
-    return (task_list){prepare_patch, a->n_rows, .work = a->n_rows * n_values * SCALAR_WORK / 8,
+    return (task_list){prepare_patch, a->n_tokens, .work = a->n_tokens * n_values * SCALAR_WORK / 8,
                        .room_floats = n_values};
 }
 
 static task_list attend_tasks(const patch_attend_args *a)
 {
-    int64_t n_rows = a->n_rows, width = a->head_dim;
+    int64_t n_tokens = a->n_tokens, width = a->head_dim;
     return (task_list){
         .run = attend_tile,
-        .n_tasks = CEIL_DIV(n_rows, TILE_QUERIES) * a->n_heads,
-        .work = n_rows * n_rows * a->n_heads * (2 * width + SCALAR_WORK),
+        .n_tasks = CEIL_DIV(n_tokens, TILE_QUERIES) * a->n_heads,
+        .work = n_tokens * n_tokens * a->n_heads * (2 * width + SCALAR_WORK),
         .room_floats = TILE_QUERIES * (2 * width + TILE_KEYS) + TILE_KEYS * width,
     };
 }

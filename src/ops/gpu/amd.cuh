@@ -8,12 +8,12 @@
 
 constexpr int LANES = 64;
 
-/* Launches do not overlap. */
-DEVICE void release_next()
+/* AMD has no programmatic dependent launch (PDL), so launches do not overlap. */
+DEVICE void pdl_launch_dependents()
 {
 }
 
-DEVICE void await_inputs()
+DEVICE void pdl_wait()
 {
 }
 
@@ -81,17 +81,17 @@ DEVICE uint4 load_once(const void *address)
 }
 
 /* The copy goes through registers, and is done when the call returns. */
-DEVICE void copy_async(void *to_shared, const void *from, bool is_present = true)
+DEVICE void cp_async(void *to_shared, const void *from, bool is_present = true)
 {
     *static_cast<uint4 *>(to_shared) = is_present ? *static_cast<const uint4 *>(from) : uint4{};
 }
 
-DEVICE void commit_copies()
+DEVICE void cp_async_commit()
 {
 }
 
 template <int PENDING>
-DEVICE void await_copies()
+DEVICE void cp_async_wait()
 {
 }
 

@@ -31,7 +31,7 @@ struct dim3 {
 #define threadIdx IN_THREE_DIMENSIONS(__builtin_amdgcn_workitem_id)
 #define blockIdx IN_THREE_DIMENSIONS(__builtin_amdgcn_workgroup_id)
 #define blockDim IN_THREE_DIMENSIONS(__builtin_amdgcn_workgroup_size)
-/* The hardware counts a grid in threads, and blocks have one dimension. */
+/* The hardware gives a grid's size in threads and not in blocks. Our blocks have one dimension. */
 #define gridDim                                                                                              \
     dim3(__builtin_amdgcn_grid_size_x() / blockDim.x, __builtin_amdgcn_grid_size_y(),                        \
          __builtin_amdgcn_grid_size_z())
@@ -79,7 +79,7 @@ ATOMIC(atomicExch, __hip_atomic_exchange)
 DEVICE int __syncthreads_count(int vote)
 {
     __shared__ int n_votes;
-    __syncthreads(); /* the last count has been read */
+    __syncthreads(); /* Every thread must have read the previous count. */
     if (threadIdx.x == 0)
         n_votes = 0;
     __syncthreads();

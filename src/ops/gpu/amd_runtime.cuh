@@ -49,7 +49,7 @@ int cudaGraphInstantiate(void **executable, void *graph)
     return hipGraphInstantiate(executable, graph, nullptr, nullptr, 0);
 }
 
-/* Not every release of HIP has it, and it only moves a cost. */
+/* Not every release of HIP has this call, and omitting it only moves its cost to the first replay. */
 int cudaGraphUpload(void *, void *)
 {
     return hipSuccess;
@@ -114,12 +114,12 @@ bool find_gpu(device_info *info, vendor_state *, error *err)
     const int statuses[] = {hipDeviceGetName(info->name, sizeof info->name, 0),
                             hipDeviceGetAttribute(&major, hipDeviceAttributeComputeCapabilityMajor, 0),
                             hipDeviceGetAttribute(&minor, hipDeviceAttributeComputeCapabilityMinor, 0),
-                            hipDeviceGetAttribute(&info->n_cores, hipDeviceAttributeMultiprocessorCount, 0),
+                            hipDeviceGetAttribute(&info->n_sms, hipDeviceAttributeMultiprocessorCount, 0),
                             hipMemGetInfo(&n_free, &info->total_bytes)};
     for (int each : statuses)
         if (each != hipSuccess)
             return fail(err, "HIP cannot describe its GPU: %s", hipGetErrorString(each));
-    /* The last digit is not told, and of gfx94x only gfx942 was released. */
+    /* The runtime does not report the last digit, and gfx942 is the only gfx94x that was released. */
     info->arch = 100 * major + 10 * minor + (major == 9 && minor == 4 ? 2 : 0);
     return true;
 }

@@ -68,7 +68,7 @@ __global__ void __launch_bounds__(READ_THREADS) read_memory(uint4 *memory)
         for (int i = 0; i < LOADS; i++)
             digest ^= v[i].x ^ v[i].y ^ v[i].z ^ v[i].w;
     }
-    if (digest == 1) /* hardly ever, but it keeps the loads */
+    if (digest == 1) /* This hardly ever holds, but it stops the compiler from removing the loads. */
         memory->x = digest;
 }
 
@@ -76,9 +76,8 @@ __global__ void __launch_bounds__(READ_THREADS) read_memory(uint4 *memory)
 template <int LOADS>
 bool measure_reads(const bench &b, double *rate, error *err)
 {
-    unsigned n_cores = device_describe(b.d)->n_cores;
-    const unsigned grids[] = {2 * n_cores, 4 * n_cores,
-                              MEMORY_BYTES / (LOADS * READ_THREADS * sizeof(uint4))};
+    unsigned n_sms = device_describe(b.d)->n_sms;
+    const unsigned grids[] = {2 * n_sms, 4 * n_sms, MEMORY_BYTES / (LOADS * READ_THREADS * sizeof(uint4))};
     for (unsigned n_blocks : grids) {
         auto read = [&] {
             read_memory<LOADS>

@@ -1,4 +1,5 @@
-/* What the GPU can do at best, measured, for benchmarks to hold their results against. */
+/* Measures the GPU's peak bandwidth and GEMM rates, from which benchmarks compute their floors (the
+ * roofline). */
 #pragma once
 
 #include "ops/device.h"

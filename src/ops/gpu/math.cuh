@@ -60,6 +60,27 @@ DEVICE float block_sum(float value, float *partials)
     return lanes_sum(lane < (int)blockDim.x / LANES ? partials[lane] : 0.0F);
 }
 
+/* The sum over the threads before this one, and over the whole block. `partials` is shared memory with an int
+ * for each warp, and may be used again at once. */
+struct block_scan {
+    int before, total;
+};
+
+DEVICE block_scan scan_block(int value, int *partials)
+{
+    int warp = threadIdx.x / LANES, through = lanes_running_sum(value);
+    if (threadIdx.x % LANES == LANES - 1)
+        partials[warp] = through;
+    __syncthreads();
+    block_scan sums = {through - value, 0};
+    for (int i = 0; i < (int)blockDim.x / LANES; i++) {
+        sums.before += i < warp ? partials[i] : 0;
+        sums.total += partials[i];
+    }
+    __syncthreads();
+    return sums;
+}
+
 /* An integer that orders as the value does. NaN comes last, at 1, which leaves 0 to mean "none". */
 DEVICE uint32_t ordered_key(float value)
 {

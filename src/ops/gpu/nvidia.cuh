@@ -7,14 +7,14 @@
 
 constexpr int LANES = 32;
 
-DEVICE void release_next()
+DEVICE void pdl_launch_dependents()
 {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-DEVICE void await_inputs()
+DEVICE void pdl_wait()
 {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -90,21 +90,21 @@ DEVICE uint32_t shared_address(const void *pointer)
 /* Starts copying 16 bytes to shared memory, or writing zeros there without reading `from`.
  * It has no L2 policy, though evict-first gains up to 3% on weights: with one, CUDA 13.0's assembler emits
  * an illegal instruction whenever it finds a uniform part in the address. */
-DEVICE void copy_async(void *to_shared, const void *from, bool is_present = true)
+DEVICE void cp_async(void *to_shared, const void *from, bool is_present = true)
 {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to_shared)), "l"(from),
                  "r"(is_present ? 16 : 0)
                  : "memory");
 }
 
-DEVICE void commit_copies()
+DEVICE void cp_async_commit()
 {
     asm volatile("cp.async.commit_group;" ::: "memory");
 }
 
 /* Waits until at most PENDING of this thread's committed groups are unfinished. */
 template <int PENDING>
-DEVICE void await_copies()
+DEVICE void cp_async_wait()
 {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
@@ -123,7 +123,7 @@ DEVICE void mma_bf16(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_
 }
 
 /* Four 8 x 8 matrices of 16-bit values from shared memory: lane l points at row l % 8 of matrix l / 8. */
-DEVICE void load_matrices(uint32_t (&m)[4], const void *row)
+DEVICE void ldmatrix(uint32_t (&m)[4], const void *row)
 {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
@@ -131,7 +131,7 @@ DEVICE void load_matrices(uint32_t (&m)[4], const void *row)
                  : "memory");
 }
 
-DEVICE void load_matrices_transposed(uint32_t (&m)[4], const void *row)
+DEVICE void ldmatrix_transposed(uint32_t (&m)[4], const void *row)
 {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])

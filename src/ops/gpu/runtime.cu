@@ -17,7 +17,7 @@ struct gpu_device {
     device base;
     vendor_state vendor;
     cudaStream_t side_stream;
-    cudaEvent_t crossing; /* from one stream to the other */
+    cudaEvent_t crossing; /* This orders one stream after the other. */
     const void *last_launched;
     bool has_failed;
     error failure;
@@ -51,7 +51,7 @@ bool is_healthy(device *d, error *err)
     return !own(d)->has_failed;
 }
 
-/* A kernel's fault shows only at a wait, when the most that is known is the last one queued. */
+/* A kernel's fault shows only at a wait, so the error can name only the last kernel that was queued. */
 bool after_wait(device *d, cudaError_t status, error *err)
 {
     const void *last = own(d)->last_launched;
@@ -124,7 +124,7 @@ void unpin(device *d, void *memory)
     check(d, cudaHostUnregister(memory), "unpin memory");
 }
 
-#ifndef GLIM_AMD /* whose GPUs would not see each other's writes to such memory while a kernel runs */
+#ifndef GLIM_AMD /* AMD's GPUs would not see each other's writes to such memory while a kernel runs. */
 static_assert(sizeof(memory_handle) == sizeof(cudaIpcMemHandle_t));
 
 void *alloc_shared(device *d, size_t n_bytes, memory_handle *handle, error *err)
@@ -154,6 +154,16 @@ void unshare(device *d, void *memory, size_t, const memory_handle *own)
 {
     check(d, own ? cudaFree(memory) : cudaIpcCloseMemHandle(memory), "release shared memory");
 }
+
+/* Between GPUs, NVLink carries native atomic operations, and PCIe does not. */
+bool has_nvlink(device *, int32_t other_gpu)
+{
+    int has_atomics = 0;
+    if (cudaDeviceGetP2PAttribute(&has_atomics, cudaDevP2PAttrNativeAtomicSupported, 0, other_gpu) !=
+        cudaSuccess)
+        (void)cudaGetLastError(); /* or the next launch would report it */
+    return has_atomics != 0;
+}
 #endif
 
 void upload(device *d, void *to, const void *from_host, size_t n_bytes)
@@ -182,7 +192,7 @@ void follow(device *d, cudaStream_t later, cudaStream_t earlier)
     check(d, cudaStreamWaitEvent(later, own(d)->crossing, 0), "follow an event");
 }
 
-void upload_aside(device *d, void *to, const void *from_host, size_t n_bytes)
+void upload_on_side_stream(device *d, void *to, const void *from_host, size_t n_bytes)
 {
     follow(d, own(d)->side_stream, stream_of(d));
     check(d, cudaMemcpyAsync(to, from_host, n_bytes, cudaMemcpyHostToDevice, own(d)->side_stream), "upload");
@@ -306,12 +316,13 @@ const device_backend gpu_backend = {
     .event_seconds = event_seconds,
     .pin = pin,
     .unpin = unpin,
-    .upload_aside = upload_aside,
+    .upload_on_side_stream = upload_on_side_stream,
     .join = join,
 #ifndef GLIM_AMD
     .alloc_shared = alloc_shared,
     .map_shared = map_shared,
     .unshare = unshare,
+    .has_nvlink = has_nvlink,
 #endif
     .graph_begin = graph_begin,
     .graph_end = graph_end,
@@ -346,7 +357,7 @@ device *gpu_device_open(bool *saw_gpu, error *err)
 void launch_kernel(const void *function, const launch_shape &shape, const void *params,
                    const op_context *context)
 {
-    /* A context's description is the one inside its device. */
+    /* The context points at the description inside its device, which leads back to the device. */
     auto *d = reinterpret_cast<device *>((uintptr_t)context->device - offsetof(device, info));
     INVARIANT(d->backend == &gpu_backend);
     void *arguments[] = {const_cast<void *>(params)};

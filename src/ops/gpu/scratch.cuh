@@ -1,17 +1,16 @@
-/* Divides an operation's scratch memory. Run over a null base, the same code measures it. */
+/* The bump allocator with typed results, for dividing an operation's scratch memory. */
 #pragma once
 
-#include "base/common.h"
+#include "ops/bump_allocator.h"
 
-struct scratch_carver {
-    void *base = nullptr;
-    size_t n_bytes = 0;
+struct scratch_carver : bump_allocator {
+    scratch_carver(void *memory = nullptr) : bump_allocator{memory, 0}
+    {
+    }
 
     template <typename T>
     T *take(size_t count)
     {
-        T *start = base ? reinterpret_cast<T *>(static_cast<char *>(base) + n_bytes) : nullptr;
-        n_bytes += ROUND_UP(count * sizeof(T), 256);
-        return start;
+        return static_cast<T *>(bump_alloc(this, (int64_t)count, sizeof(T)));
     }
 };

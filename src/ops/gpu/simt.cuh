@@ -1,13 +1,13 @@
 /* All that a portable kernel knows about the machine. Tests compile the same kernels against
  * tests/ops/emulator, which runs them on the CPU. GLIM_AMD is defined for AMD's GPUs, real or emulated.
  *
- * Launches overlap: a kernel may start while earlier ones still run. So every thread calls
- * await_inputs() before it writes anything, reads what this step computed, or returns. Weights and the
- * batch's description can be read before that. So can anything that was written before the latest
- * matrix operation (linear, mlp, experts) began, since each has a kernel that releases the next launch
+ * Launches overlap by programmatic dependent launch (PDL): a kernel may start while earlier ones still run.
+ * So every thread calls pdl_wait() before it writes anything, reads what this step computed, or returns.
+ * Weights and the batch's description can be read before that. So can anything that was written before the
+ * latest matrix operation (linear, mlp, experts) began, since each has a kernel that releases the next launch
  * only after its own wait. One thread's release counts for its whole block, so none of that kernel's may
- * release before it has waited. Kernels that are short and bound by latency call release_next() first of all,
- * so that the next matrix starts streaming its weights. */
+ * release before it has waited. Kernels that are short and bound by latency call pdl_launch_dependents()
+ * first of all, so that the next matrix starts streaming its weights. */
 #pragma once
 
 #include "ops/kernel.h"
@@ -23,17 +23,18 @@
 /* The most that a portable kernel may use, static and dynamic together. */
 constexpr size_t PORTABLE_SHARED_BYTES = 64 << 10;
 
-/* Chooses between the code for few rows and for many. A role overrules the count. */
-inline bool has_many_rows(bool by_count, const op_context *context)
+/* Chooses between the small-M and large-M code. In deterministic mode the tokens' role decides, whatever
+ * their number. */
+inline bool is_large_m(bool by_count, const op_context *context)
 {
-    return context->role == NO_ROLE ? by_count : context->role == ROLE_PROMPT;
+    return context->role == NO_ROLE ? by_count : context->role == ROLE_PREFILL;
 }
 
 struct launch_shape {
     dim3 grid;
     int n_threads;
     size_t shared_bytes = 0;
-    int cluster_blocks = 1; /* along x; Hopper only */
+    int cluster_blocks = 1; /* along x; more needs the capability has_clusters */
 };
 
 /* In runtime.cu. A failure is reported by the device's next wait. */

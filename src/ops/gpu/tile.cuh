@@ -37,7 +37,7 @@ DEVICE int tile_column(int c)
     return (int)threadIdx.x % LANES / 16 * 4 + c;
 }
 
-/* MFMA leaves a lane four rows of one column, so it is asked for the transposed product. */
+/* MFMA gives a lane four rows of one column, so this asks it for the transposed product. */
 template <int B_ROWS = TILE>
 DEVICE void multiply_tiles(tile_sums &sums, const tile &a, const tile &b)
 {
@@ -91,7 +91,7 @@ DEVICE tile load_tile(const bf16 *corner, int stride)
 {
     int lane = (int)threadIdx.x % LANES;
     uint32_t m[4];
-    load_matrices(m, corner + lane % 16 * stride + lane / 16 * 8);
+    ldmatrix(m, corner + lane % 16 * stride + lane / 16 * 8);
     return {{{m[0], m[2]}, {m[1], m[3]}}};
 }
 
@@ -100,7 +100,7 @@ DEVICE tile load_tile_transposed(const bf16 *corner, int stride)
 {
     int lane = (int)threadIdx.x % LANES;
     uint32_t m[4];
-    load_matrices_transposed(m, corner + lane % 16 * stride + lane / 16 * 8);
+    ldmatrix_transposed(m, corner + lane % 16 * stride + lane / 16 * 8);
     return {{{m[0], m[1]}, {m[2], m[3]}}};
 }
 
@@ -136,7 +136,7 @@ DEVICE tile round_to_tile(const tile_sums &sums)
     return rounded;
 }
 
-/* Over the four lanes that share a row, each of which gets the result. */
+/* The sum over the four lanes that share a row, each of which gets the result. */
 DEVICE float tile_row_sum(float value)
 {
     value += shuffle_xor(value, QUARTER_LANES);

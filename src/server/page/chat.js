@@ -1,5 +1,6 @@
 /* The conversation and its controls. Nothing outlives the tab, the API key included. */
 import { health, modelName, Refusal, streamChat } from './api.js';
+import { copyButton } from './copy.js';
 import { element, showMarkdown } from './markdown.js';
 
 /** @typedef {import('./api.js').Message} Message */
@@ -22,7 +23,8 @@ const settings = find('settings', HTMLFormElement),
 const message = find('message', HTMLTextAreaElement),
     system = find('system', HTMLTextAreaElement);
 const key = find('key', HTMLInputElement),
-    picker = find('picker', HTMLInputElement);
+    picker = find('picker', HTMLInputElement),
+    effort = find('effort', HTMLSelectElement);
 
 /** @type {Message[]} */
 let history = [];
@@ -74,7 +76,7 @@ class Answer {
             if (ms > this.first.ms)
                 this.speed = (1000 * (this.nTokens - this.first.nTokens)) / (ms - this.first.ms);
         }
-        if (this.isDrawn) requestAnimationFrame(() => this.draw());
+        if (this.isDrawn) requestAnimationFrame(() => this.isDrawn || this.draw());
         this.isDrawn = false;
     }
 
@@ -89,6 +91,14 @@ class Answer {
         if (this.speed > 0) part('speed').textContent = this.speed.toFixed(0);
         if (isFollowing) scroller.scrollTop = scroller.scrollHeight;
     }
+
+    /** The buttons come last, since drawing would replace a block that has one. */
+    finish() {
+        this.draw();
+        for (const code of this.text.querySelectorAll('pre > code'))
+            code.after(copyButton('Copy code', code.textContent ?? ''));
+        if (this.content.trim()) this.footer.append(copyButton('Copy answer', this.content.trim()));
+    }
 }
 
 /** @type {(question: Message) => object} */
@@ -97,6 +107,7 @@ const requestFor = question => {
     const opening = system.value ? [{ role: 'system', content: system.value }] : [];
     return {
         ...Object.fromEntries(numbers.map(([name, value]) => [name, Number(value)])),
+        ...(effort.value ? { reasoning_effort: effort.value } : {}),
         messages: [...opening, ...history, question],
     };
 };
@@ -160,7 +171,7 @@ const send = async () => {
     }
     setAnswering(null);
     if (answer.nTokens > 0) {
-        answer.draw();
+        answer.finish();
         conversation.push(question, {
             role: 'assistant',
             content: answer.content,

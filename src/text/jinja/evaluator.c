@@ -1,5 +1,5 @@
-/* Walks the tree. Each turn of a loop, each macro call and each captured block has a scope of its own,
- * and `if` has none. */
+/* Evaluates the syntax tree. Each iteration of a loop, each macro call and each captured block has a scope of
+ * its own, and `if` has none. */
 #include "text/jinja/syntax.h"
 
 #include <string.h>
@@ -69,7 +69,7 @@ static value call_macro(run *r, value macro, const arguments *given)
     return capture(r, own, macro.definition->body);
 }
 
-/* Kept out of evaluate(), whose every level of recursion would otherwise hold room for arguments. */
+/* Not inlined, or every recursive frame of evaluate() would hold the large array of arguments. */
 __attribute__((noinline)) static value call(run *r, scope *s, value callee, const expression *e)
 {
     if (callee.kind != VALUE_MACRO && callee.kind != VALUE_FUNCTION)
@@ -191,7 +191,7 @@ static void assign(run *r, scope *s, const expression *target, value v)
 static sequence loop_items(run *r, scope *s, const statement *f)
 {
     value subject = evaluate(r, s, f->subject);
-    /* A loop may leave a list early, and so pays for each turn instead. */
+    /* A loop may leave a list early, so steps are counted for each iteration and not for the whole list. */
     sequence all = jinja_is_list(subject) ? subject.sequence : jinja_items(r, subject);
     if (!f->filter)
         return all;
@@ -211,25 +211,26 @@ static flow execute_for(run *r, scope *s, const statement *f)
 {
     loop *state = jinja_allocate(r, 1, sizeof *state);
     state->over = loop_items(r, s, f);
-    bool finished_a_turn = false; /* Jinja runs `else` unless one reached the end of the body */
-    flow turn = FLOW_ON;
-    for (size_t i = 0; i < state->over.count && turn != FLOW_BREAK; i++) {
+    bool has_finished_iteration =
+        false; /* Jinja runs `else` unless an iteration reached the end of the body */
+    flow outcome = FLOW_ON;
+    for (size_t i = 0; i < state->over.count && outcome != FLOW_BREAK; i++) {
         jinja_spend(r, 1);
         state->index = i;
         scope *own = open_scope(r, s);
         r->line = f->line;
         assign(r, own, f->target, state->over.items[i]);
         jinja_dict_set(r, &own->variables, TEXT("loop"), (value){.kind = VALUE_LOOP, .loop = state});
-        turn = execute(r, own, f->body);
-        finished_a_turn |= turn == FLOW_ON;
+        outcome = execute(r, own, f->body);
+        has_finished_iteration |= outcome == FLOW_ON;
         close_scope(r, own);
     }
-    if (finished_a_turn)
+    if (has_finished_iteration)
         return FLOW_ON;
     scope *own = open_scope(r, s);
-    turn = execute(r, own, f->otherwise);
+    outcome = execute(r, own, f->otherwise);
     close_scope(r, own);
-    return turn;
+    return outcome;
 }
 
 static void define_macro(run *r, scope *s, const statement *definition)

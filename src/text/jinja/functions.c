@@ -14,8 +14,8 @@ static const value *progression(run *r, int64_t start, int64_t step, size_t n_it
     return items;
 }
 
-/* Python's ranges cost nothing until they are used. Templates rely on that: for each message, one makes a
- * range over all later ones, and leaves it at once. */
+/* Python's ranges cost nothing until they are used. Flash's template relies on that: for each message it
+ * loops over a range of all later ones, and breaks at once. So ranges share one array of integers. */
 static const value *naturals_below(run *r, size_t end)
 {
     if (end > r->n_naturals) {
@@ -80,7 +80,7 @@ static value strftime_now(run *r, const value *arg)
     size_t length = strftime(text, sizeof text, format.data, localtime_r(&now, &local));
     if (length == 0 && format.length > 0)
         jinja_raise(r, "the formatted time is too long");
-    return STRING(jinja_copy(r, (span){text, length}));
+    return STRING(jinja_copy_as(r, (span){text, length}, jinja_origin(r, format)));
 }
 
 const builtin jinja_globals[] = {

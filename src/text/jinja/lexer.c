@@ -85,7 +85,7 @@ static const char *lex_code_point(run *r, const char *at, int base, size_t min_d
     long long c = strtoll(jinja_copy(r, (span){at, n_digits}).data, NULL, base);
     if (n_digits < min_digits || c > 0x10FFFF || (c >= 0xD800 && c <= 0xDFFF))
         jinja_raise(r, "a string has an escape that names no character");
-    utf8_append(&r->text, (int32_t)c);
+    jinja_emit_character(r, (int32_t)c, ORIGIN_TEMPLATE);
     return at + n_digits;
 }
 

@@ -1,4 +1,4 @@
-/* Expressions, from the tightest binding to the loosest. */
+/* Parses expressions, from the tightest binding to the loosest. */
 #include "text/jinja/parser.h"
 
 #include "base/common.h"
@@ -266,7 +266,7 @@ static expression *parse_filtered(parser *p)
     }
 }
 
-/* All group from the left, even **, as in Jinja. */
+/* All these operators associate to the left, even **, as in Jinja. */
 static expression *parse_arithmetic(parser *p, size_t level)
 {
     static const struct {

@@ -1,4 +1,4 @@
-/* Text, {{ }} and the {% %} tags. */
+/* Parses statements: plain text, {{ }} and the {% %} tags. */
 #include "text/jinja/parser.h"
 
 #include <string.h>

@@ -88,19 +88,19 @@ static value indent(run *r, const value *arg)
 
 static value tojson(run *r, const value *arg)
 {
-    json_style style = {
+    jinja_json_style style = {
         .ensure_ascii = jinja_is_true(arg[1]),
-        .indent = jinja_is_given(arg[2]) ? jinja_copy(r, indentation(r, arg[2])).data : NULL,
-        .item_separator = jinja_is_given(arg[2]) ? "," : ", ",
-        .key_separator = ": ",
+        .indent = jinja_is_given(arg[2]) ? indentation(r, arg[2]) : (span){0},
+        .item_separator = span_of(jinja_is_given(arg[2]) ? "," : ", "),
+        .key_separator = span_of(": "),
         .sort_keys = jinja_is_true(arg[4]),
     };
     if (jinja_is_given(arg[3])) {
         sequence separators = jinja_items(r, arg[3]);
         if (separators.count != 2)
             jinja_raise(r, "'tojson' needs two separators");
-        style.item_separator = jinja_copy(r, jinja_as_string(r, separators.items[0])).data;
-        style.key_separator = jinja_copy(r, jinja_as_string(r, separators.items[1])).data;
+        style.item_separator = jinja_as_string(r, separators.items[0]);
+        style.key_separator = jinja_as_string(r, separators.items[1]);
     }
     return STRING(jinja_dumps(r, arg[0], &style));
 }

@@ -101,11 +101,11 @@ static value change_case(run *r, value v, case_rule *rule)
 {
     span text = jinja_str(r, v);
     size_t mark = r->text.length;
-    jinja_spend(r, text.length);
     int32_t previous = -1;
     for (size_t at = 0; at < text.length;) {
+        size_t start = at;
         int32_t c = utf8_next(text, &at);
-        utf8_append(&r->text, rule(previous, c));
+        jinja_emit_character(r, rule(previous, c), jinja_origin(r, part(text, start, at)));
         previous = c;
     }
     return STRING(jinja_pop_text(r, mark));
@@ -355,7 +355,7 @@ static value format(run *r, const value *arg)
         char c = text.data[at];
         bool is_brace = c == '{' || c == '}';
         if (!is_brace || (at + 1 < text.length && text.data[at + 1] == c)) {
-            jinja_emit(r, (span){&c, 1});
+            jinja_emit(r, part(text, at, at + 1));
             at += is_brace;
             continue;
         }

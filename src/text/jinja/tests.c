@@ -1,4 +1,4 @@
-/* What may follow `is`, or be named to `select`. */
+/* Jinja's tests, which follow `is` or are named in `select` and `reject`. */
 #include "text/jinja/builtins.h"
 
 #define KIND_TEST(name, condition)                                                                           \
@@ -58,7 +58,7 @@ static value is_odd(run *r, const value *arg)
     return leaves(r, arg[0], INT(2), 1);
 }
 
-/* Templates ask this of true, false and none, for which identity is equality without conversion. */
+/* Templates use `sameas` only with true, false and none, for which it means equal in both type and value. */
 static value is_same_as(run *r, const value *arg)
 {
     return BOOL(arg[0].kind == arg[1].kind && jinja_equal(r, arg[0], arg[1]));

@@ -43,7 +43,7 @@ value *jinja_dict_find(run *r, const dict *d, value key)
     jinja_spend(r, d->count / 4);
     for (size_t i = 0; i < d->count; i++) {
         const value *other = &d->entries[i].key;
-        /* Variables are found this way, and most names differ in length. */
+        /* This is also how variables are looked up, and comparing lengths first skips most names. */
         if (key.kind == VALUE_STRING && other->kind == VALUE_STRING &&
             key.string.length != other->string.length)
             continue;
@@ -68,31 +68,37 @@ void jinja_dict_set(run *r, dict *d, value key, value item)
         append_entry(r, d, key, item);
 }
 
-static value string_from_json(run *r, span text)
+static value string_from_json(run *r, span text, text_origin origin)
 {
     if (!utf8_is_valid(text))
         jinja_raise(r, "a variable holds text that is not UTF-8");
-    return STRING(text);
+    return STRING(origin == ORIGIN_TEMPLATE ? text : jinja_copy_as(r, text, origin));
 }
 
-static value list_from_json(run *r, const json_object *array)
+static value list_from_json(run *r, const json_object *array, text_origin origin,
+                            const jinja_classifier *classifier)
 {
     size_t count = json_object_array_length(array);
     value *items = jinja_allocate(r, count, sizeof *items);
     for (size_t i = 0; i < count; i++)
-        items[i] = jinja_from_json(r, json_object_array_get_idx(array, i));
+        items[i] = jinja_from_json(r, json_object_array_get_idx(array, i), origin, classifier);
     return (value){.kind = VALUE_LIST, .sequence = {items, count}};
 }
 
-static value dict_from_json(run *r, const json_object *object)
+static value dict_from_json(run *r, const json_object *object, text_origin origin,
+                            const jinja_classifier *classifier)
 {
     value result = jinja_new_dict(r, VALUE_DICT);
-    for (const struct lh_entry *field = json_object_get_object(object)->head; field; field = field->next)
-        append_entry(r, result.dict, string_from_json(r, span_of(field->k)), jinja_from_json(r, field->v));
+    for (const struct lh_entry *field = json_object_get_object(object)->head; field; field = field->next) {
+        text_origin own =
+            classifier ? classifier->classify(classifier->user, object, field->k, origin) : origin;
+        value key = string_from_json(r, span_of(field->k), origin);
+        append_entry(r, result.dict, key, jinja_from_json(r, field->v, own, classifier));
+    }
     return result;
 }
 
-value jinja_from_json(run *r, const json_object *json)
+value jinja_from_json(run *r, const json_object *json, text_origin origin, const jinja_classifier *classifier)
 {
     value result = NONE;
     jinja_enter(r);
@@ -110,13 +116,13 @@ value jinja_from_json(run *r, const json_object *json)
         result.spelling = json_object_get_userdata((json_object *)json);
         break;
     case json_type_string:
-        result = string_from_json(r, json_span(json));
+        result = string_from_json(r, json_span(json), origin);
         break;
     case json_type_array:
-        result = list_from_json(r, json);
+        result = list_from_json(r, json, origin, classifier);
         break;
     case json_type_object:
-        result = dict_from_json(r, json);
+        result = dict_from_json(r, json, origin, classifier);
         break;
     }
     jinja_leave(r);

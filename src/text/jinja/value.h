@@ -2,7 +2,7 @@
  * the context. Only a namespace ever changes. Functions raise an error where Python would. */
 #pragma once
 
-#include "base/json.h"
+#include "text/jinja.h"
 #include "text/jinja/run.h"
 
 typedef enum {
@@ -86,7 +86,9 @@ typedef struct {
 /* value.c: making and inspecting */
 
 value jinja_float(run *r, double number);
-value jinja_from_json(run *r, const json_object *json);
+/* `classifier` may be null. Strings that it does not classify have the given origin. */
+value jinja_from_json(run *r, const json_object *json, text_origin origin,
+                      const jinja_classifier *classifier);
 value jinja_pair(run *r, value first, value second);
 void jinja_push(run *r, list_builder *list, value item);
 value jinja_finish_list(list_builder list, value_kind kind);
@@ -123,7 +125,14 @@ size_t jinja_length(run *r, value v);
 
 void jinja_print(run *r, value v);
 span jinja_str(run *r, value v);
-span jinja_dumps(run *r, value v, const json_style *style);
+
+typedef struct {
+    span item_separator, key_separator;
+    span indent; /* with null data for one line */
+    bool ensure_ascii, sort_keys;
+} jinja_json_style;
+
+span jinja_dumps(run *r, value v, const jinja_json_style *style);
 
 /* access.c: a.b, a[b], a[b:c:d] and `in`. What is missing is undefined. */
 

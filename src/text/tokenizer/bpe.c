@@ -53,9 +53,9 @@ static bool add_merge(bpe *b, const json_object *entry, uint32_t rank, buffer *b
     if (!split_merge(entry, &left, &right))
         return fail(err, "merge %u is not a pair of tokens", rank);
     buffer_truncate(bytes, 0);
-    vocabulary_unspell(bytes, left);
+    vocabulary_decode_byte_level(bytes, left);
     size_t n_left = bytes->length;
-    vocabulary_unspell(bytes, right);
+    vocabulary_decode_byte_level(bytes, right);
     span both = buffer_span(bytes);
     merge m = {
         .left = vocabulary_find(b->vocabulary, (span){both.data, n_left}),
@@ -215,27 +215,28 @@ static int32_t emit_within(const symbol *symbols, size_t n_bytes, token_list *ou
     return at;
 }
 
-/* A long piece is merged a window at a time, since one heap for all of it would outgrow the caches.
+/* A long word is merged a window at a time, since one heap for all of it would outgrow the caches.
  *
- * That is exact. Tokens are the encoding of their bytes if and only if each two neighbours are the encoding
- * of theirs, because the first merge across a boundary would also happen with those two alone. So windows
- * that share a token can be joined at it. The end of a window may depend on what follows, so the next one
- * starts at a token before its last eighth. If it does not begin with that token, the piece starts over in
- * wider ones. */
-bool bpe_encode(const bpe *b, span piece, bpe_scratch *s, token_list *out, error *err)
+ * The result is exact. A sequence of tokens is the BPE encoding of its bytes if and only if that is true of
+ * each adjacent pair, because the first merge across a boundary would also happen with those two alone. So
+ * windows that share a token can be joined at it. The end of a window may depend on what follows, so the next
+ * one starts at a token before its last eighth. If the next window does not begin with that token, the word
+ * is encoded again with wider windows. */
+bool bpe_encode(const bpe *b, span word, bpe_scratch *s, token_list *out, error *err)
 {
-    int32_t whole = b->ignore_merges ? vocabulary_find(b->vocabulary, piece) : -1;
-    if (whole >= 0) {
+    int32_t whole = b->ignore_merges ? vocabulary_find(b->vocabulary, word) : -1;
+    /* A word that spells an added token gets here only if its origin may not use that token. */
+    if (whole >= 0 && !b->vocabulary->entries[whole].is_added) {
         token_list_append(out, whole);
         return true;
     }
     size_t old_count = out->count, width = FIRST_WINDOW, start = 0;
     for (int32_t shared_id = -1;;) {
-        span window = {piece.data + start, MIN(width, piece.length - start)};
+        span window = {word.data + start, MIN(width, word.length - start)};
         if (!merge_window(b, window, s, err))
             return false;
         bool joins = start == 0 || s->symbols[0].id == shared_id;
-        bool is_last = start + window.length == piece.length;
+        bool is_last = start + window.length == word.length;
         int32_t n_done = joins ? emit_within(s->symbols, is_last ? width : width - width / 8, out) : 0;
         shared_id = s->symbols[n_done].id;
         if (joins && is_last) {

@@ -1,4 +1,4 @@
-/* The BPE model: turns one piece of text into ids by merging neighbours, lowest rank first. */
+/* The BPE model: turns one word into ids by merging neighbours, lowest rank first. */
 #pragma once
 
 #include "text/tokenizer.h"
@@ -10,7 +10,7 @@ typedef struct {
     struct merge *merges; /* [merge_mask + 1]: a hash table by pair */
     size_t merge_mask;
     int32_t byte_ids[256];
-    bool ignore_merges; /* a piece that is a token stays whole, whatever the merges would make of it */
+    bool ignore_merges; /* a word that is a token stays whole, whatever the merges would make of it */
 } bpe;
 
 /* One thread's working memory. Starts zeroed. */
@@ -25,6 +25,6 @@ bool bpe_read(bpe *b, vocabulary *v, const json_object *model, error *err);
 void bpe_free(bpe *b);
 void bpe_scratch_free(bpe_scratch *scratch);
 
-/* Takes a piece of 1 to INT32_MAX bytes, and fails if the vocabulary lacks one of them. The time is linear,
+/* Takes a word of 1 to INT32_MAX bytes, and fails if the vocabulary lacks one of them. The time is linear,
  * unless merges reach across hundreds of bytes, and then at worst O(n log² n). */
-bool bpe_encode(const bpe *b, span piece, bpe_scratch *scratch, token_list *out, error *err);
+bool bpe_encode(const bpe *b, span word, bpe_scratch *scratch, token_list *out, error *err);

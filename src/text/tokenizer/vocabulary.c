@@ -18,7 +18,7 @@ static int byte_of_character(int32_t c)
     return c == 0x143 ? 0xAD : -1;
 }
 
-bool vocabulary_unspell(buffer *out, span spelling)
+bool vocabulary_decode_byte_level(buffer *out, span spelling)
 {
     size_t start = out->length;
     for (size_t at = 0; at < spelling.length;) {
@@ -69,14 +69,16 @@ static bool set_entry(vocabulary *v, int32_t id, span spelling, bool is_special)
     }
     v->size = MAX(v->size, id + 1);
     size_t offset = v->bytes.length;
-    bool is_byte_level = vocabulary_unspell(&v->bytes, spelling);
-    v->entries[id] = (vocabulary_entry){(uint32_t)offset, (uint32_t)(v->bytes.length - offset), is_special};
+    bool is_byte_level = vocabulary_decode_byte_level(&v->bytes, spelling);
+    v->entries[id] = (vocabulary_entry){
+        .offset = (uint32_t)offset, .length = (uint32_t)(v->bytes.length - offset), .is_special = is_special};
     return is_byte_level;
 }
 
 void vocabulary_add(vocabulary *v, int32_t id, span spelling, bool is_special)
 {
     set_entry(v, id, spelling, is_special);
+    v->entries[id].is_added = true;
 }
 
 bool vocabulary_read(vocabulary *v, const json_object *vocab, error *err)

@@ -7,7 +7,7 @@ enum { VOCABULARY_MAX_ID = (1 << 22) - 1 };
 
 typedef struct {
     uint32_t offset, length;
-    bool is_special;
+    bool is_special, is_added;
 } vocabulary_entry;
 
 /* Starts zeroed. */
@@ -23,7 +23,8 @@ typedef struct {
 bool vocabulary_read(vocabulary *v, const json_object *vocab, error *err);
 void vocabulary_free(vocabulary *v);
 
-/* Gives text to an id, up to VOCABULARY_MAX_ID, that vocabulary_find() need not know. */
+/* Sets the text of an added token, whose id is at most VOCABULARY_MAX_ID. vocabulary_find() does not learn of
+ * it. */
 void vocabulary_add(vocabulary *v, int32_t id, span spelling, bool is_special);
 
 /* Empty for an id that has no text. */
@@ -33,4 +34,4 @@ int32_t vocabulary_find(const vocabulary *v, span bytes);
 
 /* The file spells each byte as one printable character, such as Ġ for a space. Appends the bytes meant.
  * If the spelling leaves that alphabet, appends it unchanged and returns false. */
-bool vocabulary_unspell(buffer *out, span spelling);
+bool vocabulary_decode_byte_level(buffer *out, span spelling);

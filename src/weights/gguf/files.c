@@ -1,5 +1,6 @@
 #include "weights/gguf/files.h"
 
+#include <ctype.h>
 #include <dirent.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -7,8 +8,11 @@
 #include <sys/stat.h>
 
 #define MTP_PREFIX "mtp-"
+#define MMPROJ_PREFIX "mmproj-"
 #define PART_FORMAT "-%05d-of-%05d"
 enum { PART_DIGITS = 5, PART_LENGTH = sizeof "-00001-of-00002" - 1, SUFFIX_LENGTH = sizeof GGUF_SUFFIX - 1 };
+
+enum { UNQUANTISED_BITS = 16 };
 
 /* ---- Names ---- */
 
@@ -38,9 +42,11 @@ gguf_name gguf_parse_name(const char *path)
     if (strncasecmp(file, MTP_PREFIX, strlen(MTP_PREFIX)) == 0) {
         name.role = GGUF_MTP;
         name.stem = (span){file + strlen(MTP_PREFIX), name.stem.length - strlen(MTP_PREFIX)};
-    } else if (strcasestr(file, "mmproj") || strncasecmp(file, "imatrix", strlen("imatrix")) == 0 ||
+    } else if (strcasestr(file, "mmproj")) {
+        name.role = GGUF_MMPROJ;
+    } else if (strncasecmp(file, "imatrix", strlen("imatrix")) == 0 ||
                strcasestr(file, "imatrix" GGUF_SUFFIX)) {
-        name.role = GGUF_ACCESSORY;
+        name.role = GGUF_IMATRIX;
     }
     if (name.stem.length < PART_LENGTH)
         return name;
@@ -107,27 +113,73 @@ static bool fail_listing(error *err, const char *problem, const json_object *pat
     return false;
 }
 
-bool gguf_choose_mtp_file(const json_object *paths, const char *model, const char **chosen, error *err)
+/* ---- Companions ---- */
+
+/* The number in the last word of a name, such as 4 in Q4_K_M and 16 in BF16. Without one, 16. */
+static long bits_in_name(span stem)
 {
-    const char *any = NULL;
-    *chosen = NULL;
-    for (size_t i = 0; i < json_count(paths); i++) {
-        gguf_name name = gguf_parse_name(path_at(paths, i));
-        if (!name.is_gguf || name.role != GGUF_MTP || name.part != 1)
-            continue;
-        any = path_at(paths, i);
-        if (span_equal(name.stem, gguf_parse_name(model).stem))
-            *chosen = any;
+    size_t at = stem.length;
+    while (at > 0 && !strchr("-.", stem.data[at - 1]))
+        at--;
+    while (at < stem.length && !isdigit((unsigned char)stem.data[at]))
+        at++;
+    return at < stem.length ? MIN(strtol(stem.data + at, NULL, 10), 64) : UNQUANTISED_BITS;
+}
+
+static int count_shared_words(span model, span companion)
+{
+    if (strncasecmp(companion.data, MMPROJ_PREFIX, strlen(MMPROJ_PREFIX)) == 0)
+        companion = (span){companion.data + strlen(MMPROJ_PREFIX),
+                           companion.length - MIN(strlen(MMPROJ_PREFIX), companion.length)};
+    int count = 0;
+    for (size_t i = 0; i <= MIN(model.length, companion.length); i++) {
+        int a = i < model.length ? tolower((unsigned char)model.data[i]) : '-';
+        int b = i < companion.length ? tolower((unsigned char)companion.data[i]) : '-';
+        if (a != b)
+            break;
+        count += a == '-';
     }
-    if (*chosen || !any)
-        return true;
-    json_object *layers = gguf_list_models(paths, GGUF_MTP);
-    bool is_alone =
-        json_count(layers) == 1 ||
-        fail_listing(err, "there are several MTP files, and none is named after the model", layers);
-    json_object_put(layers);
-    *chosen = is_alone ? any : NULL;
-    return is_alone;
+    return count;
+}
+
+/* Lower is better. */
+static long companion_distance(const char *model, const char *companion, gguf_role role)
+{
+    enum { ANY_DIFFERENCE_IN_BITS = 100 };
+    span ours = gguf_parse_name(model).stem, theirs = gguf_parse_name(companion).stem;
+    long wanted_bits = role == GGUF_MTP ? bits_in_name(ours) : UNQUANTISED_BITS;
+    return labs(bits_in_name(theirs) - wanted_bits) -
+           (long)ANY_DIFFERENCE_IN_BITS * count_shared_words(ours, theirs);
+}
+
+static void append_ranked(json_object *ranked, const json_object *paths, const char *model, gguf_role role)
+{
+    json_object *left = gguf_list_models(paths, role);
+    while (json_count(left) > 0) {
+        size_t best = 0;
+        for (size_t i = 1; i < json_count(left); i++)
+            if (companion_distance(model, path_at(left, i), role) <
+                companion_distance(model, path_at(left, best), role))
+                best = i;
+        json_object_array_add(ranked, json_object_new_string(path_at(left, best)));
+        json_object_array_del_idx(left, best, 1);
+    }
+    json_object_put(left);
+}
+
+json_object *gguf_rank_companions(const json_object *paths, const char *model, gguf_role role)
+{
+    json_object *ranked = json_object_new_array();
+    append_ranked(ranked, paths, model, role);
+    return ranked;
+}
+
+const char *gguf_choose_companion(const json_object *ranked, const char *name)
+{
+    for (size_t i = 0; i < json_count(ranked); i++)
+        if (!name || strcmp(without_folders(path_at(ranked, i)), without_folders(name)) == 0)
+            return path_at(ranked, i);
+    return NULL;
 }
 
 /* ---- On disk ---- */
@@ -179,22 +231,19 @@ char *gguf_find_model(const char *path, error *err)
     return first;
 }
 
-bool gguf_find_mtp_file(const char *model, char **path, error *err)
+json_object *gguf_find_companions(const char *model, gguf_role role)
 {
     static const char *const places[] = {".", ".."};
-    bool ok = true;
-    *path = NULL;
-    for (size_t i = 0; ok && !*path && i < COUNT_OF(places); i++) {
+    json_object *ranked = json_object_new_array();
+    for (size_t i = 0; i < COUNT_OF(places); i++) {
         buffer folder = {0};
         buffer_printf(&folder, "%.*s%s", (int)(without_folders(model) - model), model, places[i]);
         json_object *paths = list_folder(folder.data);
-        const char *chosen = NULL;
-        ok = gguf_choose_mtp_file(paths, model, &chosen, err);
-        *path = chosen ? xstrdup(chosen) : NULL;
+        append_ranked(ranked, paths, model, role);
         json_object_put(paths);
         buffer_free(&folder);
     }
-    return ok;
+    return ranked;
 }
 
 static bool check_part(const shard *s, size_t index, size_t n_parts, size_t n_tensors, error *err)

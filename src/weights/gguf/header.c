@@ -1,4 +1,4 @@
-/* Parses and checks a GGUF header. Every count and length is held to what the rest of the file could hold
+/* Parses and checks a GGUF header. Every count and length is checked against the size of the file
  * before anything is allocated for it. */
 #include "weights/shard.h"
 
@@ -7,8 +7,8 @@
 
 /* GLM's header has 10 MB and 630,000 values, nearly all of them its tokenizer's. */
 enum { MAX_HEADER_BYTES = 64 << 20, MAX_VALUES = 1 << 21, MAX_TENSORS = 1 << 16, MAX_NAME_BYTES = 1 << 10 };
-enum { MAX_GGUF_RANK = 4, MAX_ARRAY_DEPTH = 4, DEFAULT_ALIGNMENT = 32, READ_AHEAD_BYTES = 1 << 18 };
-enum { LEAST_ENTRY_BYTES = 8 + 4 + 1, LEAST_TENSOR_BYTES = 8 + 4 + 4 + 8 };
+enum { MAX_ARRAY_DEPTH = 4, DEFAULT_ALIGNMENT = 32, READ_AHEAD_BYTES = 1 << 18 };
+enum { MIN_ENTRY_BYTES = 8 + 4 + 1, MIN_TENSOR_BYTES = 8 + 4 + 4 + 8 };
 
 typedef enum {
     VALUE_U8,
@@ -30,59 +30,26 @@ typedef enum {
 /* The fewest bytes of a string or an array, and the bytes of any other value. */
 static const size_t value_bytes[N_VALUE_TYPES] = {1, 1, 2, 2, 4, 4, 4, 1, 8, 12, 8, 8, 8};
 
-#define READ(type, block_values, block_bytes)                                                                \
-    {                                                                                                        \
-#type, block_values, block_bytes, STORED_GGUF, FORMAT_##type                                         \
-    }
-#define REFUSED(type, block_values, block_bytes)                                                             \
-    {                                                                                                        \
-#type, block_values, block_bytes, STORED_OTHER, FORMAT_F32                                           \
-    }
-
-/* By ggml's numbers. A type that glim cannot run is refused only where the model needs the tensor. */
+/* ggml's types by their numbers, with the values and bytes of a block. glim runs those that the table in
+ * formats.h lists, and refuses another only if the model needs the tensor. */
 static const struct {
     const char *name;
     int32_t block_values, block_bytes;
-    stored_type type;
-    weight_format format;
 } tensor_types[] = {
-    [0] = {"F32", 1, 4, STORED_F32, FORMAT_F32},
-    [1] = READ(F16, 1, 2),
-    [2] = READ(Q4_0, 32, 18),
-    [3] = REFUSED(Q4_1, 32, 20),
-    [6] = READ(Q5_0, 32, 22),
-    [7] = READ(Q5_1, 32, 24),
-    [8] = READ(Q8_0, 32, 34),
-    [9] = REFUSED(Q8_1, 32, 36),
-    [10] = READ(Q2_K, 256, 84),
-    [11] = READ(Q3_K, 256, 110),
-    [12] = READ(Q4_K, 256, 144),
-    [13] = READ(Q5_K, 256, 176),
-    [14] = READ(Q6_K, 256, 210),
-    [15] = REFUSED(Q8_K, 256, 292),
-    [16] = READ(IQ2_XXS, 256, 66),
-    [17] = READ(IQ2_XS, 256, 74),
-    [18] = READ(IQ3_XXS, 256, 98),
-    [19] = REFUSED(IQ1_S, 256, 50),
-    [20] = READ(IQ4_NL, 32, 18),
-    [21] = READ(IQ3_S, 256, 110),
-    [22] = READ(IQ2_S, 256, 82),
-    [23] = READ(IQ4_XS, 256, 136),
-    [24] = REFUSED(I8, 1, 1),
-    [25] = REFUSED(I16, 1, 2),
-    [26] = REFUSED(I32, 1, 4),
-    [27] = REFUSED(I64, 1, 8),
-    [28] = REFUSED(F64, 1, 8),
-    [29] = REFUSED(IQ1_M, 256, 56),
-    [30] = {"BF16", 1, 2, STORED_BF16, FORMAT_BF16},
-    [34] = REFUSED(TQ1_0, 256, 54),
-    [35] = REFUSED(TQ2_0, 256, 66),
-    [39] = REFUSED(MXFP4, 32, 17),
-    [40] = REFUSED(NVFP4, 64, 36),
-    [41] = REFUSED(Q1_0, 128, 18),
-    [42] = REFUSED(Q2_0, 64, 18),
-    [43] = REFUSED(F8_E4M3, 1, 1),
+    [0] = {"F32", 1, 4},         [1] = {"F16", 1, 2},         [2] = {"Q4_0", 32, 18},
+    [3] = {"Q4_1", 32, 20},      [6] = {"Q5_0", 32, 22},      [7] = {"Q5_1", 32, 24},
+    [8] = {"Q8_0", 32, 34},      [9] = {"Q8_1", 32, 36},      [10] = {"Q2_K", 256, 84},
+    [11] = {"Q3_K", 256, 110},   [12] = {"Q4_K", 256, 144},   [13] = {"Q5_K", 256, 176},
+    [14] = {"Q6_K", 256, 210},   [15] = {"Q8_K", 256, 292},   [16] = {"IQ2_XXS", 256, 66},
+    [17] = {"IQ2_XS", 256, 74},  [18] = {"IQ3_XXS", 256, 98}, [19] = {"IQ1_S", 256, 50},
+    [20] = {"IQ4_NL", 32, 18},   [21] = {"IQ3_S", 256, 110},  [22] = {"IQ2_S", 256, 82},
+    [23] = {"IQ4_XS", 256, 136}, [24] = {"I8", 1, 1},         [25] = {"I16", 1, 2},
+    [26] = {"I32", 1, 4},        [27] = {"I64", 1, 8},        [28] = {"F64", 1, 8},
+    [29] = {"IQ1_M", 256, 56},   [30] = {"BF16", 1, 2},       [34] = {"TQ1_0", 256, 54},
+    [35] = {"TQ2_0", 256, 66},   [39] = {"MXFP4", 32, 17},    [40] = {"NVFP4", 64, 36},
+    [41] = {"Q1_0", 128, 18},    [42] = {"Q2_0", 64, 18},     [43] = {"F8_E4M3", 1, 1},
 };
+enum { GGML_F32 = 0, GGML_BF16 = 30 };
 
 typedef struct {
     shard *shard;
@@ -133,11 +100,11 @@ static bool take_number(reader *r, size_t n_bytes, uint64_t *out)
     return bytes != NULL;
 }
 
-static bool take_count(reader *r, const char *what, size_t least_item_bytes, size_t limit, uint64_t *count)
+static bool take_count(reader *r, const char *what, size_t min_item_bytes, size_t limit, uint64_t *count)
 {
     if (!take_number(r, 8, count))
         return false;
-    if (*count > bytes_left(r) / least_item_bytes)
+    if (*count > bytes_left(r) / min_item_bytes)
         return fail(r->err,
                     "truncated or damaged: it declares %" PRIu64 " %s, but only %" PRIu64 " bytes follow",
                     *count, what, bytes_left(r));
@@ -292,21 +259,34 @@ static bool take_shape(reader *r, tensor_shape *shape, int64_t *n_values)
     return true;
 }
 
-/* Leaves the offset as the file gives it, from the end of the header. */
+static void identify_type(stored_tensor *t, int32_t number)
+{
+    t->type_name = tensor_types[number].name;
+    t->type = number == GGML_F32 ? STORED_F32 : number == GGML_BF16 ? STORED_BF16 : STORED_OTHER;
+    for (weight_format format = 0; (int)format < N_FORMATS; format++) {
+        if (traits_of(format).gguf_type == number) {
+            t->type = STORED_GGUF;
+            t->format = format;
+        }
+    }
+}
+
+/* Leaves the offset as the file gives it, relative to the end of the header. */
 static bool take_tensor(reader *r, stored_tensor *t)
 {
     int64_t n_values = 0;
     uint64_t number = 0, offset = 0;
     if (!take_shape(r, &t->shape, &n_values) || !take_number(r, 4, &number) || !take_number(r, 8, &offset))
         return false;
-    if (number >= COUNT_OF(tensor_types) || !tensor_types[number].name)
-        return fail(r->err, "its type, number %" PRIu64 ", is not one of llama.cpp's that glim knows",
-                    number);
-    int32_t block_values = tensor_types[number].block_values;
-    t->type = tensor_types[number].type;
-    t->format = tensor_types[number].format;
-    t->type_name = tensor_types[number].name;
     t->offset = (int64_t)MIN(offset, INT64_MAX);
+    if (number >= COUNT_OF(tensor_types) || !tensor_types[number].name) {
+        /* Forks of llama.cpp add types. The size of such a tensor is unknown, and counts as 0. */
+        t->type = STORED_OTHER;
+        t->type_name = "of a type that llama.cpp itself lacks";
+        return true;
+    }
+    identify_type(t, (int32_t)number);
+    int32_t block_values = tensor_types[number].block_values;
     if (t->shape.sizes[t->shape.rank - 1] % block_values != 0)
         return fail(r->err, "its rows of %" PRId64 " values are not whole %s blocks of %d",
                     t->shape.sizes[t->shape.rank - 1], t->type_name, block_values);
@@ -370,8 +350,8 @@ shard *shard_open_gguf(const char *path, bool keeps_vocabulary, error *err)
     if (!r.shard)
         return NULL;
     uint64_t n_tensors = 0, n_entries = 0;
-    bool ok = take_magic(&r) && take_count(&r, "tensors", LEAST_TENSOR_BYTES, MAX_TENSORS, &n_tensors) &&
-              take_count(&r, "keys", LEAST_ENTRY_BYTES, MAX_TENSORS, &n_entries) &&
+    bool ok = take_magic(&r) && take_count(&r, "tensors", MIN_TENSOR_BYTES, MAX_TENSORS, &n_tensors) &&
+              take_count(&r, "keys", MIN_ENTRY_BYTES, MAX_TENSORS, &n_entries) &&
               take_metadata(&r, n_entries, keeps_vocabulary) && take_tensors(&r, n_tensors);
     free(r.bytes);
     if (ok)

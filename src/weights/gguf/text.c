@@ -9,7 +9,7 @@
 
 enum { TOKEN_NORMAL = 1, TOKEN_CONTROL = 3, TOKEN_USER_DEFINED = 4, TOKEN_UNUSED = 5 };
 
-/* GGUF names a pre-tokenizer and does not describe it. This is all of GLM's tokenizer but its tokens. */
+/* GGUF names a pre-tokenizer and does not describe it. This is GLM's tokenizer.json, without its tokens. */
 static const char GLM_TOKENIZER[] =
     "{\"decoder\": {\"type\": \"ByteLevel\"}, \"added_tokens\": [],"
     " \"model\": {\"type\": \"BPE\", \"ignore_merges\": true, \"vocab\": {}},"

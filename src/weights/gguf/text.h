@@ -4,8 +4,9 @@
 
 #include "base/json.h"
 
-/* As tokenizer.json. */
+/* Returns the equivalent of tokenizer.json. */
 json_object *gguf_read_tokenizer(const char *path, error *err);
 
-/* As tokenizer_config.json: the special tokens, and the chat template if there is one. */
+/* Returns the equivalent of tokenizer_config.json: the special tokens, and the chat template if there is one.
+ */
 json_object *gguf_read_tokenizer_config(const char *path, error *err);

@@ -2,6 +2,7 @@
 
 #include "base/common.h"
 #include "base/log.h"
+#include "base/progress.h"
 #include "weights/hub/blob.h"
 
 #include <errno.h>
@@ -50,6 +51,7 @@ static void show_progress(download *d)
     double now = monotonic_seconds(), held = (double)d->progress.n_bytes, total = (double)d->total_bytes;
     double share = total > 0 ? held / total : 1;
     double speed = MAX(held - (double)(d->total_bytes - d->missing_bytes), 0) / (now - d->start_time);
+    progress_set("downloading the checkpoint", held, total);
     char text[80];
     snprintf(text, sizeof text, "%d%%, %s of %s, %s/s", (int)(100 * share), amount_of(held).text,
              amount_of(total).text, amount_of(speed).text);
@@ -89,30 +91,40 @@ static void *work(void *user)
     return NULL;
 }
 
-static bool check_room(const download *d, error *err)
+static int64_t count_missing_bytes(const repository *r, const hub_file *files, size_t n_files)
 {
-    const char *folder = d->repository->folder.data;
+    int64_t n_bytes = 0;
+    for (size_t i = 0; i < n_files; i++)
+        n_bytes += files[i].size - blob_bytes_held(r, &files[i]);
+    return n_bytes;
+}
+
+bool hub_check_room(const repository *r, const hub_file *files, size_t n_files, error *err)
+{
+    if (!hub_cache_make_folders(r, err))
+        return false;
+    const char *folder = r->folder.data;
+    double missing_bytes = (double)count_missing_bytes(r, files, n_files);
     struct statvfs disk;
     if (statvfs(folder, &disk) != 0)
         return fail(err, "%s: %s", folder, strerror(errno));
     double free_bytes = (double)disk.f_bavail * (double)disk.f_frsize;
     /* Some network file systems report no blocks at all. */
-    if (disk.f_blocks == 0 || free_bytes >= (double)d->missing_bytes)
+    if (disk.f_blocks == 0 || free_bytes >= missing_bytes)
         return true;
     return fail(err, "the download needs %s, but the disk of %s has %s free; HF_HOME moves the cache",
-                amount_of((double)d->missing_bytes).text, folder, amount_of(free_bytes).text);
+                amount_of(missing_bytes).text, folder, amount_of(free_bytes).text);
 }
 
-bool download_files(const repository *r, const hub_file *files, size_t n_files, error *err)
+bool hub_download_files(const repository *r, const hub_file *files, size_t n_files, error *err)
 {
     if (n_files == 0)
         return true;
     download d = {.repository = r, .files = files, .n_files = n_files, .failure = err};
-    for (size_t i = 0; i < n_files; i++) {
+    for (size_t i = 0; i < n_files; i++)
         d.total_bytes += files[i].size;
-        d.missing_bytes += files[i].size - blob_bytes_held(r, &files[i]);
-    }
-    if (!cache_make_folders(r, err) || !check_room(&d, err))
+    d.missing_bytes = count_missing_bytes(r, files, n_files);
+    if (!hub_check_room(r, files, n_files, err))
         return false;
     log_info("downloading %s of %s, in %zu file%s", amount_of((double)d.missing_bytes).text, r->id, n_files,
              n_files == 1 ? "" : "s");

@@ -28,7 +28,7 @@ static void add_cached(json_object *names, const buffer *snapshot)
     buffer_free(&pattern);
 }
 
-json_object *list_gguf_files(const repository *r)
+json_object *hub_list_gguf_files(const repository *r)
 {
     json_object *names = json_object_new_array();
     if (!r->listing) {
@@ -63,7 +63,7 @@ static fit fit_of(const char *name, const char *quant)
     return ends_in_word(stem, "UD") ? FIT_DYNAMIC : FIT_PLAIN;
 }
 
-char *choose_quant(const json_object *names, const char *quant, error *err)
+char *hub_choose_quant(const json_object *names, const char *quant, error *err)
 {
     json_object *models = gguf_list_models(names, GGUF_MODEL);
     const char *fitting[FIT_PLAIN + 1] = {0};

@@ -31,7 +31,7 @@ static bool is_true(const char *text)
     return false;
 }
 
-/* Appends `chosen`, or without it the entry of that name in Hugging Face's home folder. */
+/* Appends the path `chosen` or, if that is null, the path of `entry` in Hugging Face's home folder. */
 static bool append_place(buffer *path, const char *chosen, const char *entry)
 {
     const char *hf_home = variable("HF_HOME"), *home = variable("HOME");
@@ -102,7 +102,7 @@ void repository_close(repository *r)
     json_object_put(r->listing);
 }
 
-bool is_hex(span text, size_t n_digits)
+bool hub_is_hex(span text, size_t n_digits)
 {
     for (size_t i = 0; i < text.length; i++)
         if (!isxdigit((unsigned char)text.data[i]) || isupper((unsigned char)text.data[i]))
@@ -112,7 +112,7 @@ bool is_hex(span text, size_t n_digits)
 
 bool repository_set_commit(repository *r, span commit, error *err)
 {
-    if (!is_hex(commit, COMMIT_DIGITS))
+    if (!hub_is_hex(commit, COMMIT_DIGITS))
         return fail(err, "'%.*s' is not a commit's hash", (int)MIN(commit.length, 80), commit.data);
     memcpy(r->commit, commit.data, COMMIT_DIGITS);
     buffer_truncate(&r->snapshot, 0);

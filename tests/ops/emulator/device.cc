@@ -21,11 +21,22 @@ namespace
 {
 
 constexpr size_t TOTAL_BYTES = 1 << 30;
+
+device_info describe()
+{
 #ifdef GLIM_AMD
-constexpr device_info DESCRIPTION = {DEVICE_ROCM, "an emulated AMD GPU", 942, 304, TOTAL_BYTES, false, true};
+    device_info info = {.kind = DEVICE_ROCM, .name = "an emulated AMD GPU", .arch = 942, .n_sms = 304};
 #else
-constexpr device_info DESCRIPTION = {DEVICE_CUDA, "an emulated GPU", 90, 132, TOTAL_BYTES, false, true};
+    device_info info = {.kind = DEVICE_CUDA, .name = "an emulated GPU", .arch = 90, .n_sms = 132};
+    constexpr char ARCH[] = "sm_90";
+    error unused;
+    info.capabilities = gpu_architecture_find({ARCH, sizeof ARCH - 1}, &unused)->capabilities;
+    info.capabilities.has_wgmma = false;
 #endif
+    info.total_bytes = TOTAL_BYTES;
+    info.is_emulated = true;
+    return info;
+}
 
 device_graph *capture;
 std::map<void *, size_t> allocations;
@@ -127,12 +138,12 @@ void emulator::queue_grid(grid_launch launch, size_t closure_bytes)
     });
 }
 
-const device_kind gpu_kind = DESCRIPTION.kind;
+const device_kind gpu_kind = describe().kind;
 
 device *gpu_device_open(bool *saw_gpu, error *)
 {
     *saw_gpu = true;
-    return new device{&emulated_backend, DESCRIPTION, nullptr};
+    return new device{&emulated_backend, describe(), nullptr};
 }
 
 bool gpu_measure_limits(device *, gpu_limits *, error *err)

@@ -106,7 +106,7 @@ void mma_f16(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1)
     multiply<dot_of_f16_pairs>(c, a, b0, b1);
 }
 
-void load_matrices(uint32_t (&m)[4], const void *row)
+void ldmatrix(uint32_t (&m)[4], const void *row)
 {
     auto rows = emulator::share(*static_cast<const uint4 *>(row));
     int lane = emulator::lane();
@@ -114,7 +114,7 @@ void load_matrices(uint32_t (&m)[4], const void *row)
         m[i] = rows.lanes[8 * i + lane / 4].words[lane % 4];
 }
 
-void load_matrices_transposed(uint32_t (&m)[4], const void *row)
+void ldmatrix_transposed(uint32_t (&m)[4], const void *row)
 {
     auto rows = emulator::share(*static_cast<const uint4 *>(row));
     int lane = emulator::lane();

@@ -1,4 +1,4 @@
-/* Each maker's matrix instructions, with the register layouts of its manual. They are out of line, since the
+/* Each vendor's matrix instructions, with the register layouts of its manual. They are out of line, since the
  * kernels have hundreds of uses of them to compile. */
 #pragma once
 
@@ -14,7 +14,7 @@ void mfma_bf16(float (&d)[4], const uint32_t (&a)[2], const uint32_t (&b)[2]);
 
 void mma_bf16(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1);
 void mma_f16(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1);
-void load_matrices(uint32_t (&m)[4], const void *row);
-void load_matrices_transposed(uint32_t (&m)[4], const void *row);
+void ldmatrix(uint32_t (&m)[4], const void *row);
+void ldmatrix_transposed(uint32_t (&m)[4], const void *row);
 
 #endif

@@ -20,11 +20,11 @@
 #include "ops/gpu/amd_math.cuh"
 #endif
 
-inline void release_next()
+inline void pdl_launch_dependents()
 {
 }
 
-inline void await_inputs()
+inline void pdl_wait()
 {
     emulator::note_awaited_inputs();
 }
@@ -106,20 +106,20 @@ inline uint4 load_once(const void *address)
     return *static_cast<const uint4 *>(address);
 }
 
-inline void copy_async(void *to_shared, const void *from, bool is_present = true)
+inline void cp_async(void *to_shared, const void *from, bool is_present = true)
 {
-    emulator::start_copy(to_shared, is_present ? from : nullptr);
+    emulator::start_copy(to_shared, from, is_present ? 16 : 0);
 }
 
-inline void commit_copies()
+inline void cp_async_commit()
 {
-    emulator::commit_copies();
+    emulator::cp_async_commit();
 }
 
 template <int PENDING>
-void await_copies()
+void cp_async_wait()
 {
-    emulator::await_copies(PENDING);
+    emulator::cp_async_wait(PENDING);
 }
 
 #include "ops/emulator/matrix_units.h"

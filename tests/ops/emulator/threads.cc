@@ -1,10 +1,10 @@
 /* Each GPU thread is a fiber, which runs until it must wait for others. Clusters run one at a time, so a
  * block cannot wait for one outside its own.
  *
- * The schedule is as unkind as the hardware is allowed to be. Clusters, warps and lanes run in a shuffled
- * order, and a warp runs as far ahead as barriers let it. Shared memory starts as poison. An asynchronous
- * copy poisons its destination at once, and lands only when it is awaited. Overlap between launches is
- * not emulated. */
+ * The schedule is as adversarial as the hardware is allowed to be. Clusters, warps and lanes run in a
+ * shuffled order, and a warp runs as far ahead as barriers let it. Shared memory starts as poison. An
+ * asynchronous copy poisons its destination at once, and lands only when it is awaited. Overlap between
+ * launches is not emulated. */
 #include "ops/emulator/threads.h"
 
 #include "base/common.h"
@@ -41,7 +41,7 @@ enum class thread_state { ready, at_warp_barrier, at_block_barrier, at_cluster_b
 struct pending_copy {
     void *to;
     const void *from;
-    int group;
+    int n_bytes, group;
 };
 
 struct gpu_thread {
@@ -342,25 +342,27 @@ UNCHECKED const lane_bytes *exchange(const lane_bytes &offer)
     return offers;
 }
 
-void start_copy(void *to, const void *from_or_null)
+void start_copy(void *to, const void *from, int n_bytes)
 {
-    require(((uintptr_t)to | (uintptr_t)from_or_null) % 16 == 0, "copy_async() needs 16-byte alignment");
+    require(((uintptr_t)to | (n_bytes > 0 ? (uintptr_t)from : 0)) % 16 == 0,
+            "cp_async() needs 16-byte alignment");
     memset(to, POISON, 16);
-    thread->copies.push_back({to, from_or_null, thread->n_copy_groups});
+    thread->copies.push_back({to, from, n_bytes, thread->n_copy_groups});
 }
 
-void commit_copies()
+void cp_async_commit()
 {
     thread->n_copy_groups++;
 }
 
-void await_copies(int n_pending)
+void cp_async_wait(int n_pending)
 {
     std::erase_if(thread->copies, [&](const pending_copy &copy) {
-        static const unsigned char zeros[16] = {};
         bool lands = copy.group < thread->n_copy_groups - n_pending;
         if (lands)
-            memcpy(copy.to, copy.from ? copy.from : zeros, 16);
+            memset(copy.to, 0, 16);
+        if (lands && copy.n_bytes > 0)
+            memcpy(copy.to, copy.from, copy.n_bytes);
         return lands;
     });
 }

@@ -56,9 +56,9 @@ void cluster_barrier();
 /* For a thread that has looked for something so many times. */
 void let_others_run(int n_tries);
 
-void start_copy(void *to, const void *from_or_null);
-void commit_copies();
-void await_copies(int n_pending);
+void start_copy(void *to, const void *from, int n_bytes);
+void cp_async_commit();
+void cp_async_wait(int n_pending);
 
 inline int lane()
 {

@@ -3,7 +3,7 @@
 
 #include "ops/emulator/simt.h"
 
-inline void prefetch_range(const void *start, uint32_t n_bytes)
+inline void tma_prefetch_l2(const void *start, uint32_t n_bytes)
 {
     INVARIANT((uintptr_t)start % 16 == 0 && n_bytes % 16 == 0);
 }
@@ -13,18 +13,28 @@ inline uint32_t multiply_bf16x2(uint32_t a, uint32_t b)
     return pack_bf16(low_bf16(a) * low_bf16(b), high_bf16(a) * high_bf16(b));
 }
 
-/* Exact for what BF16 and E4M3 give it, but for subnormal results, which it cuts short. */
-inline uint32_t f16_bits(float value)
+inline void cp_async_weights(void *to_shared, const void *from, int n_bytes)
 {
-    uint32_t bits = __float_as_uint(value), sign = bits >> 16 & 0x8000;
-    if (!(fabsf(value) < 0x1p16F))
-        return sign | (value == value ? 0x7C00 : 0x7FFF);
-    return sign | __float_as_uint(fabsf(value) * 0x1p-112F) >> 13;
+    emulator::start_copy(to_shared, from, n_bytes);
 }
 
 inline uint32_t pack_f16(float low, float high)
 {
-    return f16_bits(low) | f16_bits(high) << 16;
+    return f16_from_float(low) | (uint32_t)f16_from_float(high) << 16;
+}
+
+inline uint32_t fma_f16x2(uint32_t a, uint32_t b, uint32_t c)
+{
+    auto half = [&](int shift) {
+        return fmaf(f16_to_float((uint16_t)(a >> shift)), f16_to_float((uint16_t)(b >> shift)),
+                    f16_to_float((uint16_t)(c >> shift)));
+    };
+    return pack_f16(half(0), half(16));
+}
+
+inline uint32_t multiply_f16x2(uint32_t a, uint32_t b)
+{
+    return fma_f16x2(a, b, 0x80008000U);
 }
 
 inline uint2 fp8x4_to_f16x4(uint32_t codes)
@@ -36,6 +46,11 @@ inline uint2 fp8x4_to_f16x4(uint32_t codes)
 inline uint32_t opaque(uint32_t value)
 {
     return value;
+}
+
+inline uint8_t *pinned_shared(uint8_t *address)
+{
+    return address;
 }
 
 inline uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t digits)
@@ -66,21 +81,21 @@ T *in_block(T *own_shared, int rank)
 }
 
 /* A mailbox holds how many bytes it still expects. */
-inline void open_mailbox(uint64_t *mailbox, uint32_t n_bytes)
+inline void init_cluster_mbarrier(uint64_t *barrier, uint32_t n_bytes)
 {
-    *mailbox = n_bytes;
+    *barrier = n_bytes;
 }
 
-inline void send_to_block(int rank, float4 *to, float4 value, uint64_t *mailbox)
+inline void send_to_block(int rank, float4 *to, float4 value, uint64_t *barrier)
 {
-    uint64_t &n_expected = *in_block(mailbox, rank);
+    uint64_t &n_expected = *in_block(barrier, rank);
     INVARIANT(n_expected >= sizeof value && n_expected <= UINT32_MAX); /* open, and not yet full */
     *in_block(to, rank) = value;
     n_expected -= sizeof value;
 }
 
-inline void await_mailbox(uint64_t *mailbox)
+inline void wait_cluster_mbarrier(uint64_t *barrier)
 {
     cluster_barrier();
-    INVARIANT(*mailbox == 0);
+    INVARIANT(*barrier == 0);
 }

@@ -1,4 +1,5 @@
-/* Brings activations into the form and order that a tiled product reads. Limit: memory bandwidth. */
+/* Quantises, gathers or interleaves activations into the form that a wgmma GEMM reads. Limit: memory
+ * bandwidth. */
 #include "ops/gpu/hopper/gemm_wgmma.cuh"
 
 namespace
@@ -13,7 +14,7 @@ struct stage_params {
     gemm_input to;
     const bf16 *x;
     int64_t x_stride;
-    int n_rows, width;
+    int n_tokens, width;
     const int32_t *places;
     int n_copies;
 };
@@ -28,31 +29,21 @@ DEVICE uint2 pack_fp8x8(const float (&v)[8], float factor)
     return make_uint2(words[0], words[1]);
 }
 
-/* The values that end up at `column`. */
-DEVICE uint4 load_octet(const bf16 *row, int column, bool is_dealt)
-{
-    if (!is_dealt)
-        return *reinterpret_cast<const uint4 *>(row + column);
-    auto pair = reinterpret_cast<const uint32_t *>(row + column / DEALT_VALUES * DEALT_VALUES) +
-                column % DEALT_VALUES / 8;
-    return make_uint4(pair[0], pair[RUN_VALUES / 2], pair[RUN_VALUES], pair[3 * RUN_VALUES / 2]);
-}
-
 /* A block takes one scale's columns of several rows, so that the scales it writes are neighbours. */
 __global__ void __launch_bounds__(THREADS) stage_rows(const __grid_constant__ stage_params p)
 {
-    release_next();
-    await_inputs();
+    pdl_launch_dependents();
+    pdl_wait();
     int n_blocks = CEIL_DIV(p.width, FP8_BLOCK), block = blockIdx.x % n_blocks;
     int64_t row = blockIdx.x / n_blocks * BLOCK_ROWS + threadIdx.x / BLOCK_LANES;
     int column = block * FP8_BLOCK + threadIdx.x % BLOCK_LANES * THREAD_VALUES;
-    bool is_inside = row < p.n_rows && column < p.width;
+    bool is_inside = row < p.n_tokens && column < p.width;
     uint4 packed[2] = {};
     float values[2][8], largest = 0;
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         if (is_inside)
-            packed[half] = load_octet(p.x + row * p.x_stride, column + 8 * half, p.to.is_dealt);
+            packed[half] = *reinterpret_cast<const uint4 *>(p.x + row * p.x_stride + column + 8 * half);
         unpack_bf16x8(packed[half], values[half]);
 #pragma unroll
         for (float value : values[half])
@@ -73,26 +64,24 @@ __global__ void __launch_bounds__(THREADS) stage_rows(const __grid_constant__ st
         }
         *reinterpret_cast<uint4 *>((uint8_t *)p.to.data + start) = make_uint4(low.x, low.y, high.x, high.y);
         if (threadIdx.x % BLOCK_LANES == 0)
-            p.to.scales[(int64_t)block * p.n_rows * p.n_copies + place] = scale;
+            p.to.scales[(int64_t)block * p.n_tokens * p.n_copies + place] = scale;
     }
 }
 
 } // namespace
 
-gemm_input carve_gemm_input(scratch_carver &scratch, const matrix &weight, size_t n_rows)
+gemm_input carve_gemm_input(scratch_carver &scratch, const matrix &weight, size_t n_tokens)
 {
-    if (needs_decoding(weight))
-        return {scratch.take<bf16>(n_rows * weight.n_in), weight.n_in, nullptr, true};
-    gemm_input input = {scratch.take<uint8_t>(n_rows * matrix_row_bytes(weight)), weight.n_in, nullptr};
+    gemm_input input = {scratch.take<uint8_t>(n_tokens * matrix_row_bytes(weight)), weight.n_in, nullptr};
     if (weight.format == FORMAT_FP8_BLOCK)
-        input.scales = scratch.take<float>(n_rows * CEIL_DIV(weight.n_in, FP8_BLOCK));
+        input.scales = scratch.take<float>(n_tokens * CEIL_DIV(weight.n_in, FP8_BLOCK));
     return input;
 }
 
-void stage_gemm_input(const gemm_input &to, const void *x, int64_t x_stride, int n_rows, int width,
+void stage_gemm_input(const gemm_input &to, const void *x, int64_t x_stride, int n_tokens, int width,
                       const int32_t *places, int n_copies, const op_context *context)
 {
-    stage_params p = {to, static_cast<const bf16 *>(x), x_stride, n_rows, width, places, n_copies};
-    launch(stage_rows, {dim3(CEIL_DIV(n_rows, BLOCK_ROWS) * CEIL_DIV(width, FP8_BLOCK)), THREADS}, p,
+    stage_params p = {to, static_cast<const bf16 *>(x), x_stride, n_tokens, width, places, n_copies};
+    launch(stage_rows, {dim3(CEIL_DIV(n_tokens, BLOCK_ROWS) * CEIL_DIV(width, FP8_BLOCK)), THREADS}, p,
            context);
 }

@@ -1,6 +1,6 @@
 /* What the three kernels of `kda` share.
  *
- * Generated tokens take recurrent steps (kda_step.cu). Prompts are cut into chunks of 16 tokens. With
+ * Decode takes recurrent steps (kda_decode.cu). Prefill is cut into chunks of 16 tokens. With
  * G the sums of the gates since a chunk began, B = diag(beta), and S the state that it meets:
  *
  *     K = k exp(G),  Q = q exp(G),  R = k exp(-G),  E = k exp(G at the end - G)
@@ -16,7 +16,7 @@
 constexpr int HEAD_DIM = 128;
 constexpr int TAPS = 4;
 constexpr int HISTORY = TAPS - 1;
-constexpr int CHUNK = PIECE_ALIGNMENT;
+constexpr int CHUNK = PREFILL_CHUNK_ALIGNMENT;
 constexpr int ROW_VECTORS = HEAD_DIM / 8;           /* of 16 bytes */
 constexpr float LOWEST_GATE = -5.0F;                /* so that exp(-G) stays within F32 for a whole chunk */
 constexpr float QUERY_SCALE = 0.08838834764831845F; /* 1 / sqrt(HEAD_DIM) */
@@ -47,20 +47,21 @@ struct prepared_chunk {
 /* A row in shared memory, padded so that 8 rows start in different banks. */
 using padded_row = bf16[HEAD_DIM + 8];
 
-struct prompt_params {
+struct prefill_params {
     kda_args args;
     prepared_chunk *chunks; /* [count_chunks(), n_heads] */
 };
 
-/* Chunks are numbered without summing lengths: each prompt is allowed one more than its rows fill. */
+/* Chunks are numbered without a running sum of lengths, by giving each sequence one more chunk than its
+ * tokens fill. */
 HOST_DEVICE int32_t first_chunk(const batch_view &batch, int32_t seq, int32_t first_row)
 {
-    return (first_row - batch.n_generating) / CHUNK + seq - batch.n_generating;
+    return (first_row - batch.n_decode_tokens) / CHUNK + seq - batch.n_decode_tokens;
 }
 
 inline int32_t count_chunks(const batch_view &batch)
 {
-    return first_chunk(batch, batch.n_seqs, batch.n_rows);
+    return first_chunk(batch, batch.n_seqs, batch.n_tokens);
 }
 
 DEVICE int channels(const kda_args &args)
@@ -68,7 +69,7 @@ DEVICE int channels(const kda_args &args)
     return args.n_heads * HEAD_DIM;
 }
 
-/* A place in qkv or in a slot's history. `channel` counts through all heads. */
+/* An index into qkv or into a slot's conv state. `channel` counts through all heads. */
 DEVICE int64_t qkv_index(const kda_args &args, int64_t row, int part, int channel)
 {
     return (row * N_PARTS + part) * channels(args) + channel;
@@ -76,17 +77,17 @@ DEVICE int64_t qkv_index(const kda_args &args, int64_t row, int part, int channe
 
 DEVICE bf16 *history_of(const kda_args &args, int slot)
 {
-    return static_cast<bf16 *>(slot_state(args.history, slot));
+    return static_cast<bf16 *>(slot_state(args.conv_state, slot));
 }
 
 DEVICE float *state_of(const kda_args &args, int slot, int head)
 {
-    return static_cast<float *>(slot_state(args.matrices, slot)) + head * HEAD_DIM * HEAD_DIM;
+    return static_cast<float *>(slot_state(args.recurrent_state, slot)) + head * HEAD_DIM * HEAD_DIM;
 }
 
 DEVICE const float4 *taps_of(const kda_args &args, int part, int channel)
 {
-    return reinterpret_cast<const float4 *>(args.taps) + part * channels(args) + channel;
+    return reinterpret_cast<const float4 *>(args.conv_weight) + part * channels(args) + channel;
 }
 
 DEVICE float silu(float x)
@@ -108,7 +109,7 @@ DEVICE void store_bf16x4(bf16 *to, const float (&v)[4])
     *reinterpret_cast<uint2 *>(to) = make_uint2(pack_bf16(v[0], v[1]), pack_bf16(v[2], v[3]));
 }
 
-/* Rounds a pair to BF16, and then what the rounding lost. */
+/* Rounds a pair to BF16 as `high`, and the rounding error to BF16 as `low`. */
 DEVICE void split_pair(float first, float second, uint32_t &high, uint32_t &low)
 {
     high = pack_bf16(first, second);
@@ -120,9 +121,9 @@ DEVICE void split_pair(float first, float second, uint32_t &high, uint32_t &low)
 DEVICE void load_by_token(uint32_t (&m)[4], const padded_row *rows, int column)
 {
     int lane = (int)threadIdx.x % LANES;
-    load_matrices(m, &rows[lane / 16 * 8 + lane % 8][column + lane / 8 % 2 * 8]);
+    ldmatrix(m, &rows[lane / 16 * 8 + lane % 8][column + lane / 8 % 2 * 8]);
 }
 
-void launch_kda_step(const kda_args &args, const op_context *context);
-void launch_kda_prepare(const prompt_params &params, const op_context *context);
-void launch_kda_scan(const prompt_params &params, const op_context *context);
+void launch_kda_decode(const kda_args &args, const op_context *context);
+void launch_kda_prepare(const prefill_params &params, const op_context *context);
+void launch_kda_scan(const prefill_params &params, const op_context *context);

@@ -1,8 +1,8 @@
-/* Prepares every chunk of every prompt for the scan; kda.cuh has the algebra.
+/* Prepares every chunk of every prefill for the scan; kda.cuh has the algebra.
  *
- * Bound by bandwidth (16 KB in and 18.5 KB out for a chunk of a head), with the exponentials close behind.
- * A block takes one such chunk: a warp has 4 tokens and a lane 4 channels, so the convolution and most of
- * the gates' sum stay within a thread. Then one warp makes A, and another T, by substitution in F32. */
+ * Bound by bandwidth (16 KB in and 18.5 KB out for a chunk of a head), with the exponentials close behind. A
+ * block takes one such chunk: a warp has 4 tokens and a lane 4 channels, so the convolution and most of the
+ * gates' sum stay within a thread. Then one warp makes A, and another T, by substitution in F32. */
 #include "ops/gpu/hopper/kda.cuh"
 
 namespace
@@ -40,11 +40,11 @@ DEVICE int own_column()
     return (int)threadIdx.x % LANES * 4;
 }
 
-/* A chunk that its prompt does not need has no tokens. */
+/* A chunk beyond its sequence's end has no tokens. */
 DEVICE chunk_place locate_chunk(const kda_args &args)
 {
     const batch_view &batch = args.batch;
-    int chunk = (int)blockIdx.x / args.n_heads, low = batch.n_generating, high = batch.n_seqs - 1;
+    int chunk = (int)blockIdx.x / args.n_heads, low = batch.n_decode_tokens, high = batch.n_seqs - 1;
     while (low < high) {
         int middle = (low + high + 1) / 2;
         if (first_chunk(batch, middle, batch.seqs[middle].first_row) <= chunk)
@@ -54,10 +54,11 @@ DEVICE chunk_place locate_chunk(const kda_args &args)
     }
     batch_seq seq = batch.seqs[low];
     int first_token = (chunk - first_chunk(batch, low, seq.first_row)) * CHUNK;
-    return {seq, first_token, MIN(CHUNK, seq.n_rows - first_token), (int)blockIdx.x % args.n_heads};
+    return {seq, first_token, MIN(CHUNK, seq.n_tokens - first_token), (int)blockIdx.x % args.n_heads};
 }
 
-/* The chunk's rows, and the three before them, which may lie in the slot. Absent rows become zeros. */
+/* Copies the chunk's tokens and the three before them, which may be in the conv state. Tokens that do not
+ * exist become zeros. */
 DEVICE void copy_inputs(prepare_memory &shared, const kda_args &args, const chunk_place &at)
 {
     int thread = (int)threadIdx.x, column = thread % ROW_VECTORS * 8, channel = at.head * HEAD_DIM + column;
@@ -72,21 +73,21 @@ DEVICE void copy_inputs(prepare_memory &shared, const kda_args &args, const chun
         if (token < CHUNK)
 #pragma unroll
             for (int part = 0; part < N_PARTS; part++)
-                copy_async(&shared.qkv[part][i][column], rows + qkv_index(args, row, part, channel),
-                           is_present);
+                cp_async(&shared.qkv[part][i][column], rows + qkv_index(args, row, part, channel),
+                         is_present);
     }
 #pragma unroll
     for (int first = 0; first < CHUNK; first += COPIED_ROWS) {
         int token = first + thread / ROW_VECTORS;
         int64_t row = first_row + MIN(token, at.n_tokens - 1);
-        copy_async(&shared.forget[token][column],
-                   static_cast<const bf16 *>(args.forget) + row * channels(args) + channel);
+        cp_async(&shared.forget[token][column],
+                 static_cast<const bf16 *>(args.forget) + row * channels(args) + channel);
     }
 #pragma unroll
     for (int part = 0; part < N_PARTS; part++)
-        copy_async(&shared.taps[part][thread % 4][thread / 4],
-                   taps_of(args, part, at.head * HEAD_DIM + thread));
-    commit_copies();
+        cp_async(&shared.taps[part][thread % 4][thread / 4],
+                 taps_of(args, part, at.head * HEAD_DIM + thread));
+    cp_async_commit();
 }
 
 /* G, counted from the warp's first token. */
@@ -137,7 +138,7 @@ DEVICE void scale_to_unit(token_values &x)
     }
 }
 
-/* Makes Q, K, R, E and the fade. QUERY_SCALE is left to the scan, as Q is already near underflow. */
+/* Makes Q, K, R, E and the decay. QUERY_SCALE is left to the scan, as Q is already near underflow. */
 DEVICE void apply_gates(prepared_chunk &chunk, prepare_memory &shared, const token_values &q,
                         const token_values &k, const token_values &gate_sums)
 {
@@ -204,7 +205,7 @@ DEVICE square_share multiply_causally(const padded_row *left, const padded_row *
 #pragma unroll
     for (int column = 0; column < HEAD_DIM; column += 16) {
         uint32_t a[4], b[4];
-        load_matrices(a, &left[lane % 16][column + lane / 16 * 8]);
+        ldmatrix(a, &left[lane % 16][column + lane / 16 * 8]);
         load_by_token(b, right, column);
         mma_bf16(product.values[0], a, b[0], b[1]);
         mma_bf16(product.values[1], a, b[2], b[3]);
@@ -255,7 +256,7 @@ DEVICE void store_split(split_matrix &to, const square_share &square)
     to.low[threadIdx.x % LANES] = low;
 }
 
-__global__ void __launch_bounds__(WARPS *LANES, 5) kda_prepare(prompt_params params)
+__global__ void __launch_bounds__(WARPS *LANES, 5) kda_prepare(prefill_params params)
 {
     const kda_args &args = params.args;
     prepare_memory &shared = *shared_memory<prepare_memory>();
@@ -264,7 +265,7 @@ __global__ void __launch_bounds__(WARPS *LANES, 5) kda_prepare(prompt_params par
     chunk_place at = locate_chunk(args);
     float4 dt_bias = *reinterpret_cast<const float4 *>(args.dt_bias + at.head * HEAD_DIM + own_column());
     float a_log = args.a_log[at.head];
-    await_inputs();
+    pdl_wait();
     if (at.n_tokens <= 0 || at.seq.slot == NO_SLOT)
         return;
 
@@ -273,7 +274,7 @@ __global__ void __launch_bounds__(WARPS *LANES, 5) kda_prepare(prompt_params par
     float beta = sigmoid(args.beta[beta_row * args.n_heads + at.head]);
     if (thread < CHUNK)
         shared.beta[thread] = thread < at.n_tokens ? beta : 0.0F;
-    await_copies<0>();
+    cp_async_wait<0>();
     __syncthreads();
 
     token_values gate_sums, q, k, v;
@@ -301,7 +302,7 @@ __global__ void __launch_bounds__(WARPS *LANES, 5) kda_prepare(prompt_params par
 
 } // namespace
 
-void launch_kda_prepare(const prompt_params &params, const op_context *context)
+void launch_kda_prepare(const prefill_params &params, const op_context *context)
 {
     int n_blocks = count_chunks(params.args.batch) * params.args.n_heads;
     launch(kda_prepare, {dim3(n_blocks), WARPS * LANES, sizeof(prepare_memory)}, params, context);

@@ -1,17 +1,17 @@
-/* Carries each head's state through a prompt's prepared chunks; kda.cuh has the algebra.
+/* Carries each head's state through a prefill's prepared chunks; kda.cuh has the algebra.
  *
- * Bound by the chain of chunks, though 64 heads of one prompt already read at near the memory's rate.
- * A block takes one head. Four warps each hold 32 value channels of S^T in F32 accumulators, and work on
- * transposes throughout: every result is then laid out as the next MMA's first operand, and the warps
- * need nothing from each other. Four more warps copy chunks ahead of them, and normalise and gate the
- * outputs behind them. The two groups meet once a chunk. */
+ * Bound by the chain of chunks, though 64 heads of one prompt already read at near the memory's rate. A block
+ * takes one head. Four warps each hold 32 value channels of S^T in F32 accumulators, and work on transposes
+ * throughout: every result is then laid out as the next MMA's first operand, and the warps need nothing from
+ * each other. Four more warps copy chunks ahead of them, and normalise and gate the outputs behind them. The
+ * two groups meet once a chunk. */
 #include "ops/gpu/hopper/kda.cuh"
 
 namespace
 {
 
 constexpr int GROUP = 4 * LANES; /* threads in each role */
-constexpr int STAGES = 6;
+constexpr int MIN_STAGES = 3, MAX_STAGES = 6;
 constexpr int VALUE_TILES = 2;          /* of 16, in a warp */
 constexpr int KEY_TILES = HEAD_DIM / 8; /* of 8 */
 constexpr int TOKEN_THREADS = GROUP / CHUNK;
@@ -25,6 +25,7 @@ struct stage {
 
 using chunk_output = float[CHUNK][HEAD_DIM + 4];
 
+template <int STAGES>
 struct scan_memory {
     stage stages[STAGES];
     chunk_output outputs[2];
@@ -44,7 +45,7 @@ DEVICE int first_value()
     return (int)threadIdx.x / 4 * 4;
 }
 
-/* Of the 2 N key channels or tokens that a lane holds. */
+/* The row of the index-th of the 2 N key channels or tokens that a lane holds. */
 DEVICE int held_row(int index)
 {
     return index / 2 * 8 + (int)threadIdx.x % 4 * 2 + index % 2;
@@ -75,7 +76,7 @@ DEVICE void load_state(state_tiles &state, const float *stored)
     }
 }
 
-/* Two neighbouring accumulators, as a first operand. */
+/* Rounds two neighbouring accumulators to BF16, as an MMA's first operand. */
 DEVICE void round_tiles(uint32_t (&a)[4], const float (&left)[4], const float (&right)[4])
 {
     a[0] = pack_bf16(left[0], left[1]);
@@ -90,7 +91,7 @@ DEVICE void mma_square(float (&c)[2][4], const uint32_t (&a)[4], uint4 b)
     mma_bf16(c[1], a, b.z, b.w);
 }
 
-/* K S and Q S. */
+/* Computes K S and Q S. */
 DEVICE void read_state(token_tiles &recalled, token_tiles &out, const state_tiles &state, const stage &chunk)
 {
 #pragma unroll
@@ -147,7 +148,7 @@ DEVICE void write_state(state_tiles &state, const uint32_t (&updates)[VALUE_TILE
 #pragma unroll
     for (int pair = 0; pair < KEY_TILES / 2; pair++) {
         uint32_t e[4];
-        load_matrices_transposed(e, &chunk.matrices[CHUNK_E][lane % 16][pair * 16 + lane / 16 * 8]);
+        ldmatrix_transposed(e, &chunk.matrices[CHUNK_E][lane % 16][pair * 16 + lane / 16 * 8]);
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             int n = 2 * pair + half;
@@ -177,7 +178,7 @@ DEVICE void scan_chunk(state_tiles &state, chunk_output &output, const stage &ch
 
 struct feeder {
     int thread;
-    int n_rows;
+    int n_tokens;
     const prepared_chunk *chunks; /* the head's first; the next is n_heads further */
     int64_t origin;               /* the thread's first place in `gate` and `out` */
 };
@@ -200,7 +201,7 @@ DEVICE int64_t out_index(const feeder &f, const kda_args &args, int chunk, int v
 /* Commits a group even past the last chunk, so that the count of those pending stays the same. */
 DEVICE void copy_chunk(stage &to, const feeder &f, const kda_args &args, int chunk)
 {
-    if (chunk * CHUNK < f.n_rows) {
+    if (chunk * CHUNK < f.n_tokens) {
         const prepared_chunk &from = f.chunks[(int64_t)chunk * args.n_heads];
         int column = f.thread % ROW_VECTORS * 8;
 #pragma unroll
@@ -208,25 +209,26 @@ DEVICE void copy_chunk(stage &to, const feeder &f, const kda_args &args, int chu
 #pragma unroll
             for (int first = 0; first < CHUNK; first += GROUP / ROW_VECTORS) {
                 int token = first + f.thread / ROW_VECTORS;
-                copy_async(&to.matrices[matrix][token][column], &from.matrices[matrix][token][column]);
+                cp_async(&to.matrices[matrix][token][column], &from.matrices[matrix][token][column]);
             }
         constexpr int FACTOR_VECTORS = sizeof(chunk_factors) / sizeof(uint4);
 #pragma unroll
         for (int first = 0; first < FACTOR_VECTORS; first += GROUP)
             if (int i = first + f.thread; i < FACTOR_VECTORS)
-                copy_async(reinterpret_cast<uint4 *>(&to.factors) + i,
-                           reinterpret_cast<const uint4 *>(&from.factors) + i);
-        bool has_token = chunk * CHUNK + out_token(f) < f.n_rows;
+                cp_async(reinterpret_cast<uint4 *>(&to.factors) + i,
+                         reinterpret_cast<const uint4 *>(&from.factors) + i);
+        bool has_token = chunk * CHUNK + out_token(f) < f.n_tokens;
 #pragma unroll
         for (int v = 0; v < OUT_VECTORS; v++)
-            copy_async(&to.gates[v][f.thread],
-                       static_cast<const bf16 *>(args.gate) + (has_token ? out_index(f, args, chunk, v) : 0),
-                       has_token);
+            cp_async(&to.gates[v][f.thread],
+                     static_cast<const bf16 *>(args.gate) + (has_token ? out_index(f, args, chunk, v) : 0),
+                     has_token);
     }
-    commit_copies();
+    cp_async_commit();
 }
 
-DEVICE void finish_chunk(const scan_memory &shared, const feeder &f, const kda_args &args,
+template <int STAGES>
+DEVICE void finish_chunk(const scan_memory<STAGES> &shared, const feeder &f, const kda_args &args,
                          const float (&norm)[OUT_VECTORS][8], int chunk)
 {
     float out[OUT_VECTORS][8], squares = 0.0F;
@@ -246,12 +248,13 @@ DEVICE void finish_chunk(const scan_memory &shared, const feeder &f, const kda_a
 #pragma unroll
         for (int i = 0; i < 8; i++)
             out[v][i] *= scale * norm[v][i] * sigmoid(gate[i]);
-        if (chunk * CHUNK + out_token(f) < f.n_rows)
+        if (chunk * CHUNK + out_token(f) < f.n_tokens)
             store_bf16x8(static_cast<bf16 *>(args.out) + out_index(f, args, chunk, v), out[v]);
     }
 }
 
-/* It waits until now because the first chunk's preparation reads the old history. */
+/* Updates the conv state. This cannot be done sooner, because the first chunk's preparation reads the old
+ * one. */
 DEVICE void advance_history(const kda_args &args, const batch_seq &seq, int channel)
 {
     bf16 *history = history_of(args, seq.slot), rows[HISTORY][N_PARTS];
@@ -259,7 +262,7 @@ DEVICE void advance_history(const kda_args &args, const batch_seq &seq, int chan
     for (int i = 0; i < HISTORY; i++)
 #pragma unroll
         for (int part = 0; part < N_PARTS; part++) {
-            int token = seq.n_rows - HISTORY + i;
+            int token = seq.n_tokens - HISTORY + i;
             if (token >= 0)
                 rows[i][part] = static_cast<const bf16 *>(
                     args.qkv)[qkv_index(args, seq.first_row + token, part, channel)];
@@ -274,29 +277,30 @@ DEVICE void advance_history(const kda_args &args, const batch_seq &seq, int chan
             history[qkv_index(args, i, part, channel)] = rows[i][part];
 }
 
-DEVICE void clear_padding(const kda_args &args, int64_t origin, int n_rows)
+DEVICE void clear_padding(const kda_args &args, int64_t origin, int n_tokens)
 {
     bf16 *out = static_cast<bf16 *>(args.out) + origin + threadIdx.x % ROW_VECTORS * 8;
-    for (int64_t row = threadIdx.x / ROW_VECTORS; row < n_rows; row += blockDim.x / ROW_VECTORS)
+    for (int64_t row = threadIdx.x / ROW_VECTORS; row < n_tokens; row += blockDim.x / ROW_VECTORS)
         *reinterpret_cast<uint4 *>(out + row * channels(args)) = make_uint4(0, 0, 0, 0);
 }
 
-__global__ void __launch_bounds__(2 * GROUP, 1) kda_scan(prompt_params params)
+template <int STAGES>
+__global__ void __launch_bounds__(2 * GROUP, 1) kda_scan(prefill_params params)
 {
     const kda_args &args = params.args;
-    scan_memory &shared = *shared_memory<scan_memory>();
-    int seq_index = args.batch.n_generating + (int)blockIdx.x / args.n_heads,
+    auto &shared = *shared_memory<scan_memory<STAGES>>();
+    int seq_index = args.batch.n_decode_tokens + (int)blockIdx.x / args.n_heads,
         head = (int)blockIdx.x % args.n_heads;
     batch_seq seq = args.batch.seqs[seq_index];
-    int n_chunks = CEIL_DIV(seq.n_rows, CHUNK);
+    int n_chunks = CEIL_DIV(seq.n_tokens, CHUNK);
     bool holds_state = threadIdx.x < GROUP;
-    feeder f = {(int)threadIdx.x % GROUP, seq.n_rows,
+    feeder f = {(int)threadIdx.x % GROUP, seq.n_tokens,
                 params.chunks + (int64_t)first_chunk(args.batch, seq_index, seq.first_row) * args.n_heads +
                     head,
                 (int64_t)seq.first_row * channels(args) + head * HEAD_DIM};
-    await_inputs();
+    pdl_wait();
     if (seq.slot == NO_SLOT) {
-        clear_padding(args, f.origin, seq.n_rows);
+        clear_padding(args, f.origin, seq.n_tokens);
         return;
     }
 
@@ -312,7 +316,7 @@ __global__ void __launch_bounds__(2 * GROUP, 1) kda_scan(prompt_params params)
         for (int v = 0; v < OUT_VECTORS; v++)
             load_f32x8(args.norm + out_column(f, v), norm[v]);
         advance_history(args, seq, head * HEAD_DIM + f.thread);
-        await_copies<STAGES - 2>();
+        cp_async_wait<STAGES - 2>();
     }
     __syncthreads();
 
@@ -323,7 +327,7 @@ __global__ void __launch_bounds__(2 * GROUP, 1) kda_scan(prompt_params params)
             if (chunk > 0)
                 finish_chunk(shared, f, args, norm, chunk - 1);
             copy_chunk(shared.stages[(chunk + STAGES - 1) % STAGES], f, args, chunk + STAGES - 1);
-            await_copies<STAGES - 2>();
+            cp_async_wait<STAGES - 2>();
         }
         __syncthreads();
     }
@@ -336,9 +340,14 @@ __global__ void __launch_bounds__(2 * GROUP, 1) kda_scan(prompt_params params)
 
 } // namespace
 
-void launch_kda_scan(const prompt_params &params, const op_context *context)
+void launch_kda_scan(const prefill_params &params, const op_context *context)
 {
     const kda_args &args = params.args;
-    int n_blocks = (args.batch.n_seqs - args.batch.n_generating) * args.n_heads;
-    launch(kda_scan, {dim3(n_blocks), 2 * GROUP, sizeof(scan_memory)}, params, context);
+    int n_blocks = (args.batch.n_seqs - args.batch.n_decode_tokens) * args.n_heads;
+    if (sizeof(scan_memory<MAX_STAGES>) <= (size_t)capabilities_of(context).block_shared_bytes)
+        launch(kda_scan<MAX_STAGES>, {dim3(n_blocks), 2 * GROUP, sizeof(scan_memory<MAX_STAGES>)}, params,
+               context);
+    else
+        launch(kda_scan<MIN_STAGES>, {dim3(n_blocks), 2 * GROUP, sizeof(scan_memory<MIN_STAGES>)}, params,
+               context);
 }

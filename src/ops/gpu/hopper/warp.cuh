@@ -1,6 +1,8 @@
-/* Instructions that only Hopper's kernels use. The emulator has each. */
+/* NVIDIA's instructions that only the tuned kernels use. The emulator has each. Where an architecture lacks
+ * one, it compiles to a trap, and requirements.cuh keeps the code that uses it from being chosen. */
 #pragma once
 
+#include "ops/gpu/hopper/requirements.cuh"
 #include "ops/gpu/math.cuh"
 
 #ifdef GLIM_EMULATED
@@ -8,7 +10,7 @@
 #else
 
 /* Asks for a 16-byte aligned range to be brought into L2. */
-DEVICE void prefetch_range(const void *start, uint32_t n_bytes)
+DEVICE void tma_prefetch_l2(const void *start, uint32_t n_bytes)
 {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(n_bytes));
 }
@@ -16,8 +18,31 @@ DEVICE void prefetch_range(const void *start, uint32_t n_bytes)
 DEVICE uint32_t multiply_bf16x2(uint32_t a, uint32_t b)
 {
     uint32_t product;
-    asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000U));
     return product;
+}
+
+DEVICE uint32_t multiply_f16x2(uint32_t a, uint32_t b)
+{
+    uint32_t product;
+    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+    return product;
+}
+
+DEVICE uint32_t fma_f16x2(uint32_t a, uint32_t b, uint32_t c)
+{
+    uint32_t result;
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+    return result;
+}
+
+/* As cp_async(), but it reads only the first n_bytes of the 16, and writes zeros after them. L2 fetches the
+ * whole line, since the following stages need the rest of it. */
+DEVICE void cp_async_weights(void *to_shared, const void *from, int n_bytes)
+{
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to_shared)),
+                 "l"(from), "r"(n_bytes)
+                 : "memory");
 }
 
 DEVICE uint32_t pack_f16(float low, float high)
@@ -30,13 +55,18 @@ DEVICE uint32_t pack_f16(float low, float high)
 /* Splitting the word here spares a shift. */
 DEVICE uint2 fp8x4_to_f16x4(uint32_t codes)
 {
-    uint2 pairs;
+    uint2 pairs = {};
+#if __CUDA_ARCH__ >= 890
     asm("{\n.reg .b16 low, high;\n"
         "mov.b32 {low, high}, %2;\n"
         "cvt.rn.f16x2.e4m3x2 %0, low;\n"
         "cvt.rn.f16x2.e4m3x2 %1, high;\n}"
         : "=r"(pairs.x), "=r"(pairs.y)
         : "r"(codes));
+#else
+    (void)codes;
+    __trap();
+#endif
     return pairs;
 }
 
@@ -45,6 +75,13 @@ DEVICE uint32_t opaque(uint32_t value)
 {
     asm("" : "+r"(value));
     return value;
+}
+
+/* The same address in shared memory, kept in a register. The compiler would otherwise derive it again at each
+ * use, from special registers that take as long to read as shared memory itself. */
+DEVICE uint8_t *pinned_shared(uint8_t *address)
+{
+    return static_cast<uint8_t *>(__cvta_shared_to_generic(opaque(shared_address(address))));
 }
 
 /* As __byte_perm(), without its mask: a digit's top bit fills the byte with its sign. */
@@ -73,44 +110,53 @@ DEVICE void mma_f16(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t
 /* Orders memory among all threads of the cluster, which all call it. */
 DEVICE void cluster_barrier()
 {
+#if __CUDA_ARCH__ >= 900
     asm volatile("barrier.cluster.arrive.aligned;\nbarrier.cluster.wait.aligned;" ::: "memory");
+#else
+    __trap();
+#endif
 }
 
 /* The same place in the dynamic shared memory of another block of the cluster, which must be running. */
 template <typename T>
 DEVICE T *in_block(T *own_shared, int rank)
 {
-    T *theirs;
+    T *theirs = own_shared;
+#if __CUDA_ARCH__ >= 900
     asm("mapa.u64 %0, %1, %2;" : "=l"(theirs) : "l"(own_shared), "r"(rank));
+#else
+    (void)rank;
+    __trap();
+#endif
     return theirs;
 }
 
-/* A mailbox, in shared memory, counts bytes that blocks of the cluster send to its own block. Unlike
- * cluster_barrier(), it needs no fence that reaches L2. It serves once: one thread opens it, a
- * cluster_barrier() follows, and after the sending every thread of the cluster awaits its block's. */
-DEVICE void open_mailbox(uint64_t *mailbox, uint32_t n_bytes)
+/* Prepares an mbarrier that counts the bytes which the cluster's blocks send to this block. Unlike
+ * cluster_barrier(), it needs no fence that reaches L2. It serves once: one thread initialises it, a
+ * cluster_barrier() follows, and after the sending every thread of the cluster waits for its own block's. */
+DEVICE void init_cluster_mbarrier(uint64_t *barrier, uint32_t n_bytes)
 {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;\n"
                  "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;\n"
-                 "fence.mbarrier_init.release.cluster;" ::"r"(shared_address(mailbox)),
+                 "fence.mbarrier_init.release.cluster;" ::"r"(shared_address(barrier)),
                  "r"(n_bytes)
                  : "memory");
 }
 
 /* Both pointers are into the sender's shared memory, and stand for the same places in the receiver's. */
-DEVICE void send_to_block(int rank, float4 *to, float4 value, uint64_t *mailbox)
+DEVICE void send_to_block(int rank, float4 *to, float4 value, uint64_t *barrier)
 {
     asm volatile("{\n.reg .b32 to, mailbox;\n"
                  "mapa.shared::cluster.u32 to, %0, %2;\n"
                  "mapa.shared::cluster.u32 mailbox, %1, %2;\n"
                  "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 "
                  "[to], {%3, %4, %5, %6}, [mailbox];\n}" ::"r"(shared_address(to)),
-                 "r"(shared_address(mailbox)), "r"(rank), "f"(value.x), "f"(value.y), "f"(value.z),
+                 "r"(shared_address(barrier)), "r"(rank), "f"(value.x), "f"(value.y), "f"(value.z),
                  "f"(value.w)
                  : "memory");
 }
 
-DEVICE void await_mailbox(uint64_t *mailbox)
+DEVICE void wait_cluster_mbarrier(uint64_t *barrier)
 {
     uint32_t is_full;
     do {
@@ -118,21 +164,28 @@ DEVICE void await_mailbox(uint64_t *mailbox)
                      "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 full, [%1], 0;\n"
                      "selp.u32 %0, 1, 0, full;\n}"
                      : "=r"(is_full)
-                     : "r"(shared_address(mailbox))
+                     : "r"(shared_address(barrier))
                      : "memory");
     } while (!is_full);
 }
 
 #endif
 
-/* Two E4M3 codes, each in the low byte of a half, as BF16. The addition carries the sign to the top bit, and
- * the product with 2^120 corrects the exponent's bias, for subnormal codes too. */
-DEVICE uint32_t widen_fp8x2(uint32_t codes)
+/* Two E4M3 codes, each in the low byte of a half, as BF16 values that are 2^120 times too small, subnormal
+ * codes included. The addition carries the sign to the top bit. */
+DEVICE uint32_t fp8x2_to_scaled_bf16(uint32_t codes)
 {
-    return multiply_bf16x2((codes * 16 + 0x78007800U) & 0x87F087F0U, 0x7B807B80U);
+    return (codes * 16 + 0x78007800U) & 0x87F087F0U;
 }
 
-inline const char *unless_hopper(const op_context *context)
+DEVICE uint2 fp8x4_to_scaled_bf16(uint32_t codes)
 {
-    return context->device->arch == 90 ? nullptr : "it needs a Hopper GPU";
+    return {fp8x2_to_scaled_bf16(permute_bytes(codes, 0, 0x4140)),
+            fp8x2_to_scaled_bf16(permute_bytes(codes, 0, 0x4342))};
+}
+
+/* The same two codes as their values. */
+DEVICE uint32_t widen_fp8x2(uint32_t codes)
+{
+    return multiply_bf16x2(fp8x2_to_scaled_bf16(codes), 0x7B807B80U);
 }

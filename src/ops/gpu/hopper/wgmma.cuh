@@ -1,8 +1,8 @@
-/* Hopper's tensor copies and warpgroup MMA.
- * The emulator has none of them, so it leaves out the files named *wgmma*. */
+/* Hopper's TMA tensor copies and warpgroup MMA (wgmma). The emulator has neither, so it leaves out the files
+ * named *wgmma*. */
 #pragma once
 
-#include "ops/gpu/hopper/bulk.cuh"
+#include "ops/gpu/hopper/mbarrier.cuh"
 
 #include <cuda.h>
 
@@ -36,8 +36,8 @@ DEVICE float fast_exp2(float x)
     return result;
 }
 
-/* For arrive_in_cluster(). */
-DEVICE uint32_t address_in_block(const async_barrier *own, int rank)
+/* The address of the same mbarrier in another block of the cluster, for arrive_in_cluster(). */
+DEVICE uint32_t address_in_block(const mbarrier *own, int rank)
 {
     uint32_t theirs;
     asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(theirs) : "r"(shared_address(own)), "r"(rank));
@@ -49,44 +49,48 @@ DEVICE void arrive_in_cluster(uint32_t barrier)
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
-/* A cluster's barrier in two halves, which orders only the barriers that were made and published before it.
- * It spares cluster_barrier()'s fence, which takes half a microsecond. */
-DEVICE void publish_barriers()
+/* This fence, cluster_arrive() and cluster_wait() make newly initialised mbarriers visible to the cluster.
+ * They order nothing else, which saves the half microsecond of cluster_barrier()'s fence. */
+DEVICE void fence_mbarrier_init()
 {
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-DEVICE void arrive_at_cluster()
+DEVICE void cluster_arrive()
 {
     asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
 }
 
-DEVICE void await_cluster()
+DEVICE void cluster_wait()
 {
     asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
 }
 
-/* Among some of a block's threads. __syncthreads() is barrier 0. */
+/* A barrier among some of a block's threads. __syncthreads() is barrier 0. */
 template <int BARRIER, int N_THREADS>
-DEVICE void partial_barrier()
+DEVICE void named_barrier()
 {
     asm volatile("bar.sync %0, %1;" ::"n"(BARRIER), "n"(N_THREADS) : "memory");
 }
 
-/* Each of three warpgroups starts with 168 registers a thread, and can take those that others give up. */
+/* A block's warpgroups start with equal shares of the registers. One can take those that another gives up. */
 template <int N_REGISTERS>
-DEVICE void hold_registers()
+DEVICE void give_up_registers()
 {
-    if constexpr (N_REGISTERS < 168)
-        asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(N_REGISTERS));
-    else
-        asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(N_REGISTERS));
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(N_REGISTERS));
 }
 
-/* Bytes along the first axis, in boxes of one swizzled row. Having L2 fetch the next one as well gains 3% on
- * experts, and loses as much on a dense matrix. */
-inline CUtensorMap map_tensor(const void *data, const cuuint64_t (&sizes)[3], const cuuint64_t (&strides)[2],
-                              cuuint32_t box_y, cuuint32_t box_z, bool fetches_ahead = false)
+template <int N_REGISTERS>
+DEVICE void take_registers()
+{
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(N_REGISTERS));
+}
+
+/* A TMA descriptor whose first axis counts bytes, with boxes one swizzled row wide. Having L2 fetch the next
+ * box as well (`fetches_ahead`) gains 3% on experts, and loses as much on a dense matrix. */
+inline CUtensorMap make_tensor_map(const void *data, const cuuint64_t (&sizes)[3],
+                                   const cuuint64_t (&strides)[2], cuuint32_t box_y, cuuint32_t box_z,
+                                   bool fetches_ahead = false)
 {
     static const auto encode = [] {
         void *function = nullptr;
@@ -105,47 +109,48 @@ inline CUtensorMap map_tensor(const void *data, const cuuint64_t (&sizes)[3], co
     return map;
 }
 
-DEVICE void prefetch_map(const CUtensorMap &map)
+DEVICE void prefetch_tensor_map(const CUtensorMap &map)
 {
     asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
-#define COPY_BOX "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-#define BOX_OPERANDS                                                                                         \
+#define TMA_LOAD "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+#define TMA_OPERANDS                                                                                         \
     "r"(shared_address(to_shared)), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(shared_address(&landed))
 
 /* Parts of the box that lie outside the tensor arrive as zeros, more slowly than data would. */
-DEVICE void copy_box(void *to_shared, const CUtensorMap &map, int3 at, async_barrier &landed)
+DEVICE void tma_load(void *to_shared, const CUtensorMap &map, int3 at, mbarrier &landed)
 {
-    asm volatile(COPY_BOX " [%0], [%1, {%2, %3, %4}], [%5];" ::BOX_OPERANDS : "memory");
+    asm volatile(TMA_LOAD " [%0], [%1, {%2, %3, %4}], [%5];" ::TMA_OPERANDS : "memory");
 }
 
-/* Any policy, even the usual one, slows the copying of lines that many blocks want at once. */
-DEVICE void copy_box_once(void *to_shared, const CUtensorMap &map, int3 at, async_barrier &landed)
+/* It is for data that one block reads once. Any cache policy, even the usual one, slows the copying of lines
+ * that many blocks want at the same time. */
+DEVICE void tma_load_evict_first(void *to_shared, const CUtensorMap &map, int3 at, mbarrier &landed)
 {
-    asm volatile(COPY_BOX ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;" ::BOX_OPERANDS,
+    asm volatile(TMA_LOAD ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;" ::TMA_OPERANDS,
                  "l"(evict_first_policy())
                  : "memory");
 }
 
-/* To that place in both blocks of a cluster, telling the barrier of each. */
-DEVICE void copy_box_to_pair(void *to_shared, const CUtensorMap &map, int3 at, async_barrier &landed)
+/* Copies to that place in both blocks of a cluster, and signals the mbarrier of each. */
+DEVICE void tma_load_multicast(void *to_shared, const CUtensorMap &map, int3 at, mbarrier &landed)
 {
-    asm volatile(COPY_BOX ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::BOX_OPERANDS,
+    asm volatile(TMA_LOAD ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::TMA_OPERANDS,
                  "h"((uint16_t)3)
                  : "memory");
 }
 
-/* As copy_async(), for one value. */
-DEVICE void copy_float_async(float *to_shared, const float *from)
+/* As cp_async(), for one value. */
+DEVICE void cp_async_float(float *to_shared, const float *from)
 {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to_shared)), "l"(from)
                  : "memory");
 }
 
-/* Starts writing the part of a box that lies inside its tensor. The thread must await_stores() before the
+/* Starts writing the part of a box that lies inside its tensor. The thread must tma_store_wait() before the
  * shared memory is written again, and before it returns. */
-DEVICE void store_box(const CUtensorMap &map, int3 at, const void *from_shared)
+DEVICE void tma_store(const CUtensorMap &map, int3 at, const void *from_shared)
 {
     asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];\n"
                  "cp.async.bulk.commit_group;" ::"l"(&map),
@@ -153,13 +158,13 @@ DEVICE void store_box(const CUtensorMap &map, int3 at, const void *from_shared)
                  : "memory");
 }
 
-DEVICE void await_stores()
+DEVICE void tma_store_wait()
 {
     asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
-/* The reverse of load_matrices(). */
-DEVICE void store_matrices(void *row, const uint32_t (&m)[4])
+/* The reverse of ldmatrix(). */
+DEVICE void stmatrix(void *row, const uint32_t (&m)[4])
 {
     asm volatile(
         "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
@@ -169,13 +174,20 @@ DEVICE void store_matrices(void *row, const uint32_t (&m)[4])
 
 /* Describes a swizzled operand. `panel_bytes`, the distance between blocks of 64 columns, matters only
  * for a transposed one. Adding n to the result moves it on by 16 n bytes. */
-DEVICE uint64_t describe_operand(const void *start, int panel_bytes = 16)
+DEVICE uint64_t wgmma_descriptor(const void *start, int panel_bytes = 16)
 {
     return (uint64_t)((shared_address(start) & 0x3FFFF) >> 4) | (uint64_t)(panel_bytes >> 4) << 16 |
            (uint64_t)(SWIZZLE_ALIGNMENT >> 4) << 32 | 1ULL << 62;
 }
 
-/* 64 rows of 32 bytes: one product's worth, unswizzled. */
+/* The descriptor of a swizzled operand, from its low word. The high one never changes, so a kernel can step
+ * through its operands in 32-bit arithmetic. */
+DEVICE uint64_t wgmma_descriptor_of(uint32_t low_word)
+{
+    return low_word | (uint64_t)(SWIZZLE_ALIGNMENT >> 4) << 32 | 1ULL << 62;
+}
+
+/* An unswizzled operand of one wgmma: 64 rows of 32 bytes. */
 struct thin_operand {
     uint4 pieces[8][2][8];
 
@@ -191,9 +203,10 @@ struct thin_operand {
     }
 };
 
-/* The compiler does not know that the MMAs write their sums later: this keeps it from moving a use. */
+/* The compiler does not know that wgmma writes its accumulators later. This keeps it from moving their uses
+ * across the wait. */
 template <int N>
-DEVICE void pin_sums(float (&sums)[N])
+DEVICE void fence_accumulators(float (&sums)[N])
 {
 #pragma unroll
     for (int i = 0; i < N; i++)
@@ -202,7 +215,7 @@ DEVICE void pin_sums(float (&sums)[N])
 
 /* Likewise, operands in registers must be ready before the products begin. */
 template <int N>
-DEVICE void pin_operands(uint32_t (&operands)[N][4])
+DEVICE void fence_operands(uint32_t (&operands)[N][4])
 {
 #pragma unroll
     for (int i = 0; i < 4 * N; i++)
@@ -210,23 +223,23 @@ DEVICE void pin_operands(uint32_t (&operands)[N][4])
 }
 
 template <int N>
-DEVICE void begin_products(float (&sums)[N])
+DEVICE void wgmma_fence(float (&sums)[N])
 {
-    pin_sums(sums);
+    fence_accumulators(sums);
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
-DEVICE void commit_products()
+DEVICE void wgmma_commit()
 {
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
 template <int PENDING, int N>
-DEVICE void await_products(float (&sums)[N])
+DEVICE void wgmma_wait(float (&sums)[N])
 {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
     if (PENDING == 0)
-        pin_sums(sums);
+        fence_accumulators(sums);
 }
 
 /* A warpgroup's 64 x n sums: value 4 j + 2 h + i of a thread is at row sums_row(h), column
@@ -257,7 +270,7 @@ DEVICE int sums_column()
 #define NAMES_96 NAMES_60 TEN(6) TEN(7) TEN(8) ",%90,%91,%92,%93,%94,%95"
 #define NAMES_128 NAMES_60 TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11) ",%120,%121,%122,%123,%124,%125,%126,%127"
 
-#define DEFINE_PRODUCT(name, N, shape_and_types, operands, flag, options)                       \
+#define DEFINE_WGMMA(name, N, shape_and_types, operands, flag, options)                       \
     DEVICE void name(float (&sums)[N], uint64_t a, uint64_t b, bool keeps_sums)                 \
     {                                                                                           \
         asm volatile("{\n.reg .pred keeps;\nsetp.ne.b32 keeps, " flag ", 0;\n"                  \
@@ -266,16 +279,16 @@ DEVICE int sums_column()
                      : SUMS_##N(0) : "l"(a), "l"(b), "r"((int)keeps_sums));                     \
     }
 
-DEFINE_PRODUCT(product_bf16, 32, "m64n64k16.f32.bf16.bf16", "%32, %33", "%34", ", 0, 0")
-DEFINE_PRODUCT(product_bf16, 64, "m64n128k16.f32.bf16.bf16", "%64, %65", "%66", ", 0, 0")
-DEFINE_PRODUCT(product_bf16, 96, "m64n192k16.f32.bf16.bf16", "%96, %97", "%98", ", 0, 0")
-DEFINE_PRODUCT(product_bf16, 128, "m64n256k16.f32.bf16.bf16", "%128, %129", "%130", ", 0, 0")
-DEFINE_PRODUCT(product_bf16_transposed, 128, "m64n256k16.f32.bf16.bf16", "%128, %129", "%130", ", 0, 1")
-DEFINE_PRODUCT(product_fp8, 32, "m64n64k32.f32.e4m3.e4m3", "%32, %33", "%34", "")
-DEFINE_PRODUCT(product_fp8, 64, "m64n128k32.f32.e4m3.e4m3", "%64, %65", "%66", "")
+DEFINE_WGMMA(wgmma_bf16, 32, "m64n64k16.f32.bf16.bf16", "%32, %33", "%34", ", 0, 0")
+DEFINE_WGMMA(wgmma_bf16, 64, "m64n128k16.f32.bf16.bf16", "%64, %65", "%66", ", 0, 0")
+DEFINE_WGMMA(wgmma_bf16, 96, "m64n192k16.f32.bf16.bf16", "%96, %97", "%98", ", 0, 0")
+DEFINE_WGMMA(wgmma_bf16, 128, "m64n256k16.f32.bf16.bf16", "%128, %129", "%130", ", 0, 0")
+DEFINE_WGMMA(wgmma_bf16_transposed, 128, "m64n256k16.f32.bf16.bf16", "%128, %129", "%130", ", 0, 1")
+DEFINE_WGMMA(wgmma_fp8, 32, "m64n64k32.f32.e4m3.e4m3", "%32, %33", "%34", "")
+DEFINE_WGMMA(wgmma_fp8, 64, "m64n128k32.f32.e4m3.e4m3", "%64, %65", "%66", "")
 
-/* With each warp's 16 rows of the first operand in registers, as load_matrices() leaves them. */
-#define DEFINE_HELD_PRODUCT(name, N, shape, operands, flag, is_transposed)                              \
+/* With each warp's 16 rows of the first operand in registers, as ldmatrix() leaves them. */
+#define DEFINE_WGMMA_RS(name, N, shape, operands, flag, is_transposed)                              \
     DEVICE void name(float (&sums)[N], const uint32_t (&a)[4], uint64_t b, bool keeps_sums)             \
     {                                                                                                   \
         asm volatile("{\n.reg .pred keeps;\nsetp.ne.b32 keeps, " flag ", 0;\n"                          \
@@ -285,20 +298,20 @@ DEFINE_PRODUCT(product_fp8, 64, "m64n128k32.f32.e4m3.e4m3", "%64, %65", "%66", "
                      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"((int)keeps_sums));       \
     }
 
-DEFINE_HELD_PRODUCT(product_bf16, 32, "m64n64k16", "{%32, %33, %34, %35}, %36", "%37", 0)
-DEFINE_HELD_PRODUCT(product_bf16, 64, "m64n128k16", "{%64, %65, %66, %67}, %68", "%69", 0)
-DEFINE_HELD_PRODUCT(product_bf16, 96, "m64n192k16", "{%96, %97, %98, %99}, %100", "%101", 0)
-DEFINE_HELD_PRODUCT(product_bf16, 128, "m64n256k16", "{%128, %129, %130, %131}, %132", "%133", 0)
-DEFINE_HELD_PRODUCT(product_bf16_transposed, 32, "m64n64k16", "{%32, %33, %34, %35}, %36", "%37", 1)
+DEFINE_WGMMA_RS(wgmma_bf16, 32, "m64n64k16", "{%32, %33, %34, %35}, %36", "%37", 0)
+DEFINE_WGMMA_RS(wgmma_bf16, 64, "m64n128k16", "{%64, %65, %66, %67}, %68", "%69", 0)
+DEFINE_WGMMA_RS(wgmma_bf16, 96, "m64n192k16", "{%96, %97, %98, %99}, %100", "%101", 0)
+DEFINE_WGMMA_RS(wgmma_bf16, 128, "m64n256k16", "{%128, %129, %130, %131}, %132", "%133", 0)
+DEFINE_WGMMA_RS(wgmma_bf16_transposed, 32, "m64n64k16", "{%32, %33, %34, %35}, %36", "%37", 1)
 // clang-format on
 
-/* A warp's 16 rows on their way out. Passing through here turns 4-byte stores into whole lines. */
+/* Stages a warp's 16 rows of results in shared memory, which turns 4-byte stores into whole cache lines. */
 struct store_buffer {
     alignas(16) uint8_t rows[16][SWIZZLE_BYTES + 16];
 
     /* Writes the first ROW_BYTES of each row. `out` is the warpgroup's first row. */
     template <int ROW_BYTES>
-    DEVICE void flush(void *out, int64_t stride_bytes, int n_rows, int n_bytes)
+    DEVICE void flush(void *out, int64_t stride_bytes, int n_tokens, int n_bytes)
     {
         constexpr int PIECES = ROW_BYTES / 16;
         int lane = threadIdx.x % LANES, first_row = threadIdx.x % WARPGROUP / LANES * 16;
@@ -306,7 +319,7 @@ struct store_buffer {
 #pragma unroll
         for (int i = 0; i < 16 * PIECES / LANES; i++) {
             int row = (i * LANES + lane) / PIECES, offset = lane % PIECES * 16;
-            if (first_row + row < n_rows && offset < n_bytes)
+            if (first_row + row < n_tokens && offset < n_bytes)
                 *reinterpret_cast<uint4 *>((uint8_t *)out + (first_row + row) * stride_bytes + offset) =
                     *reinterpret_cast<const uint4 *>(&rows[row][offset]);
         }
@@ -315,7 +328,7 @@ struct store_buffer {
 
     /* Stores the first COLUMNS of a warpgroup's sums. Rows start and end on 16 bytes. */
     template <int COLUMNS, int N>
-    DEVICE void store_bf16(bf16 *out, int64_t stride, const float (&sums)[N], int n_rows, int n_columns)
+    DEVICE void store_bf16(bf16 *out, int64_t stride, const float (&sums)[N], int n_tokens, int n_columns)
     {
         constexpr int STEP = MIN(COLUMNS, 64);
 #pragma unroll
@@ -325,7 +338,7 @@ struct store_buffer {
                 *reinterpret_cast<uint32_t *>(
                     &rows[sums_row(i / 2 % 2) % 16][i / 4 * 16 + 2 * sums_column()]) =
                     pack_bf16(sums[column / 2 + i], sums[column / 2 + i + 1]);
-            flush<2 * STEP>(out + column, 2 * stride, n_rows, 2 * (n_columns - column));
+            flush<2 * STEP>(out + column, 2 * stride, n_tokens, 2 * (n_columns - column));
         }
     }
 };

@@ -20,11 +20,11 @@ DEVICE uint4 load_vector(const matrix &table, int32_t token, int column)
 
 __global__ void __launch_bounds__(THREADS) embed_rows(embed_args args)
 {
-    release_next();
+    pdl_launch_dependents();
     int64_t row = blockIdx.x;
     int width = args.table.n_in, column = 8 * (int)(blockIdx.y * THREADS + threadIdx.x);
-    int32_t slot = args.batch.rows[row].slot;
-    await_inputs();
+    int32_t slot = args.batch.token_info[row].slot;
+    pdl_wait();
     if (column >= width)
         return;
 
@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(THREADS) embed_rows(embed_args args)
         *reinterpret_cast<uint4 *>(streams + i * width + column) = vector;
 }
 
-const char *unfit(const void *untyped, const op_context *context)
+const char *unsupported_reason(const void *untyped, const op_context *context)
 {
     const auto &args = *static_cast<const embed_args *>(untyped);
     if (context->activations != DTYPE_BF16)
@@ -50,10 +50,10 @@ const char *unfit(const void *untyped, const op_context *context)
 void run(const void *untyped, const op_context *context)
 {
     const auto &args = *static_cast<const embed_args *>(untyped);
-    launch(embed_rows, {dim3(args.batch.n_rows, CEIL_DIV(args.table.n_in, 8 * THREADS)), THREADS}, args,
+    launch(embed_rows, {dim3(args.batch.n_tokens, CEIL_DIV(args.table.n_in, 8 * THREADS)), THREADS}, args,
            context);
 }
 
 } // namespace
 
-extern const kernel portable_embed = {OP_EMBED, "portable/embed", 0, unfit, nullptr, run};
+extern const kernel portable_embed = {OP_EMBED, "portable/embed", 0, unsupported_reason, nullptr, run};

@@ -26,7 +26,7 @@ template <typename Visit>
 DEVICE void for_each_pair(const experts_args &args, Visit visit)
 {
     constexpr int BATCH = 16;
-    int n_pairs = args.n_rows * args.top_k, stride = blockDim.x;
+    int n_pairs = args.n_tokens * args.top_k, stride = blockDim.x;
     for (int first = threadIdx.x; first < n_pairs; first += BATCH * stride) {
         int ids[BATCH];
 #pragma unroll
@@ -44,10 +44,10 @@ __global__ void __launch_bounds__(MAX_GROUPED_EXPERTS) group_pairs(const __grid_
     __shared__ int cursors[MAX_GROUPED_EXPERTS], warp_totals[2][MAX_GROUPED_EXPERTS / LANES];
     const expert_groups &groups = p.groups;
     int expert = threadIdx.x;
-    release_next();
+    pdl_launch_dependents();
     cursors[expert] = 0;
     __syncthreads();
-    await_inputs();
+    pdl_wait();
 
     for_each_pair(p.args, [&](int, int id) {
         if (id != NO_EXPERT)
@@ -78,8 +78,8 @@ static_assert(NO_PLACE < 0 && NO_EXPERT < 0);
 
 __global__ void __launch_bounds__(COMBINE_THREADS) combine_results(const __grid_constant__ group_params p)
 {
-    release_next();
-    await_inputs();
+    pdl_launch_dependents();
+    pdl_wait();
     int64_t row = blockIdx.x, width = p.args.down.arena.n_out;
     int column = (blockIdx.y * COMBINE_THREADS + threadIdx.x) * 8;
     if (column >= width)
@@ -89,14 +89,14 @@ __global__ void __launch_bounds__(COMBINE_THREADS) combine_results(const __grid_
     load_bf16x8(out, sums);
     for (int first = 0; first < p.args.top_k; first += AT_ONCE) {
         int places[AT_ONCE];
-        float shares[AT_ONCE];
+        float topk_weights[AT_ONCE];
         uint4 results[AT_ONCE];
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++) {
             int pair = (int)row * p.args.top_k + min(first + i, p.args.top_k - 1);
             int listed = (p.groups.places ? p.groups.places : p.args.ids)[pair];
             places[i] = listed < 0 || first + i >= p.args.top_k ? NO_PLACE : p.groups.places ? listed : pair;
-            shares[i] = p.args.shares[pair];
+            topk_weights[i] = p.args.topk_weights[pair];
         }
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++)
@@ -104,7 +104,7 @@ __global__ void __launch_bounds__(COMBINE_THREADS) combine_results(const __grid_
                 load_16_bytes_if(places[i] != NO_PLACE, p.groups.results + places[i] * width + column);
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++)
-            add_bf16x8(sums, shares[i], results[i]);
+            add_bf16x8(sums, topk_weights[i], results[i]);
     }
     store_bf16x8(out, sums);
 }
@@ -113,7 +113,7 @@ __global__ void __launch_bounds__(COMBINE_THREADS) combine_results(const __grid_
 
 expert_groups carve_expert_groups(scratch_carver &scratch, const experts_args &args, int tile_places)
 {
-    size_t n_pairs = (size_t)args.n_rows * args.top_k, n_used = MIN(n_pairs, (size_t)args.n_experts);
+    size_t n_pairs = (size_t)args.n_tokens * args.top_k, n_used = MIN(n_pairs, (size_t)args.n_experts);
     int max_tiles = (int)(n_used + (n_pairs - n_used) / tile_places);
     return {tile_places,
             max_tiles,
@@ -126,12 +126,13 @@ expert_groups carve_expert_groups(scratch_carver &scratch, const experts_args &a
 
 void group_by_expert(const experts_args &args, const expert_groups &groups, const op_context *context)
 {
-    int n_threads = ROUND_UP(MAX(args.n_experts, MIN(args.n_rows * args.top_k, MAX_GROUPED_EXPERTS)), LANES);
+    int n_threads =
+        ROUND_UP(MAX(args.n_experts, MIN(args.n_tokens * args.top_k, MAX_GROUPED_EXPERTS)), LANES);
     launch(group_pairs, {dim3(1), n_threads}, group_params{args, groups}, context);
 }
 
 void combine_experts(const experts_args &args, const expert_groups &groups, const op_context *context)
 {
-    dim3 grid(args.n_rows, CEIL_DIV(args.down.arena.n_out, COMBINE_THREADS * 8));
+    dim3 grid(args.n_tokens, CEIL_DIV(args.down.arena.n_out, COMBINE_THREADS * 8));
     launch(combine_results, {grid, COMBINE_THREADS}, group_params{args, groups}, context);
 }

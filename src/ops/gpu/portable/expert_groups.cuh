@@ -1,4 +1,5 @@
-/* Sorting a step's (row, expert) pairs by expert, and adding their results back to the rows. */
+/* Sorts a step's (token, expert) pairs by expert, and adds their results back to the tokens. A pair's
+ * position in that order is its "place". */
 #pragma once
 
 #include "ops/gpu/math.cuh"
@@ -18,8 +19,8 @@ struct expert_groups {
     int tile_places, max_tiles;
     int32_t *n_tiles;
     expert_tile *tiles; /* [max_tiles] */
-    int32_t *places;    /* [n_rows, top_k], or NO_PLACE */
-    int32_t *rows;      /* [place]; null if the user has no need of it */
+    int32_t *places;    /* [n_tokens, top_k], or NO_PLACE */
+    int32_t *rows;      /* [place]: its token; null if the caller does not need it */
     bf16 *results;      /* [place, down.n_out] */
 };
 
@@ -28,7 +29,7 @@ void group_by_expert(const experts_args &args, const expert_groups &groups, cons
 /* Without `places`, a pair's result is in the place of its own number. */
 void combine_experts(const experts_args &args, const expert_groups &groups, const op_context *context);
 
-inline const char *unfit_grouping(const experts_args &args)
+inline const char *unsupported_grouping(const experts_args &args)
 {
     return args.n_experts > MAX_GROUPED_EXPERTS ? "it takes up to 1,024 experts" : nullptr;
 }

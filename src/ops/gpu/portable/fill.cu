@@ -9,7 +9,7 @@ constexpr int THREADS = 256, VALUES_PER_THREAD = 16, MAX_BLOCKS = 1 << 20;
 
 __global__ void __launch_bounds__(THREADS) fill_values(fill_args args)
 {
-    await_inputs();
+    pdl_wait();
     int64_t n_threads = (int64_t)gridDim.x * THREADS;
     for (int64_t i = (int64_t)blockIdx.x * THREADS + threadIdx.x; i < args.count; i += n_threads) {
         float value = fill_value(args.seed, i, args.low, args.high);
@@ -22,7 +22,7 @@ __global__ void __launch_bounds__(THREADS) fill_values(fill_args args)
     }
 }
 
-const char *unfit(const void *untyped, const op_context *)
+const char *unsupported_reason(const void *untyped, const op_context *)
 {
     const auto &args = *static_cast<const fill_args *>(untyped);
     return args.format < FORMAT_F16 ? nullptr : "it makes BF16, F32 and FP8";
@@ -37,4 +37,4 @@ void run(const void *untyped, const op_context *context)
 
 } // namespace
 
-extern const kernel portable_fill = {OP_FILL, "portable/fill", 0, unfit, nullptr, run};
+extern const kernel portable_fill = {OP_FILL, "portable/fill", 0, unsupported_reason, nullptr, run};

@@ -9,14 +9,14 @@ constexpr int THREADS = 256, WORDS_PER_THREAD = 16, MAX_BLOCKS = 1 << 20;
 
 __global__ void __launch_bounds__(THREADS) fill_words(fill_args args)
 {
-    await_inputs();
+    pdl_wait();
     row_layout layout = row_layout_of(args.format, args.n_in);
     int64_t n_threads = (int64_t)gridDim.x * THREADS, n_words = random_word_count(&args);
     for (int64_t i = (int64_t)blockIdx.x * THREADS + threadIdx.x; i < n_words; i += n_threads)
         store_random_word(&args, &layout, i);
 }
 
-const char *unfit(const void *untyped, const op_context *)
+const char *unsupported_reason(const void *untyped, const op_context *)
 {
     const auto &args = *static_cast<const fill_args *>(untyped);
     return args.format >= FORMAT_F16 ? nullptr : "it makes F16 and the quantised formats";
@@ -31,4 +31,4 @@ void run(const void *untyped, const op_context *context)
 
 } // namespace
 
-extern const kernel portable_fill_rows = {OP_FILL, "portable/fill_rows", 0, unfit, nullptr, run};
+extern const kernel portable_fill_rows = {OP_FILL, "portable/fill_rows", 0, unsupported_reason, nullptr, run};

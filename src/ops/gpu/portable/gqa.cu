@@ -4,30 +4,17 @@
  * shared memory a page at a time. Its threads form teams of 16. A team owns a few queries: its lanes divide
  * the page's keys to score them, and then the channels to add up the values.
  *
- * Generating rows are bound by bandwidth, and have a tile each. Prompt rows are bound by arithmetic, so
- * they share tiles, and a team takes four queries to use each key that it unpacks four times. When tiles
- * are too few to fill the GPU, several blocks split each one's pages, and a second kernel merges them. */
-#include "ops/gpu/math.cuh"
+ * Decode tokens are bound by bandwidth, and have a tile each. Prefill tokens are bound by arithmetic, so they
+ * share tiles, and a team takes four queries to use each key that it unpacks four times. When tiles are too
+ * few to fill the GPU, several blocks split each one's pages, and a second kernel merges them. */
+#include "ops/gpu/portable/gqa_splits.cuh"
 
 namespace
 {
 
 constexpr int TEAM = 16, TEAMS = 8, THREADS = TEAMS * TEAM;
 constexpr int LANE_KEYS = PAGE_TOKENS / TEAM;
-constexpr int PROMPT_DEPTH = 4; /* queries of a team */
-constexpr int BLOCKS_PER_CORE = 4, MAX_SPLITS = 32;
-
-/* Finite, so that a query that has met no key yet rescales by exp(0). */
-constexpr float NO_SCORE = -1e30F;
-
-/* Some consecutive rows. A tile is up to tile_rows of them, with up to tile_heads heads of one group. */
-struct gqa_pass {
-    gqa_args args;
-    int32_t first_row, n_rows;
-    int32_t tile_rows, tile_heads, n_splits;
-    /* [n_rows, n_heads, n_splits, head_dim + 2]: each split's sums, greatest score and mass */
-    float *partials;
-};
+constexpr int PREFILL_DEPTH = 4; /* queries of a team */
 
 /* Padding keeps the lanes of a team, and the teams of a warp, in different banks. */
 template <int WIDTH, int DEPTH>
@@ -118,13 +105,13 @@ struct team_queries {
 /* The rows of a tile that belong to one sequence, and the tile's heads. Query i of the tile is head
  * i % n_heads of row i / n_heads. */
 struct tile_piece {
-    batch_row start;
-    int first_row, n_rows;
+    batch_token start;
+    int first_row, n_tokens;
     int kv_head, first_head, n_heads;
 
     DEVICE int n_queries() const
     {
-        return n_rows * n_heads;
+        return n_tokens * n_heads;
     }
 
     DEVICE int length_of(int query) const
@@ -176,18 +163,6 @@ DEVICE void load_page(tile_memory<WIDTH, DEPTH> &m, const gqa_args &args, const 
         m.keys[first + i * STRIDE][vector] = keys[i];
         m.values[first + i * STRIDE][vector] = values[i];
     }
-}
-
-DEVICE float *partials_of(const gqa_pass &p, int64_t index, int split)
-{
-    return p.partials +
-           ((index - (int64_t)p.first_row * p.args.n_heads) * p.n_splits + split) * (p.args.head_dim + 2);
-}
-
-/* Only padding has no mass. */
-DEVICE float over_mass(float sum, float mass)
-{
-    return mass == 0.0F ? 0.0F : sum / mass;
 }
 
 template <int WIDTH, int DEPTH>
@@ -250,7 +225,7 @@ template <int WIDTH, int DEPTH>
 __global__ void __launch_bounds__(THREADS) attend_tiles(gqa_pass p)
 {
     const batch_view &batch = p.args.batch;
-    /* Later rows of a prompt see more keys, so they start first. */
+    /* Later tokens of a prefill see more keys, so their blocks start first. */
     int block = (int)(gridDim.x - 1 - blockIdx.x);
     int group = p.args.n_heads / p.args.n_kv_heads, group_tiles = CEIL_DIV(group, p.tile_heads);
     int skipped = (int)blockIdx.y % group_tiles * p.tile_heads;
@@ -259,84 +234,56 @@ __global__ void __launch_bounds__(THREADS) attend_tiles(gqa_pass p)
     piece.kv_head = (int)blockIdx.y / group_tiles;
     piece.first_head = piece.kv_head * group + skipped;
     piece.n_heads = min(p.tile_heads, group - skipped);
-    int end = min(piece.first_row + p.tile_rows, p.first_row + p.n_rows);
-    await_inputs();
+    int end = min(piece.first_row + p.tile_rows, p.first_row + p.n_tokens);
+    pdl_wait();
 
     /* A tile that straddles sequences takes them in turn, so that none can spoil another's results. */
-    for (; piece.first_row < end; piece.first_row += piece.n_rows) {
-        piece.start = batch.rows[piece.first_row];
+    for (; piece.first_row < end; piece.first_row += piece.n_tokens) {
+        piece.start = batch.token_info[piece.first_row];
         batch_seq seq = piece.start.slot == NO_SLOT ? batch_seq{piece.first_row, 1, 0, NO_SLOT}
                                                     : batch.seqs[piece.start.seq];
-        piece.n_rows = min(end, seq.first_row + seq.n_rows) - piece.first_row;
+        piece.n_tokens = min(end, seq.first_row + seq.n_tokens) - piece.first_row;
         attend_piece<WIDTH, DEPTH>(p, piece, block % p.n_splits);
     }
 }
 
-/* A block for each head of each row, and a thread for each channel. */
-__global__ void merge_splits(gqa_pass p)
-{
-    release_next();
-    int width = p.args.head_dim;
-    int64_t index = (int64_t)p.first_row * p.args.n_heads + blockIdx.x;
-    await_inputs();
-
-    float greatest = NO_SCORE, sum = 0.0F, mass = 0.0F;
-    for (int split = 0; split < p.n_splits; split++)
-        greatest = fmaxf(greatest, partials_of(p, index, split)[width]);
-    for (int split = 0; split < p.n_splits; split++) {
-        const float *partial = partials_of(p, index, split);
-        float weight = __expf(partial[width] - greatest);
-        sum += weight * partial[threadIdx.x];
-        mass += weight * partial[width + 1];
-    }
-    static_cast<bf16 *>(p.args.out)[index * width + threadIdx.x] = to_bf16(over_mass(sum, mass));
-}
-
 template <int WIDTH, int DEPTH>
-void attend_rows(const gqa_args &args, int first_row, int n_rows, const op_context *context)
+void attend_rows(const gqa_args &args, int first_row, int n_tokens, const op_context *context)
 {
     static_assert(sizeof(tile_memory<WIDTH, DEPTH>) <= 64 << 10, "a portable kernel has 64 KB");
-    if (n_rows == 0)
+    if (n_tokens == 0)
         return;
     int group = args.n_heads / args.n_kv_heads, tile_heads = MIN(group, TEAMS * DEPTH);
     int tile_rows = DEPTH == 1 ? 1 : TEAMS * DEPTH / tile_heads;
-    int n_row_tiles = CEIL_DIV(n_rows, tile_rows),
+    int n_row_tiles = CEIL_DIV(n_tokens, tile_rows),
         n_head_tiles = args.n_kv_heads * CEIL_DIV(group, tile_heads);
-    int to_fill = BLOCKS_PER_CORE * context->device->n_cores / n_row_tiles / n_head_tiles;
-    int n_splits = MAX(1, MIN(MIN(to_fill, MAX_SPLITS), CEIL_DIV(args.batch.max_length, PAGE_TOKENS)));
+    int n_splits = count_splits(n_row_tiles, n_head_tiles, args.batch.max_length, context);
 
     const gqa_pass pass = {
-        args, first_row, n_rows, tile_rows, tile_heads, n_splits, static_cast<float *>(context->scratch)};
+        args, first_row, n_tokens, tile_rows, tile_heads, n_splits, static_cast<float *>(context->scratch)};
     launch(attend_tiles<WIDTH, DEPTH>,
            {dim3(n_row_tiles * n_splits, n_head_tiles), THREADS, sizeof(tile_memory<WIDTH, DEPTH>)}, pass,
            context);
     if (n_splits > 1)
-        launch(merge_splits, {dim3(n_rows * args.n_heads), WIDTH}, pass, context);
+        launch(merge_splits, {dim3(n_tokens * args.n_heads), WIDTH}, pass, context);
 }
 
 template <int WIDTH>
 void attend_batch(const gqa_args &args, const op_context *context)
 {
-    int n_generating = args.batch.n_generating;
-    attend_rows<WIDTH, 1>(args, 0, n_generating, context);
-    attend_rows<WIDTH, PROMPT_DEPTH>(args, n_generating, args.batch.n_rows - n_generating, context);
+    int n_decode_tokens = args.batch.n_decode_tokens;
+    attend_rows<WIDTH, 1>(args, 0, n_decode_tokens, context);
+    attend_rows<WIDTH, PREFILL_DEPTH>(args, n_decode_tokens, args.batch.n_tokens - n_decode_tokens, context);
 }
 
-const char *unfit(const void *untyped, const op_context *context)
+const char *unsupported_reason(const void *untyped, const op_context *context)
 {
-    const auto &args = *static_cast<const gqa_args *>(untyped);
-    if (context->activations != DTYPE_BF16)
-        return "it needs BF16 activations";
-    return args.head_dim == 64 || args.head_dim == 128 ? unless_roleless(context)
-                                                       : "it needs heads 64 or 128 wide";
+    return unsupported_heads(static_cast<const gqa_args *>(untyped)->head_dim, context);
 }
 
-/* Pages are split only among as many blocks as fill the GPU. */
 size_t scratch_bytes(const void *untyped, const op_context *context)
 {
-    const auto &args = *static_cast<const gqa_args *>(untyped);
-    return (size_t)BLOCKS_PER_CORE * context->device->n_cores * TEAMS * PROMPT_DEPTH * (args.head_dim + 2) *
-           sizeof(float);
+    return partials_bytes(TEAMS * PREFILL_DEPTH, static_cast<const gqa_args *>(untyped)->head_dim, context);
 }
 
 void run(const void *untyped, const op_context *context)
@@ -347,4 +294,4 @@ void run(const void *untyped, const op_context *context)
 
 } // namespace
 
-extern const kernel portable_gqa = {OP_GQA, "portable/gqa", 0, unfit, scratch_bytes, run};
+extern const kernel portable_gqa = {OP_GQA, "portable/gqa", 0, unsupported_reason, scratch_bytes, run};

@@ -1,9 +1,9 @@
-/* Kimi delta attention as the plain recurrence, for any run of rows: a token, a round or a prompt.
+/* Kimi delta attention as the plain recurrence, for decode, verify and prefill alike.
  *
  * Short runs are bound by reading and writing the state, and long ones by the recurrence's latency. A block
- * keeps one head's state in registers throughout. It takes rows in batches: all threads convolve and
- * normalise them into shared memory, and then the recurrence passes through them with no barrier, since
- * eight neighbouring lanes hold all the key channels of their four value channels. */
+ * keeps one head's state in registers throughout. It takes tokens in batches: all threads convolve and
+ * normalise them into shared memory, and then the recurrence passes through them with no barrier, since eight
+ * neighbouring lanes hold all the key channels of their four value channels. */
 #include "ops/gpu/math.cuh"
 
 namespace
@@ -37,10 +37,10 @@ struct head_run {
 
     DEVICE bf16 *history() const
     {
-        return static_cast<bf16 *>(slot_state(args.history, seq.slot));
+        return static_cast<bf16 *>(slot_state(args.conv_state, seq.slot));
     }
 
-    /* Eight channels of a row of the run, or for a negative one of the history. */
+    /* Eight channels of one token's qkv. A negative row is in the conv state. */
     DEVICE uint4 load_qkv(int row, int part, int channel) const
     {
         const bf16 *from = row >= 0 ? static_cast<const bf16 *>(args.qkv) +
@@ -76,7 +76,7 @@ DEVICE float row_squares(const float (&values)[ROW_CHANNELS])
 
 DEVICE void convolve(const head_run &run, int row, int part, float *to)
 {
-    const float *taps = run.args.taps + run.index_of(0, N_PARTS, part, own_channel()) * TAPS;
+    const float *taps = run.args.conv_weight + run.index_of(0, N_PARTS, part, own_channel()) * TAPS;
     float sums[ROW_CHANNELS] = {};
 #pragma unroll
     for (int tap = 0; tap < TAPS; tap++) {
@@ -172,30 +172,30 @@ DEVICE void save_history(const head_run &run)
     int part = (int)threadIdx.x / ROW_LANES;
     for (int i = 0; part < N_PARTS && i < HISTORY; i++)
         *reinterpret_cast<uint4 *>(run.history() + run.index_of(i, N_PARTS, part, own_channel())) =
-            run.load_qkv(run.seq.n_rows - HISTORY + i, part, own_channel());
+            run.load_qkv(run.seq.n_tokens - HISTORY + i, part, own_channel());
 }
 
 DEVICE void clear_padding(const head_run &run)
 {
     const batch_view &batch = run.args.batch;
-    int end = is_round(&batch) ? batch.n_rows / batch.n_seqs : run.seq.n_rows;
-    int first = run.seq.slot == NO_SLOT ? 0 : run.seq.n_rows;
+    int end = is_verify_step(&batch) ? batch.n_tokens / batch.n_seqs : run.seq.n_tokens;
+    int first = run.seq.slot == NO_SLOT ? 0 : run.seq.n_tokens;
     for (int row = first + (int)threadIdx.x / ROW_LANES; run.args.out && row < end; row += BATCH_ROWS)
         *reinterpret_cast<uint4 *>(run.out(row, own_channel())) = make_uint4(0, 0, 0, 0);
 }
 
 __global__ void __launch_bounds__(THREADS) recur(kda_args args)
 {
-    release_next();
+    pdl_launch_dependents();
     batch_memory &shared = *shared_memory<batch_memory>();
     head_run run = {args, args.batch.seqs[blockIdx.x / args.n_heads], (int)(blockIdx.x % args.n_heads)};
-    await_inputs();
+    pdl_wait();
     clear_padding(run);
     if (run.seq.slot == NO_SLOT)
         return;
 
     float *matrix =
-        static_cast<float *>(slot_state(args.matrices, run.seq.slot)) + run.head * HEAD_DIM * HEAD_DIM;
+        static_cast<float *>(slot_state(args.recurrent_state, run.seq.slot)) + run.head * HEAD_DIM * HEAD_DIM;
     auto stored = [&](int i) {
         return reinterpret_cast<float4 *>(matrix + own_key(i) * HEAD_DIM + own_value());
     };
@@ -207,19 +207,19 @@ __global__ void __launch_bounds__(THREADS) recur(kda_args args)
     }
 
     int place = (int)threadIdx.x / ROW_LANES, first_of_warp = (int)threadIdx.x / LANES * (LANES / ROW_LANES);
-    for (int first = 0; first < run.seq.n_rows; first += BATCH_ROWS) {
+    for (int first = 0; first < run.seq.n_tokens; first += BATCH_ROWS) {
         /* Lanes beyond the last row repeat it, since the whole warp must take part in a sum. */
-        int n_rows = min(BATCH_ROWS, run.seq.n_rows - first), row = first + min(place, n_rows - 1);
-        if (first_of_warp < n_rows)
+        int n_tokens = min(BATCH_ROWS, run.seq.n_tokens - first), row = first + min(place, n_tokens - 1);
+        if (first_of_warp < n_tokens)
             prepare_row(shared, run, row, place);
         __syncthreads();
-        for (int i = 0; i < n_rows; i++)
+        for (int i = 0; i < n_tokens; i++)
             advance(state, shared.rows[i], shared.beta[i]);
         __syncthreads();
-        if (args.out && first_of_warp < n_rows)
-            gate_answer(shared.rows[place][VALUE], run, row, place < n_rows);
+        if (args.out && first_of_warp < n_tokens)
+            gate_answer(shared.rows[place][VALUE], run, row, place < n_tokens);
     }
-    if (args.is_trial)
+    if (args.skips_state_update)
         return;
 
 #pragma unroll
@@ -228,12 +228,12 @@ __global__ void __launch_bounds__(THREADS) recur(kda_args args)
     save_history(run);
 }
 
-const char *unfit(const void *untyped, const op_context *context)
+const char *unsupported_reason(const void *untyped, const op_context *context)
 {
     const auto &args = *static_cast<const kda_args *>(untyped);
     if (context->activations != DTYPE_BF16)
         return "it needs BF16 activations";
-    if (args.head_dim != HEAD_DIM || args.n_taps != TAPS)
+    if (args.head_dim != HEAD_DIM || args.conv_kernel_size != TAPS)
         return "it needs heads of 128 channels and a convolution of 4 taps";
     return nullptr;
 }
@@ -246,4 +246,4 @@ void run(const void *untyped, const op_context *context)
 
 } // namespace
 
-extern const kernel portable_kda = {OP_KDA, "portable/recurrent", 0, unfit, nullptr, run};
+extern const kernel portable_kda = {OP_KDA, "portable/recurrent", 0, unsupported_reason, nullptr, run};

@@ -1,20 +1,21 @@
-/* `mix` and `sum_mix` for one stream, `read_out` and `join`: a weighted sum of rows, normalised.
+/* `mix` and `sum_mix` for one stream, `read_out`, `tap` and `join`: a weighted sum of rows, which all but
+ * `tap` normalise.
  *
- * Bound by latency for a few rows and by bandwidth for many. A block holds one row in registers between
- * the sum and the norm, so every value is read once, and the norm's weights are loaded before the wait. */
-#include "ops/gpu/one_shot.cuh"
-#include "ops/gpu/portable/row_share.cuh"
-#include "ops/gpu/streams.cuh"
+ * Bound by latency for a few rows and by bandwidth for many. A block holds one row in registers between the
+ * sum and the norm, so every value is read once, and the norm's weights are loaded before pdl_wait(). */
+#include "ops/gpu/mhc_streams.cuh"
+#include "ops/gpu/one_shot_all_reduce.cuh"
+#include "ops/gpu/portable/register_row.cuh"
 
 namespace
 {
 
 __global__ void __launch_bounds__(MAX_THREADS) add_and_norm(mix_args args)
 {
-    release_next();
+    pdl_launch_dependents();
     const residual_view &residual = args.residual;
-    row_share norm = load_norm(args.norm, residual.width), sum = {};
-    await_inputs();
+    register_row norm = load_norm(args.norm, residual.width), sum = {};
+    pdl_wait();
 
     if (residual.output) {
         add_row(sum, 1.0F, residual.streams, blockIdx.x, residual.width);
@@ -29,17 +30,17 @@ __global__ void __launch_bounds__(MAX_THREADS) add_and_norm(mix_args args)
 
 __global__ void __launch_bounds__(MAX_THREADS / 2) sum_add_and_norm(const __grid_constant__ sum_mix_args all)
 {
-    release_next();
+    pdl_launch_dependents();
     const mix_args &args = all.mix;
     int width = args.residual.width;
     auto index_of = [&](int v) {
         return (int)(blockIdx.x * width + min(column_of(v), width - VECTOR)) / VECTOR;
     };
-    row_share norm = load_norm(args.norm, width), sum = {};
-    await_inputs();
+    register_row norm = load_norm(args.norm, width), sum = {};
+    pdl_wait();
 
-    const uint8_t turns[VECTORS_PER_THREAD] = {*inbox_turn(&all.ranks, index_of(0)),
-                                               *inbox_turn(&all.ranks, index_of(1))};
+    const uint8_t turns[VECTORS_PER_THREAD] = {*lamport_phase(&all.ranks, index_of(0)),
+                                               *lamport_phase(&all.ranks, index_of(1))};
     add_row(sum, 1.0F, args.residual.streams, blockIdx.x, width);
 #pragma unroll
     for (int v = 0; v < VECTORS_PER_THREAD; v++)
@@ -54,13 +55,8 @@ __global__ void __launch_bounds__(MAX_THREADS / 2) sum_add_and_norm(const __grid
 
 /* The mean of the updated streams is itself a weighted sum of the old ones and the output. */
 template <int N_STREAMS>
-__global__ void __launch_bounds__(MAX_THREADS) average_and_norm(read_out_args args)
+DEVICE register_row mean_of_streams(const residual_view &residual, int64_t row)
 {
-    release_next();
-    await_inputs();
-    const residual_view &residual = args.residual;
-    int64_t row = args.rows[blockIdx.x];
-
     float of_output = 1.0F, of_stream[STREAMS] = {1.0F, 1.0F, 1.0F, 1.0F};
     if (N_STREAMS > 1 && residual.output) {
         stream_weights weights = weigh_streams(load_mix_logits(residual, row), residual);
@@ -70,24 +66,44 @@ __global__ void __launch_bounds__(MAX_THREADS) average_and_norm(read_out_args ar
             of_stream[i] = weights.comb[i][0] + weights.comb[i][1] + weights.comb[i][2] + weights.comb[i][3];
     }
 
-    row_share mean = {};
+    register_row mean = {};
 #pragma unroll
     for (int i = 0; i < N_STREAMS; i++)
         add_row(mean, of_stream[i] / N_STREAMS, residual.streams, row * N_STREAMS + i, residual.width);
     if (residual.output)
         add_row(mean, of_output / N_STREAMS, residual.output, row, residual.width);
-    normalise(mean, load_norm(args.norm, residual.width), residual.width, args.norm_eps);
-    store_row(args.x, blockIdx.x, residual.width, mean);
+    return mean;
+}
+
+template <int N_STREAMS>
+__global__ void __launch_bounds__(MAX_THREADS) average_and_norm(read_out_args args)
+{
+    pdl_launch_dependents();
+    pdl_wait();
+    int width = args.residual.width;
+    register_row mean = mean_of_streams<N_STREAMS>(args.residual, args.rows[blockIdx.x]);
+    normalise(mean, load_norm(args.norm, width), width, args.norm_eps);
+    store_row(args.x, blockIdx.x, width, mean);
+}
+
+template <int N_STREAMS>
+__global__ void __launch_bounds__(MAX_THREADS) average(tap_args args)
+{
+    pdl_launch_dependents();
+    pdl_wait();
+    register_row mean = mean_of_streams<N_STREAMS>(args.residual, blockIdx.x);
+    store_row(static_cast<bf16 *>(args.out) + (int64_t)blockIdx.x * args.out_stride, 0, args.residual.width,
+              mean);
 }
 
 /* A block makes one half of a row. */
 __global__ void __launch_bounds__(MAX_THREADS) norm_halves(join_args args)
 {
-    release_next();
+    pdl_launch_dependents();
     int row = (int)blockIdx.x / 2;
     bool is_hidden = blockIdx.x % 2 != 0;
-    row_share norm = load_norm(is_hidden ? args.hidden_norm : args.token_norm, args.width), half = {};
-    await_inputs();
+    register_row norm = load_norm(is_hidden ? args.hidden_norm : args.token_norm, args.width), half = {};
+    pdl_wait();
 
     add_row(half, 1.0F, is_hidden ? args.hidden : args.embeddings, is_hidden ? args.hidden_rows[row] : row,
             args.width);
@@ -95,63 +111,72 @@ __global__ void __launch_bounds__(MAX_THREADS) norm_halves(join_args args)
     store_row(args.out, blockIdx.x, args.width, half);
 }
 
-const char *unfit_mix(const void *untyped, const op_context *context)
+const char *unsupported_mix(const void *untyped, const op_context *context)
 {
     const residual_view &residual = static_cast<const mix_args *>(untyped)->residual;
-    return residual.n_streams != 1 ? "it needs one stream" : unfit_rows(residual.width, context);
+    return residual.n_streams != 1 ? "it needs one stream" : unsupported_rows(residual.width, context);
 }
 
 void run_mix(const void *untyped, const op_context *context)
 {
     const auto &args = *static_cast<const mix_args *>(untyped);
-    launch(add_and_norm, block_per_row(args.n_rows, args.residual.width), args, context);
+    launch(add_and_norm, block_per_row(args.n_tokens, args.residual.width), args, context);
 }
 
-const char *unfit_sum_mix(const void *untyped, const op_context *context)
+const char *unsupported_sum_mix(const void *untyped, const op_context *context)
 {
     const auto &args = *static_cast<const sum_mix_args *>(untyped);
     const char *reason = args.mix.residual.width > MAX_WIDTH / 2 ? "it needs a width up to 8192"
-                                                                 : unfit_mix(&args.mix, context);
-    return reason ? reason : unfit_inboxes(&args, context->activations);
+                                                                 : unsupported_mix(&args.mix, context);
+    return reason ? reason : require_lamport_room(&args, context->activations);
 }
 
 void run_sum_mix(const void *untyped, const op_context *context)
 {
     const auto &args = *static_cast<const sum_mix_args *>(untyped);
-    launch(sum_add_and_norm, block_per_row(args.mix.n_rows, args.mix.residual.width), args, context);
+    launch(sum_add_and_norm, block_per_row(args.mix.n_tokens, args.mix.residual.width), args, context);
 }
 
-const char *unfit_read_out(const void *untyped, const op_context *context)
+template <typename Args>
+const char *unsupported_mean(const void *untyped, const op_context *context)
 {
-    const residual_view &residual = static_cast<const read_out_args *>(untyped)->residual;
+    const residual_view &residual = static_cast<const Args *>(untyped)->residual;
     if (residual.n_streams != 1 && residual.n_streams != STREAMS)
         return "it needs one stream or four";
-    return unfit_rows(residual.width, context);
+    return unsupported_rows(residual.width, context);
 }
 
 void run_read_out(const void *untyped, const op_context *context)
 {
     const auto &args = *static_cast<const read_out_args *>(untyped);
     launch(args.residual.n_streams == 1 ? average_and_norm<1> : average_and_norm<STREAMS>,
-           block_per_row(args.n_rows, args.residual.width), args, context);
+           block_per_row(args.n_tokens, args.residual.width), args, context);
 }
 
-const char *unfit_join(const void *untyped, const op_context *context)
+void run_tap(const void *untyped, const op_context *context)
 {
-    return unfit_rows(static_cast<const join_args *>(untyped)->width, context);
+    const auto &args = *static_cast<const tap_args *>(untyped);
+    launch(args.residual.n_streams == 1 ? average<1> : average<STREAMS>,
+           block_per_row(args.n_tokens, args.residual.width), args, context);
+}
+
+const char *unsupported_join(const void *untyped, const op_context *context)
+{
+    return unsupported_rows(static_cast<const join_args *>(untyped)->width, context);
 }
 
 void run_join(const void *untyped, const op_context *context)
 {
     const auto &args = *static_cast<const join_args *>(untyped);
-    launch(norm_halves, block_per_row(2 * args.n_rows, args.width), args, context);
+    launch(norm_halves, block_per_row(2 * args.n_tokens, args.width), args, context);
 }
 
 } // namespace
 
-extern const kernel portable_mix = {OP_MIX, "portable/add_norm", 0, unfit_mix, nullptr, run_mix};
-extern const kernel portable_read_out = {OP_READ_OUT, "portable/read_out", 0, unfit_read_out,
+extern const kernel portable_mix = {OP_MIX, "portable/add_norm", 0, unsupported_mix, nullptr, run_mix};
+extern const kernel portable_read_out = {OP_READ_OUT, "portable/read_out", 0, unsupported_mean<read_out_args>,
                                          nullptr,     run_read_out};
-extern const kernel portable_join = {OP_JOIN, "portable/join", 0, unfit_join, nullptr, run_join};
-extern const kernel portable_sum_mix = {OP_SUM_MIX, "portable/one_shot", 0, unfit_sum_mix,
+extern const kernel portable_tap = {OP_TAP, "portable/tap", 0, unsupported_mean<tap_args>, nullptr, run_tap};
+extern const kernel portable_join = {OP_JOIN, "portable/join", 0, unsupported_join, nullptr, run_join};
+extern const kernel portable_sum_mix = {OP_SUM_MIX, "portable/one_shot", 0, unsupported_sum_mix,
                                         nullptr,    run_sum_mix};

@@ -9,11 +9,11 @@ constexpr int THREADS = 128, HEADS_PER_THREAD = 8;
 
 __global__ void __launch_bounds__(THREADS) rotate_heads(rotate_args args)
 {
-    release_next();
+    pdl_launch_dependents();
     int n_pairs = args.rope.width / 2, index = (int)(blockIdx.y * THREADS + threadIdx.x);
     int first_head = index / n_pairs * HEADS_PER_THREAD, n_heads = args.n_heads - first_head;
-    rotary_pair pair(args.rope, index % n_pairs, args.batch.rows[blockIdx.x].position);
-    await_inputs();
+    rotary_pair pair(args.rope, index % n_pairs, args.batch.token_info[blockIdx.x].position);
+    pdl_wait();
     if (n_heads <= 0)
         return;
 
@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(THREADS) rotate_heads(rotate_args args)
             pair.store_turned(x + i * args.head_width, values[i]);
 }
 
-const char *unfit(const void *, const op_context *context)
+const char *unsupported_reason(const void *, const op_context *context)
 {
     return context->activations == DTYPE_BF16 ? nullptr : "it needs BF16 activations";
 }
@@ -39,9 +39,10 @@ void run(const void *untyped, const op_context *context)
     const auto &args = *static_cast<const rotate_args *>(untyped);
     int n_threads = args.rope.width / 2 * CEIL_DIV(args.n_heads, HEADS_PER_THREAD);
     if (n_threads > 0)
-        launch(rotate_heads, {dim3(args.batch.n_rows, CEIL_DIV(n_threads, THREADS)), THREADS}, args, context);
+        launch(rotate_heads, {dim3(args.batch.n_tokens, CEIL_DIV(n_threads, THREADS)), THREADS}, args,
+               context);
 }
 
 } // namespace
 
-extern const kernel portable_rotate = {OP_ROTATE, "portable/rotate", 0, unfit, nullptr, run};
+extern const kernel portable_rotate = {OP_ROTATE, "portable/rotate", 0, unsupported_reason, nullptr, run};

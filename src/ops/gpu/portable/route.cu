@@ -1,4 +1,4 @@
-/* Picks each row's experts, with a warp for each row. Bound by latency. */
+/* Picks each token's experts, with a warp for each token. Bound by latency. */
 #include "ops/gpu/portable/route.cuh"
 
 namespace
@@ -9,15 +9,15 @@ constexpr int ROWS_PER_BLOCK = 4;
 template <int PER_LANE>
 __global__ void __launch_bounds__(ROWS_PER_BLOCK *LANES) route_rows(route_args args)
 {
-    release_next();
+    pdl_launch_dependents();
     int lane = (int)threadIdx.x % LANES, last = args.n_experts - 1;
     int64_t row = blockIdx.x * ROWS_PER_BLOCK + threadIdx.x / LANES;
-    bool is_real = row < args.batch.n_rows && args.batch.rows[row].slot != NO_SLOT;
+    bool is_real = row < args.batch.n_tokens && args.batch.token_info[row].slot != NO_SLOT;
     float biases[PER_LANE];
 #pragma unroll
     for (int i = 0; i < PER_LANE; i++)
         biases[i] = args.bias[min(i * LANES + lane, last)];
-    await_inputs();
+    pdl_wait();
 
     expert_pick pick = {NO_EXPERT, 0};
     if (is_real) {
@@ -32,13 +32,13 @@ __global__ void __launch_bounds__(ROWS_PER_BLOCK *LANES) route_rows(route_args a
             keys[i] = i * LANES + lane <= last ? expert_key(logits[i], biases[i]) : 0;
         pick = pick_experts(keys, row_logits, args);
     }
-    if (row < args.batch.n_rows && lane < args.top_k) {
+    if (row < args.batch.n_tokens && lane < args.top_k) {
         args.ids[row * args.top_k + lane] = pick.id;
-        args.shares[row * args.top_k + lane] = pick.share;
+        args.topk_weights[row * args.top_k + lane] = pick.share;
     }
 }
 
-const char *unfit(const void *untyped, const op_context *)
+const char *unsupported_reason(const void *untyped, const op_context *)
 {
     const auto &args = *static_cast<const route_args *>(untyped);
     if (args.n_experts > MAX_EXPERTS)
@@ -50,9 +50,9 @@ void run(const void *untyped, const op_context *context)
 {
     const auto &args = *static_cast<const route_args *>(untyped);
     launch(args.n_experts <= FEW_EXPERTS ? route_rows<FEW_EXPERTS / LANES> : route_rows<MAX_EXPERTS / LANES>,
-           {dim3(CEIL_DIV(args.batch.n_rows, ROWS_PER_BLOCK)), ROWS_PER_BLOCK * LANES}, args, context);
+           {dim3(CEIL_DIV(args.batch.n_tokens, ROWS_PER_BLOCK)), ROWS_PER_BLOCK * LANES}, args, context);
 }
 
 } // namespace
 
-extern const kernel portable_route = {OP_ROUTE, "portable/route", 0, unfit, nullptr, run};
+extern const kernel portable_route = {OP_ROUTE, "portable/route", 0, unsupported_reason, nullptr, run};

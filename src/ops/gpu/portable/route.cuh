@@ -1,10 +1,10 @@
-/* Picking one row's experts. A warp keeps the row's scores in registers, and each pick is two reductions, for
- * the best score and then for the lowest id that has it. */
+/* Picking one token's experts. A warp keeps the token's scores in registers, and each pick is two reductions,
+ * for the best score and then for the lowest id that has it. */
 #pragma once
 
 #include "ops/gpu/math.cuh"
 
-constexpr int MAX_EXPERTS = 1024, FEW_EXPERTS = 320; /* the second is enough for every GLM-5 */
+constexpr int MAX_EXPERTS = 1024, FEW_EXPERTS = 320; /* The second is enough for every GLM-5 model. */
 
 /* Biases that differ in their last bits decide picks, so this is not the fast sigmoid(). */
 DEVICE float exact_sigmoid(float x)

@@ -23,7 +23,7 @@ constexpr int PER_THREAD = 16, CHUNK_TOKENS = THREADS * PER_THREAD, MAX_ROWS = 6
 struct cut_bins {
     int alternatives = -1, top_k = N_BINS, first_nucleus = N_BINS, last_nucleus = -1;
 
-    /* By the whole block. It leaves the row's running totals in `totals`, if the row has cuts. */
+    /* The whole block calls it. It leaves the row's running totals in `totals`, if the row has cuts. */
     DEVICE cut_bins(const sample_row &row, histogram &totals)
     {
         if (!row.has_cuts())
@@ -66,7 +66,25 @@ struct chunk_logits {
             values[i] = row.logits[id_within_row(i)];
 #pragma unroll
         for (int i = 0; i < PER_THREAD; i++)
-            values[i] = row.adjust(values[i], id_within_row(i));
+            values[i] =
+                row.is_raw ? values[i] : adjusted_logit_given(&row.changes, id_within_row(i), values[i], 0);
+        adjust_drafts();
+    }
+
+    /* Redoes the few logits whose penalties count drafts. A search of the drafts in the loop above would
+     * spill registers, and so slow down every row. */
+    DEVICE void adjust_drafts()
+    {
+#pragma unroll 1
+        for (int draft = 0; draft < row.changes.n_drafts; draft++) {
+            int id = draft_of(&row.changes, draft), offset = id - first_id;
+            if (offset < 0 || offset >= CHUNK_TOKENS || offset % THREADS != 0)
+                continue;
+            float adjusted = row.adjust(row.logits[id], id);
+#pragma unroll
+            for (int i = 0; i < PER_THREAD; i++)
+                values[i] = offset == i * THREADS ? adjusted : values[i];
+        }
     }
 
     DEVICE int id_within_row(int i) const
@@ -120,7 +138,7 @@ DEVICE void count_chunk(const sample_job &job, sample_row &row)
 
     bins.clear();
     __syncthreads();
-    chunk.for_each([&](float logit, int) { bins.add(row.bin_of(logit), row.tally_of(logit)); });
+    chunk.for_each([&](float logit, int) { bins.add(row.bin_of(logit), row.total_of(logit)); });
     __syncthreads();
     for (int bin = (int)threadIdx.x; bin < N_BINS; bin += THREADS)
         if (bins.count[bin] > 0)
@@ -170,8 +188,8 @@ DEVICE void sift_chunk(const sample_job &job, sample_row &row)
 template <void (*STAGE)(const sample_job &, sample_row &), int BLOCKS_PER_SM>
 __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) over_chunks(sample_job job)
 {
-    release_next();
-    await_inputs();
+    pdl_launch_dependents();
+    pdl_wait();
     sample_row raw(job, RAW_VIEW);
     STAGE(job, raw);
     if (raw.is_last)
@@ -200,16 +218,16 @@ DEVICE void for_each_listed(const sample_row &row, Visit visit)
 
 struct cut {
     rank last; /* the worst that is kept */
-    tally kept;
+    bin_total kept;
 };
 
 /* The fewest best tokens that meet the goal. Each round spreads the ranks that are still in question over
  * the bins of a histogram, and keeps to the bin in which the goal is met. */
-__device__ cut find_cut(const sample_row &row, const histogram &totals, tally_goal goal)
+__device__ cut find_cut(const sample_row &row, const histogram &totals, bin_goal goal)
 {
     __shared__ histogram digits;
     int bin = totals.find(goal);
-    tally above = totals.before(bin);
+    bin_total above = totals.before(bin);
     rank high = ~0ULL, low = 0;
     auto is_in_question = [&](rank r) { return r >= low && r <= high && row.bin_of(value_of(r)) == bin; };
     for (;;) {
@@ -221,14 +239,14 @@ __device__ cut find_cut(const sample_row &row, const histogram &totals, tally_go
         high = block_best(best);
         low = ~block_best(~worst);
         if (high <= low)
-            return {high, above + row.tally_of(value_of(high))};
+            return {high, above + row.total_of(value_of(high))};
 
         int shift = max(0, __clzll(N_BINS - 1) - __clzll(high - low));
         digits.clear();
         __syncthreads();
         for_each_listed(row, [&](rank r) {
             if (is_in_question(r))
-                digits.add((int)((high - r) >> shift), row.tally_of(value_of(r)));
+                digits.add((int)((high - r) >> shift), row.total_of(value_of(r)));
         });
         __syncthreads();
         digits.accumulate(digits);
@@ -293,7 +311,7 @@ DEVICE int decide_view(const sample_row &row, sample_result *result)
 
 __global__ void __launch_bounds__(THREADS) decide_rows(sample_job job)
 {
-    await_inputs();
+    pdl_wait();
     sample_result *result = &job.args.results[blockIdx.y];
     sample_row raw(job, RAW_VIEW);
     bool is_sound = raw.read_surveys(job);
@@ -305,6 +323,11 @@ __global__ void __launch_bounds__(THREADS) decide_rows(sample_job job)
         token = is_sound ? decide_view(adjusted, result) : token;
     }
 
+    if (is_sound && (int)threadIdx.x < raw.request.n_scored) {
+        int id = job.args.biases[raw.request.first_scored + threadIdx.x].id;
+        result->top_ids[threadIdx.x] = id;
+        result->top_logprobs[threadIdx.x] = raw.logprob(raw.logits[id]);
+    }
     if (threadIdx.x == 0) {
         result->token = token = raw.request.token == SAMPLE_TOKEN ? token : raw.request.token;
         result->is_broken = !is_sound;
@@ -320,15 +343,15 @@ sample_job plan(const void *untyped, scratch_carver &scratch)
 {
     sample_job job = {*static_cast<const sample_args *>(untyped)};
     job.n_chunks = CEIL_DIV(job.args.vocab_size, CHUNK_TOKENS);
-    job.surveys = scratch.take<survey>((size_t)N_VIEWS * job.args.n_rows * job.n_chunks);
-    job.rows = scratch.take<row_scratch>((size_t)N_VIEWS * job.args.n_rows);
+    job.surveys = scratch.take<survey>((size_t)N_VIEWS * job.args.n_tokens * job.n_chunks);
+    job.rows = scratch.take<row_scratch>((size_t)N_VIEWS * job.args.n_tokens);
     return job;
 }
 
-const char *unfit(const void *untyped, const op_context *)
+const char *unsupported_reason(const void *untyped, const op_context *)
 {
     const auto &args = *static_cast<const sample_args *>(untyped);
-    if (args.n_rows > MAX_ROWS)
+    if (args.n_tokens > MAX_ROWS)
         return "it needs at most 65,535 rows";
     return args.vocab_size <= MAX_VOCAB ? nullptr : "it needs a vocabulary of at most 4,194,304";
 }
@@ -344,13 +367,14 @@ void run(const void *args, const op_context *context)
 {
     scratch_carver scratch = {context->scratch};
     sample_job job = plan(args, scratch);
-    launch_shape chunks = {dim3(job.n_chunks, job.args.n_rows), THREADS};
+    launch_shape chunks = {dim3(job.n_chunks, job.args.n_tokens), THREADS};
     launch(over_chunks<survey_chunk, 5>, chunks, job, context);
     launch(over_chunks<count_chunk, 5>, chunks, job, context);
     launch(over_chunks<sift_chunk, 4>, chunks, job, context);
-    launch(decide_rows, {dim3(1, job.args.n_rows), THREADS}, job, context);
+    launch(decide_rows, {dim3(1, job.args.n_tokens), THREADS}, job, context);
 }
 
 } // namespace
 
-extern const kernel portable_sample = {OP_SAMPLE, "portable/sample", 0, unfit, scratch_bytes, run};
+extern const kernel portable_sample = {OP_SAMPLE,          "portable/sample", 0,
+                                       unsupported_reason, scratch_bytes,     run};

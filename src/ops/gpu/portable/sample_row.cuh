@@ -1,14 +1,14 @@
 /* A row of logits as each of sample.cu's launches sees it, and what passes from one launch to the next. */
 #pragma once
 
-#include "ops/gpu/portable/tally.cuh"
+#include "ops/gpu/portable/histogram.cuh"
 #include "ops/random.h"
 #include "ops/sampling.h"
 
 namespace
 {
 
-constexpr int THREADS = TALLY_THREADS, MAX_VOCAB = 1 << 22, MAX_LISTED = 8192;
+constexpr int THREADS = HISTOGRAM_THREADS, MAX_VOCAB = 1 << 22, MAX_LISTED = 8192;
 constexpr float UNIT_MASS = 0x1p40F; /* of the best token; MAX_VOCAB of them fit 64 bits */
 constexpr float MAX_BINNED_RANGE = 32.0F;
 
@@ -70,8 +70,8 @@ struct row_scratch {
 struct sample_job {
     sample_args args;
     int32_t n_chunks;
-    survey *surveys;   /* [N_VIEWS, n_rows, n_chunks] */
-    row_scratch *rows; /* [N_VIEWS, n_rows] */
+    survey *surveys;   /* [N_VIEWS, n_tokens, n_chunks] */
+    row_scratch *rows; /* [N_VIEWS, n_tokens] */
 };
 
 /* One view of a block's row: what is asked of it, and what the surveys found. The token comes from the
@@ -91,8 +91,8 @@ struct sample_row {
 
     DEVICE sample_row(const sample_job &job, row_view view)
         : logits(job.args.logits + (int64_t)blockIdx.y * job.args.vocab_size),
-          surveys(job.surveys + ((int64_t)view * job.args.n_rows + blockIdx.y) * job.n_chunks),
-          scratch(&job.rows[view * job.args.n_rows + blockIdx.y]), request(job.args.requests[blockIdx.y]),
+          surveys(job.surveys + ((int64_t)view * job.args.n_tokens + blockIdx.y) * job.n_chunks),
+          scratch(&job.rows[view * job.args.n_tokens + blockIdx.y]), request(job.args.requests[blockIdx.y]),
           changes(view == RAW_VIEW ? adjustments{} : adjustments_of(&job.args, &request)),
           vocab_size(job.args.vocab_size),
           n_top(view == RAW_VIEW ? min(request.n_top, vocab_size) : NO_LOGPROBS), is_raw(view == RAW_VIEW),
@@ -150,18 +150,18 @@ struct sample_row {
         return (int)fminf((greatest - logit) * bins_per_logit, N_BINS - 1);
     }
 
-    DEVICE tally tally_of(float logit) const
+    DEVICE bin_total total_of(float logit) const
     {
         return {has_top_p ? (uint64_t)(UNIT_MASS * expf((logit - greatest) / request.temperature)) : 0, 1};
     }
 
     /* `totals` may hold fewer tokens than top_k, once some are dropped. */
-    DEVICE tally_goal top_k_of(const histogram &totals) const
+    DEVICE bin_goal top_k_of(const histogram &totals) const
     {
         return {false, min((uint32_t)request.top_k, totals.get(N_BINS - 1).count)};
     }
 
-    DEVICE tally_goal nucleus_of(uint64_t mass) const
+    DEVICE bin_goal nucleus_of(uint64_t mass) const
     {
         return {true, max((uint64_t)ceil((double)request.top_p * (double)mass), (uint64_t)1)};
     }

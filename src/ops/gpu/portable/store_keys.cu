@@ -1,9 +1,9 @@
 /* Normalises, rotates, pools and caches index keys.
  *
  * Bound by latency: weights and addresses are fetched before the inputs exist, and then every token has a
- * warp of its own, so one round trip to memory remains. A lane holds whole rotary pairs. With pools, a
- * block makes one pool's key. The block of a piece's first row is the only one to touch the slot: it
- * finishes the pool that was open, and then leaves the piece's last tokens in its place. */
+ * warp of its own, so one round trip to memory remains. A lane holds whole rotary pairs. With pools, a block
+ * makes one pool's key. The block of a prefill chunk's first token is the only one to touch the slot: it
+ * finishes the pool that was open, and then leaves the chunk's last tokens in its place. */
 #include "ops/gpu/math.cuh"
 
 namespace
@@ -94,10 +94,14 @@ struct cached_key {
     float *scale; /* null in a BF16 cache */
 };
 
-DEVICE cached_key find_in_cache(const store_keys_args &args, const batch_row &row)
+/* `values` is null for a key that another rank holds. */
+DEVICE cached_key find_in_cache(const store_keys_args &args, const batch_token &row)
 {
     const int32_t *pages = args.batch.pages + row.first_page;
     int index = row.position / args.pool;
+    if (!shard_holds(args.shard, args.cache.rows_per_page, index))
+        return {nullptr, nullptr};
+    index = shard_rows_before(args.shard, args.cache.rows_per_page, index);
     return {paged_row(args.cache, pages, index),
             args.cache.is_fp8 ? fp8_key_scale(args.cache, pages, index) : nullptr};
 }
@@ -114,16 +118,18 @@ DEVICE void store_fp8_row(const lane_channels &own, cached_key cached, const flo
 
 __global__ void __launch_bounds__(TOKENS_PER_BLOCK *LANES) store_token_keys(store_keys_args args)
 {
-    release_next();
+    pdl_launch_dependents();
     int index = (int)(blockIdx.x * TOKENS_PER_BLOCK + threadIdx.x / LANES);
     lane_channels own = load_channels(args);
-    if (index >= args.batch.n_rows || args.batch.rows[index].slot == NO_SLOT) {
-        await_inputs();
+    if (index >= args.batch.n_tokens || args.batch.token_info[index].slot == NO_SLOT) {
+        pdl_wait();
         return;
     }
-    batch_row row = args.batch.rows[index];
+    batch_token row = args.batch.token_info[index];
     cached_key cached = find_in_cache(args, row);
-    await_inputs();
+    pdl_wait();
+    if (!cached.values)
+        return;
 
     float key[CHANNELS];
     load_row(own, input_row(args.keys, index), key);
@@ -170,34 +176,34 @@ DEVICE void store_weighted_sum(const lane_channels &own, pool_member *members, i
 }
 
 /* A block for each row, and a warp for each place in a pool. */
-template <bool IS_TRIAL>
+template <bool SKIPS_STATE_UPDATE>
 __global__ void __launch_bounds__(MAX_POOL *LANES) store_pooled_keys(store_keys_args args)
 {
-    release_next();
+    pdl_launch_dependents();
     int place = (int)threadIdx.x / LANES;
-    batch_row row = args.batch.rows[blockIdx.x];
+    batch_token row = args.batch.token_info[blockIdx.x];
     batch_seq seq = row.slot == NO_SLOT ? batch_seq{} : args.batch.seqs[row.seq];
     bool leads_piece = row.position == seq.position;
     int pool_start = row.position & -args.pool;
     if (row.slot == NO_SLOT || !(leads_piece || row.position == pool_start)) {
-        await_inputs();
+        pdl_wait();
         return;
     }
 
-    int end = seq.position + seq.n_rows;
+    int end = seq.position + seq.n_tokens;
     lane_channels own = load_channels(args);
     float bias[CHANNELS];
 #pragma unroll
     for (int i = 0; i < CHANNELS; i++)
         bias[i] = args.pool_bias[place * WIDTH + own.index[i]];
     cached_key cached = find_in_cache(args, row);
-    bf16 *open_key = static_cast<bf16 *>(slot_state(args.open_pool, row.slot)) + place * 2 * WIDTH;
+    bf16 *open_key = static_cast<bf16 *>(slot_state(args.kpool_tail, row.slot)) + place * 2 * WIDTH;
     bf16 *open_gate = open_key + WIDTH;
-    bool completes_pool = pool_start + args.pool <= end;
+    bool completes_pool = cached.values && pool_start + args.pool <= end;
     bool is_in_slot = pool_start + place < seq.position;
     if (completes_pool && is_in_slot)
         prefetch_line(open_key + threadIdx.x % LANES * (2 * WIDTH / LANES));
-    await_inputs();
+    pdl_wait();
 
     float key[CHANNELS], gate[CHANNELS];
     auto load_from_piece = [&](int position) {
@@ -217,7 +223,8 @@ __global__ void __launch_bounds__(MAX_POOL *LANES) store_pooled_keys(store_keys_
         pool_member *members = shared_memory<pool_member>();
 #pragma unroll
         for (int i = 0; i < CHANNELS; i++) {
-            /* Rounded as in the slot, so that where a piece ends makes no difference. */
+            /* This is rounded as it would be in the slot, so that it makes no difference where a prefill
+             * chunk ends. */
             members[place].key[own.index[i]] = bf16_to_float(to_bf16(key[i]));
             members[place].logit[own.index[i]] = gate[i] + bias[i];
         }
@@ -226,14 +233,14 @@ __global__ void __launch_bounds__(MAX_POOL *LANES) store_pooled_keys(store_keys_
     }
 
     int waiting = (end & -args.pool) + place;
-    if (!IS_TRIAL && leads_piece && waiting >= seq.position && waiting < end) {
+    if (!SKIPS_STATE_UPDATE && leads_piece && waiting >= seq.position && waiting < end) {
         load_from_piece(waiting);
         store_row(own, open_key, key);
         store_row(own, open_gate, gate);
     }
 }
 
-const char *unfit(const void *untyped, const op_context *context)
+const char *unsupported_reason(const void *untyped, const op_context *context)
 {
     const auto &args = *static_cast<const store_keys_args *>(untyped);
     if (context->activations != DTYPE_BF16)
@@ -248,15 +255,16 @@ const char *unfit(const void *untyped, const op_context *context)
 void run(const void *untyped, const op_context *context)
 {
     const auto &args = *static_cast<const store_keys_args *>(untyped);
-    int n_rows = args.batch.n_rows;
+    int n_tokens = args.batch.n_tokens;
     if (args.pool == 1)
-        launch(store_token_keys, {dim3(CEIL_DIV(n_rows, TOKENS_PER_BLOCK)), TOKENS_PER_BLOCK * LANES}, args,
+        launch(store_token_keys, {dim3(CEIL_DIV(n_tokens, TOKENS_PER_BLOCK)), TOKENS_PER_BLOCK * LANES}, args,
                context);
     else
-        launch(args.is_trial ? store_pooled_keys<true> : store_pooled_keys<false>,
-               {dim3(n_rows), args.pool * LANES, args.pool * sizeof(pool_member)}, args, context);
+        launch(args.skips_state_update ? store_pooled_keys<true> : store_pooled_keys<false>,
+               {dim3(n_tokens), args.pool * LANES, args.pool * sizeof(pool_member)}, args, context);
 }
 
 } // namespace
 
-extern const kernel portable_store_keys = {OP_STORE_KEYS, "portable/store_keys", 0, unfit, nullptr, run};
+extern const kernel portable_store_keys = {
+    OP_STORE_KEYS, "portable/store_keys", 0, unsupported_reason, nullptr, run};

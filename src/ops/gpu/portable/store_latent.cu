@@ -8,7 +8,7 @@ namespace
 
 constexpr int MAX_THREADS = 1024;
 
-/* Also awaits the inputs. Threads beyond the width get zeros. */
+/* It calls pdl_wait() itself. Threads beyond the width get zeros. */
 DEVICE void load_normalised(float (&values)[8], const bf16 *from, const float *norm, int width, float eps)
 {
     __shared__ float partials[MAX_THREADS / LANES];
@@ -17,7 +17,7 @@ DEVICE void load_normalised(float (&values)[8], const bf16 *from, const float *n
 #pragma unroll
     for (int i = 0; i < 8; i++)
         weights[i] = column < width ? norm[column + i] : 0.0F;
-    await_inputs();
+    pdl_wait();
 
     unpack_bf16x8(load_16_bytes_if(column < width, from + column), values);
     float squares = 0.0F;
@@ -74,14 +74,14 @@ DEVICE void store_fp8(uint8_t *row, const float (&values)[8], int width)
 
 DEVICE void cache_key(const store_latent_args &args, int64_t index)
 {
-    batch_row row = args.batch.rows[index];
-    if (row.slot == NO_SLOT) {
-        await_inputs();
+    batch_token row = args.batch.token_info[index];
+    if (row.slot == NO_SLOT || !shard_holds(args.shard, args.cache.rows_per_page, row.position)) {
+        pdl_wait();
         return;
     }
     const bf16 *kv = static_cast<const bf16 *>(args.kv) + index * (args.kv_rank + args.rope.width);
-    auto *cached =
-        static_cast<uint8_t *>(paged_row(args.cache, args.batch.pages + row.first_page, row.position));
+    int own_row = shard_rows_before(args.shard, args.cache.rows_per_page, row.position);
+    auto *cached = static_cast<uint8_t *>(paged_row(args.cache, args.batch.pages + row.first_page, own_row));
     int rope_at = args.cache.is_fp8 ? fp8_latent_rope_at(args.kv_rank) : args.kv_rank * (int)sizeof(bf16);
     float values[8];
     load_normalised(values, kv, args.kv_norm, args.kv_rank, args.norm_eps);
@@ -97,7 +97,7 @@ DEVICE void cache_key(const store_latent_args &args, int64_t index)
 
 __global__ void __launch_bounds__(MAX_THREADS) store_latents(store_latent_args args)
 {
-    release_next();
+    pdl_launch_dependents();
     if (blockIdx.y == 0) {
         cache_key(args, blockIdx.x);
     } else {
@@ -108,7 +108,7 @@ __global__ void __launch_bounds__(MAX_THREADS) store_latents(store_latent_args a
     }
 }
 
-const char *unfit(const void *untyped, const op_context *context)
+const char *unsupported_reason(const void *untyped, const op_context *context)
 {
     const auto &args = *static_cast<const store_latent_args *>(untyped);
     if (context->activations != DTYPE_BF16)
@@ -122,10 +122,10 @@ void run(const void *untyped, const op_context *context)
 {
     const auto &args = *static_cast<const store_latent_args *>(untyped);
     int n_threads = ROUND_UP(MAX(args.q_rank, args.kv_rank) / 8, LANES);
-    launch(store_latents, {dim3(args.batch.n_rows, 2), n_threads}, args, context);
+    launch(store_latents, {dim3(args.batch.n_tokens, 2), n_threads}, args, context);
 }
 
 } // namespace
 
 extern const kernel portable_store_latent = {
-    OP_STORE_LATENT, "portable/store_latent", 0, unfit, nullptr, run};
+    OP_STORE_LATENT, "portable/store_latent", 0, unsupported_reason, nullptr, run};

@@ -1,0 +1,398 @@
+/* The flags of `vllm serve` that glim knows but does not honour. tests/cli/test_vllm_flags.py checks that
+ * each of vLLM's flags is either here or in table.c. */
+#include "cli/options/table.h"
+
+#include "base/common.h"
+#include "cli/options/objects.h"
+
+/* clang-format off */
+#define BECAUSE(reason) {"", .help = (reason), .role = ROLE_HEADING}
+#define IGNORED(name, kind, ...) {name, COMMAND_SERVE, kind, .role = ROLE_IGNORED, __VA_ARGS__}
+#define SELECTOR(name, kind, ...) IGNORED(name, kind, .help = use_kernels, __VA_ARGS__)
+#define REFUSED(name, kind, unless, reason, ...) \
+    {name, COMMAND_SERVE, kind, .default_text = (unless), .help = (reason), .role = ROLE_REFUSED, __VA_ARGS__}
+/* clang-format on */
+
+static const char use_kernels[] = "use --kernels to choose glim's kernels";
+static const char only_generation[] =
+    "glim only generates text; serve embedding, scoring and diffusion models with vLLM";
+static const char no_adapters[] =
+    "glim does not support LoRA adapters; merge the adapter into the checkpoint";
+static const char no_weight_updates[] =
+    "glim cannot release, copy or update its weights while it runs; restart it with the new checkpoint";
+static const char no_python[] = "glim runs no Python, so it loads no classes or plugins; put such logic in a "
+                                "proxy, or use glim's kernels inside vLLM";
+static const char no_embeddings[] = "glim takes no tensors in requests; send text, token ids or images";
+static const char no_remote_encoder[] = "glim runs the vision encoder beside the language model; "
+                                        "--kv-transfer-config can separate prefill from decode";
+static const char fixed_ranks[] =
+    "glim's ranks are fixed at start-up, and one failure ends them all; run several servers behind a router";
+static const char only_http[] = "glim serves only HTTP over TCP; use --host and --port";
+static const char any_header[] = "glim answers a preflight with its own methods and the headers that were "
+                                 "asked for; restrict --allowed-origins";
+static const char header_limit[] =
+    "glim has fixed limits on a request's headers; --max-request-gb limits the memory of all requests";
+static const char one_queue_limit[] =
+    "glim limits its queue only by the number of waiting sequences; use --max-num-queued-seqs";
+static const char use_overrides[] =
+    "glim reads the checkpoint's own config.json or GGUF metadata; change its keys with --hf-overrides";
+static const char no_routing_output[] =
+    "glim does not report a token's experts or its sampling mask; logprobs gives the likeliest tokens";
+static const char no_timings[] =
+    "glim puts no timings in replies; read /metrics, or use --otlp-traces-endpoint";
+
+const option vllm_flag_table[] = {
+    BECAUSE("Loading. glim runs no code from a checkpoint, and has one loader for every format"),
+    IGNORED("trust-remote-code", OPTION_SWITCH),
+    IGNORED("code-revision", OPTION_TEXT),
+    IGNORED("model-impl", OPTION_TEXT),
+    IGNORED("allow-deprecated-quantization", OPTION_SWITCH),
+    IGNORED("safetensors-load-strategy", OPTION_TEXT),
+    IGNORED("safetensors-prefetch-num-threads", OPTION_TEXT),
+    IGNORED("safetensors-prefetch-block-size", OPTION_TEXT),
+    IGNORED("model-loader-extra-config", OPTION_OBJECT),
+    IGNORED("ignore-patterns", OPTION_WORDS),
+    IGNORED("use-tqdm-on-load", OPTION_SWITCH),
+    IGNORED("release-weight-page-cache", OPTION_SWITCH),
+    IGNORED("pt-load-map-location", OPTION_TEXT),
+    IGNORED("shuffle-safetensors-files", OPTION_SWITCH),
+    IGNORED("max-parallel-loading-workers", OPTION_TEXT),
+    IGNORED("enable-ep-weight-filter", OPTION_SWITCH),
+    IGNORED("tokenizer-mode", OPTION_CHOICE, .value = "auto|hf|slow|glm5_next"),
+
+    BECAUSE("Compilation. glim's kernels are compiled ahead of time, and it chooses the batch sizes of its "
+            "CUDA graphs"),
+    IGNORED("compilation-config", OPTION_OBJECT, .alias = "cc"),
+    IGNORED("optimization-level", OPTION_TEXT, .alias = "O"),
+    IGNORED("performance-mode", OPTION_TEXT),
+    IGNORED("cudagraph-capture-sizes", OPTION_WORDS),
+    IGNORED("max-cudagraph-capture-size", OPTION_TEXT),
+    IGNORED("enable-flashinfer-autotune", OPTION_SWITCH),
+    IGNORED("jit-monitor-mode", OPTION_TEXT),
+    IGNORED("jit-monitor-verbose", OPTION_SWITCH),
+    IGNORED("additional-config", OPTION_OBJECT),
+
+    BECAUSE("Kernels, which change at most the rounding. --kernels chooses among glim's own"),
+    SELECTOR("attention-backend", OPTION_TEXT),
+    SELECTOR("attention-config", OPTION_OBJECT, .alias = "ac"),
+    SELECTOR("kernel-config", OPTION_OBJECT),
+    SELECTOR("ir-op-priority", OPTION_OBJECT),
+    SELECTOR("monokernel", OPTION_SWITCH),
+    SELECTOR("linear-backend", OPTION_TEXT),
+    SELECTOR("moe-backend", OPTION_TEXT),
+    SELECTOR("sparse-indexer-topk-backend", OPTION_TEXT),
+    SELECTOR("kda-prefill-backend", OPTION_TEXT),
+    SELECTOR("kda-decode-backend", OPTION_TEXT),
+    SELECTOR("gdn-prefill-backend", OPTION_TEXT),
+    SELECTOR("mamba-backend", OPTION_TEXT),
+    SELECTOR("mamba-prefill-backend", OPTION_TEXT),
+    SELECTOR("mamba-ssu-algorithm", OPTION_TEXT),
+    SELECTOR("use-replayssm", OPTION_SWITCH),
+    SELECTOR("replayssm-buffer-len", OPTION_TEXT),
+    SELECTOR("use-fp64-gumbel", OPTION_SWITCH),
+
+    BECAUSE("The layout of the cache. glim's blocks have 64 tokens, its recurrent state is FP32, and it "
+            "decides where to keep snapshots of that state"),
+    IGNORED("block-size", OPTION_SIZE, .min = 1, .max = INT32_MAX),
+    IGNORED("disable-hybrid-kv-cache-manager", OPTION_SWITCH),
+    IGNORED("enable-extensible-kv-cache", OPTION_SWITCH),
+    IGNORED("enable-cumem-allocator", OPTION_SWITCH),
+    IGNORED("prefix-caching-hash-algo", OPTION_TEXT),
+    IGNORED("prefix-cache-retention-interval", OPTION_TEXT),
+    IGNORED("prefix-match-unit", OPTION_TEXT),
+    IGNORED("mamba-block-size", OPTION_TEXT),
+    IGNORED("mamba-cache-dtype", OPTION_TEXT),
+    IGNORED("mamba-ssm-cache-dtype", OPTION_TEXT),
+    IGNORED("enable-mamba-cache-stochastic-rounding", OPTION_SWITCH),
+    IGNORED("mamba-cache-philox-rounds", OPTION_TEXT),
+    IGNORED("enable-mamba-shared-prefix-checkpoint", OPTION_SWITCH),
+
+    BECAUSE("Offloading. glim offloads only routed experts, and chooses which"),
+    IGNORED("offload-backend", OPTION_TEXT),
+    IGNORED("cpu-offload-params", OPTION_WORDS),
+    IGNORED("offload-group-size", OPTION_TEXT),
+    IGNORED("offload-num-in-group", OPTION_TEXT),
+    IGNORED("offload-prefetch-step", OPTION_TEXT),
+    IGNORED("offload-params", OPTION_WORDS),
+
+    BECAUSE("Scheduling. glim always overlaps steps and prefills in chunks, which --target-step-ms sizes"),
+    IGNORED("enable-chunked-prefill", OPTION_SWITCH),
+    IGNORED("async-scheduling", OPTION_SWITCH),
+    IGNORED("async-scheduling-depth", OPTION_TEXT),
+    IGNORED("max-num-scheduled-tokens", OPTION_TEXT),
+    IGNORED("long-prefill-token-threshold", OPTION_TEXT),
+    IGNORED("long-prefill-token-threshold-adaptive", OPTION_SWITCH),
+    IGNORED("scheduler-reserve-full-isl", OPTION_SWITCH),
+    IGNORED("watermark", OPTION_TEXT),
+    IGNORED("prefill-schedule-interval", OPTION_TEXT),
+    IGNORED("enable-prefill-hold", OPTION_SWITCH),
+    IGNORED("prefill-hold-ttft-weight", OPTION_TEXT),
+    IGNORED("prefill-hold-max-wait", OPTION_TEXT),
+    IGNORED("cache-aware-admission-window", OPTION_TEXT),
+    IGNORED("cache-aware-admission-threshold", OPTION_TEXT),
+    IGNORED("max-num-inflight-kv-loads", OPTION_TEXT),
+    IGNORED("max-async-kv-loads-per-step", OPTION_TEXT),
+    IGNORED("pp-microbatch-min-tokens", OPTION_TEXT),
+    IGNORED("stream-interval", OPTION_TEXT),
+
+    BECAUSE("Processes. glim starts a process for each GPU and never uses Ray, so several hosts need "
+            "--nnodes. One process serves HTTP"),
+    IGNORED("distributed-executor-backend", OPTION_TEXT, .default_text = "ray",
+            .help = "glim does not use Ray, so to span hosts, start it on each with --nnodes, --node-rank "
+                    "and --master-addr"),
+    IGNORED("api-server-count", OPTION_TEXT, .alias = "asc"),
+    IGNORED("renderer-num-workers", OPTION_TEXT),
+    IGNORED("numa-bind", OPTION_SWITCH),
+    IGNORED("numa-bind-nodes", OPTION_WORDS),
+    IGNORED("numa-bind-cpus", OPTION_WORDS),
+    IGNORED("enable-shm-tensor-arena", OPTION_SWITCH),
+    IGNORED("ray-workers-use-nsight", OPTION_SWITCH),
+    IGNORED("distributed-timeout-seconds", OPTION_TEXT),
+    IGNORED("cpu-distributed-timeout-seconds", OPTION_TEXT),
+    IGNORED("data-parallel-coordinator-startup-timeout-seconds", OPTION_TEXT),
+    IGNORED("dp-supervisor-probe-interval-s", OPTION_TEXT),
+    IGNORED("dp-supervisor-probe-timeout-s", OPTION_TEXT),
+    IGNORED("dp-supervisor-probe-failure-threshold", OPTION_TEXT),
+
+    BECAUSE("Communication between GPUs. glim has its own collectives, and its own placement of experts"),
+    IGNORED("all2all-backend", OPTION_TEXT),
+    IGNORED("all2all-timeout-seconds", OPTION_TEXT),
+    IGNORED("enable-dbo", OPTION_SWITCH),
+    IGNORED("ubatch-size", OPTION_TEXT),
+    IGNORED("dbo-decode-token-threshold", OPTION_TEXT),
+    IGNORED("dbo-prefill-token-threshold", OPTION_TEXT),
+    IGNORED("dbo-schedule", OPTION_TEXT),
+    IGNORED("dp-sync-interval", OPTION_TEXT),
+    IGNORED("disable-nccl-for-dp-synchronization", OPTION_SWITCH),
+    IGNORED("enable-eplb", OPTION_SWITCH),
+    IGNORED("eplb-config", OPTION_OBJECT),
+    IGNORED("expert-placement-strategy", OPTION_TEXT),
+    IGNORED("enable-hc-sp", OPTION_SWITCH),
+    IGNORED("enable-batch-sharded-sampling", OPTION_SWITCH),
+    IGNORED("dcp-comm-backend", OPTION_TEXT),
+    IGNORED("dcp-q-replicate", OPTION_SWITCH),
+    IGNORED("dcp-kv-cache-interleave-size", OPTION_TEXT),
+    IGNORED("cp-kv-cache-interleave-size", OPTION_TEXT),
+
+    BECAUSE("Image processing and its caches, which glim sizes itself. --media-io-kwargs may name only video "
+            "and audio"),
+    IGNORED("mm-processor-cache-gb", OPTION_TEXT),
+    IGNORED("mm-processor-cache-type", OPTION_TEXT),
+    IGNORED("mm-hasher-algorithm", OPTION_TEXT),
+    IGNORED("mm-shm-cache-max-object-size-mb", OPTION_TEXT),
+    IGNORED("mm-shm-cache-buffer-name", OPTION_TEXT),
+    IGNORED("mm-encoder-tp-mode", OPTION_TEXT),
+    IGNORED("mm-encoder-attn-backend", OPTION_TEXT),
+    IGNORED("mm-encoder-attn-dtype", OPTION_TEXT),
+    IGNORED("mm-encoder-fp8-scale-path", OPTION_TEXT),
+    IGNORED("mm-encoder-fp8-scale-save-path", OPTION_TEXT),
+    IGNORED("mm-encoder-fp8-scale-save-margin", OPTION_TEXT),
+    IGNORED("mm-encoder-fp8-scale-save-every-wrap", OPTION_SWITCH),
+    IGNORED("skip-mm-profiling", OPTION_SWITCH),
+    IGNORED("mm-tensor-ipc", OPTION_TEXT),
+    IGNORED("mm-processor-device", OPTION_TEXT),
+    IGNORED("mm-ipc-gpu-memory-gb", OPTION_TEXT),
+    IGNORED("mm-device-do-normalize", OPTION_SWITCH),
+    IGNORED("disable-chunked-mm-input", OPTION_SWITCH),
+    IGNORED("encoder-cache-size", OPTION_TEXT),
+    IGNORED("media-io-kwargs", OPTION_OBJECT, .read_object = option_read_media_io_kwargs),
+
+    BECAUSE("Parsing and grammars. These two are accepted if their keys describe what glim does anyway"),
+    IGNORED("structured-outputs-config", OPTION_OBJECT, .read_object = option_read_structured_outputs_config),
+    IGNORED("reasoning-config", OPTION_OBJECT, .read_object = option_read_reasoning_config),
+
+    BECAUSE(
+        "Diagnostics. glim has a fixed set of metrics and no profiler, and never logs a prompt or a reply"),
+    IGNORED("enable-log-requests", OPTION_SWITCH),
+    IGNORED("enable-log-outputs", OPTION_SWITCH),
+    IGNORED("enable-log-deltas", OPTION_SWITCH),
+    IGNORED("max-log-len", OPTION_TEXT),
+    IGNORED("log-error-stack", OPTION_SWITCH),
+    IGNORED("uvicorn-log-level", OPTION_TEXT),
+    IGNORED("aggregate-engine-logging", OPTION_SWITCH),
+    IGNORED("enable-logging-iteration-details", OPTION_SWITCH),
+    IGNORED("collect-detailed-traces", OPTION_WORDS),
+    IGNORED("show-hidden-metrics-for-version", OPTION_TEXT),
+    IGNORED("kv-cache-metrics", OPTION_SWITCH),
+    IGNORED("kv-cache-metrics-sample", OPTION_TEXT),
+    IGNORED("custom-histogram-buckets", OPTION_OBJECT),
+    IGNORED("cudagraph-metrics", OPTION_SWITCH),
+    IGNORED("enable-mfu-metrics", OPTION_SWITCH),
+    IGNORED("enable-server-load-tracking", OPTION_SWITCH),
+    IGNORED("enable-layerwise-nvtx-tracing", OPTION_SWITCH),
+    IGNORED("profiler-config", OPTION_OBJECT),
+    IGNORED("watchdog-config", OPTION_OBJECT),
+    IGNORED("fail-on-environ-validation", OPTION_SWITCH),
+
+    BECAUSE("Optional routes. glim has no generated API pages, and its routes need no such switch"),
+    IGNORED("disable-fastapi-docs", OPTION_SWITCH),
+    IGNORED("enable-offline-docs", OPTION_SWITCH),
+    IGNORED("enable-scale-out", OPTION_SWITCH),
+
+    BECAUSE(
+        "Details of features that glim refuses. They have no effect in vLLM either until the feature is on"),
+    IGNORED("max-loras", OPTION_TEXT),
+    IGNORED("max-lora-rank", OPTION_TEXT),
+    IGNORED("max-expert-lora-rank", OPTION_TEXT),
+    IGNORED("max-cpu-loras", OPTION_TEXT),
+    IGNORED("max-lora-cls-labels", OPTION_TEXT),
+    IGNORED("lora-split-k-reduction", OPTION_TEXT),
+    IGNORED("lora-dtype", OPTION_TEXT),
+    IGNORED("lora-target-modules", OPTION_WORDS),
+    IGNORED("fully-sharded-loras", OPTION_SWITCH),
+    IGNORED("specialize-active-lora", OPTION_SWITCH),
+    IGNORED("enable-lora-embedding-modules", OPTION_SWITCH),
+    IGNORED("enable-mixed-moe-lora-format", OPTION_SWITCH),
+    IGNORED("enable-moe-shared-loras", OPTION_SWITCH),
+    IGNORED("sleep-mode-backend", OPTION_TEXT),
+    IGNORED("sleep-mode-offload-cudagraph", OPTION_SWITCH),
+    IGNORED("sleep-preserve-parameter-names", OPTION_WORDS),
+    IGNORED("enable-nccl-comm-suspend", OPTION_SWITCH),
+    IGNORED("elastic-ep-max-dp-size", OPTION_TEXT),
+    IGNORED("fault-tolerance-config", OPTION_OBJECT),
+    IGNORED("fingerprint-value", OPTION_TEXT),
+    IGNORED("endpoint-plugin-stop-timeout", OPTION_TEXT),
+    IGNORED("video-pruning-rate", OPTION_TEXT),
+    IGNORED("video-pruning-method", OPTION_TEXT),
+
+    BECAUSE("Settings for other models"),
+    IGNORED("disable-sliding-window", OPTION_SWITCH),
+    IGNORED("swa-bounded-replay", OPTION_SWITCH),
+    IGNORED("kv-sharing-fast-prefill", OPTION_SWITCH),
+    IGNORED("engram-config", OPTION_OBJECT),
+    IGNORED("pooler-config", OPTION_OBJECT),
+    IGNORED("enable-flash-late-interaction", OPTION_SWITCH),
+    IGNORED("cohere-is-reasoning-model", OPTION_SWITCH),
+    IGNORED("cohere-format", OPTION_TEXT),
+
+    BECAUSE("Internals of older releases, which published commands still name"),
+    IGNORED("mamba-cache-mode", OPTION_TEXT),
+    IGNORED("swap-space", OPTION_TEXT),
+    IGNORED("disable-cascade-attn", OPTION_SWITCH),
+    IGNORED("calculate-kv-scales", OPTION_SWITCH),
+    IGNORED("max-num-partial-prefills", OPTION_TEXT),
+    IGNORED("max-long-partial-prefills", OPTION_TEXT),
+    IGNORED("cuda-graph-sizes", OPTION_WORDS),
+    IGNORED("max-seq-len-to-capture", OPTION_TEXT),
+    IGNORED("disable-frontend-multiprocessing", OPTION_SWITCH),
+    IGNORED("guided-decoding-backend", OPTION_TEXT),
+    IGNORED("disable-mm-preprocessor-cache", OPTION_SWITCH),
+    IGNORED("enable-reasoning", OPTION_SWITCH),
+
+    REFUSED("runner", OPTION_TEXT, "auto/generate", only_generation),
+    REFUSED("convert", OPTION_TEXT, "auto/none", only_generation),
+    REFUSED("task", OPTION_TEXT, "auto/generate", only_generation),
+    REFUSED("diffusion-config", OPTION_OBJECT, NULL, only_generation, .alias = "dc"),
+    REFUSED("hf-config-path", OPTION_TEXT, NULL, use_overrides),
+    REFUSED("config-format", OPTION_TEXT, "auto/hf", use_overrides),
+    REFUSED("rope-scaling", OPTION_OBJECT, NULL, use_overrides),
+    REFUSED("quantization-config", OPTION_OBJECT, "{}",
+            "glim cannot choose a format for each kind of layer; use --quantization fp8, or a quantised "
+            "checkpoint"),
+    REFUSED("kv-cache-dtype-skip-layers", OPTION_WORDS, "sliding_window",
+            "all attention layers share one cache type; use --kv-cache-dtype bfloat16"),
+    REFUSED("kv-offloading-backend", OPTION_TEXT, "native",
+            "glim does not work with LMCache; its own disk cache is the fs tier of OffloadingConnector in "
+            "--kv-transfer-config"),
+    REFUSED(
+        "gpu-memory-utilization-gb", OPTION_TEXT, NULL,
+        "glim takes a fraction in --gpu-memory-utilization, or the cache's size in --kv-cache-memory-bytes"),
+    REFUSED("enable-lora", OPTION_SWITCH, "false", no_adapters),
+    REFUSED("lora-modules", OPTION_WORDS, NULL, no_adapters),
+    REFUSED("default-mm-loras", OPTION_OBJECT, NULL, no_adapters),
+    REFUSED("enable-tower-connector-lora", OPTION_SWITCH, "false", no_adapters),
+    REFUSED("enable-sleep-mode", OPTION_SWITCH, "false", no_weight_updates),
+    REFUSED("weight-transfer-config", OPTION_OBJECT, NULL, no_weight_updates),
+    REFUSED("model-share-config", OPTION_OBJECT, NULL, no_weight_updates),
+    REFUSED("checkpoint-prepare-on-startup", OPTION_SWITCH, "false", no_weight_updates),
+    REFUSED("model-class-overrides", OPTION_OBJECT, "{}", no_python),
+    REFUSED("logits-processors", OPTION_WORDS, NULL, no_python),
+    REFUSED("io-processor-plugin", OPTION_TEXT, NULL, no_python),
+    REFUSED("reasoning-parser-plugin", OPTION_TEXT, NULL, no_python),
+    REFUSED("tool-parser-plugin", OPTION_TEXT, NULL, no_python),
+    REFUSED("worker-cls", OPTION_TEXT, "auto", no_python),
+    REFUSED("worker-extension-cls", OPTION_TEXT, NULL, no_python),
+    REFUSED("scheduler-cls", OPTION_TEXT, NULL, no_python),
+    REFUSED("middleware", OPTION_TEXT, NULL, no_python),
+    REFUSED("log-config-file", OPTION_TEXT, NULL, "glim does not use Python's logging; use --log-level"),
+    REFUSED("enable-prompt-embeds", OPTION_SWITCH, "false", no_embeddings),
+    REFUSED("enable-mm-embeds", OPTION_SWITCH, "false", no_embeddings),
+    REFUSED("mm-tensor-refs-config", OPTION_OBJECT, NULL, no_embeddings),
+    REFUSED("mm-encoder-only", OPTION_SWITCH, "false", no_remote_encoder),
+    REFUSED("ec-transfer-config", OPTION_OBJECT, NULL, no_remote_encoder),
+    REFUSED("ec-events-config", OPTION_OBJECT, NULL, no_remote_encoder),
+    REFUSED("ec-manager-config", OPTION_OBJECT, "{}", no_remote_encoder),
+    REFUSED("allowed-local-media-path", OPTION_TEXT, NULL,
+            "a request may never read the server's files; send a data: URL, or use --allowed-media-domains"),
+    REFUSED("trust-request-mm-kwargs", OPTION_SWITCH, "false",
+            "a request cannot change how images are scaled; use --mm-processor-kwargs"),
+    REFUSED("interleave-mm-strings", OPTION_SWITCH, "false",
+            "glim does not write images' placeholders into joined text; use --chat-template-content-format "
+            "openai"),
+    REFUSED("prefill-context-parallel-size", OPTION_TEXT, "1",
+            "glim does not divide a prompt among ranks; use -tp, or -pp for long prompts", .alias = "pcp"),
+    REFUSED("data-parallel-backend", OPTION_TEXT, "mp",
+            "glim does not use Ray; start it on each host, with --data-parallel-size-local and "
+            "--data-parallel-start-rank",
+            .alias = "dpb"),
+    REFUSED("enable-elastic-ep", OPTION_SWITCH, "false", fixed_ranks),
+    REFUSED("enable-fault-tolerance", OPTION_SWITCH, "false", fixed_ranks),
+    REFUSED("headless-client-handshake-address", OPTION_TEXT, NULL,
+            "it is internal to vLLM's Rust front end; use --headless alone"),
+    REFUSED("max-num-active-seqs", OPTION_TEXT, NULL,
+            "glim has one limit on running sequences; use --max-num-seqs"),
+    REFUSED("max-num-queued-reqs", OPTION_TEXT, NULL, one_queue_limit),
+    REFUSED("max-num-queued-tokens", OPTION_TEXT, NULL, one_queue_limit),
+    REFUSED("max-tokenize-tokens", OPTION_TEXT, NULL,
+            "glim limits such requests by their memory; use --max-request-gb"),
+    REFUSED("logprobs-mode", OPTION_TEXT, "raw_logprobs",
+            "glim reports only the model's own log-probabilities, before temperature and penalties; apply "
+            "those in the client"),
+    REFUSED("masked-token-ids", OPTION_WORDS, NULL,
+            "glim has no such list for the whole server; send logit_bias with each request"),
+    REFUSED("watermark-config", OPTION_OBJECT, NULL,
+            "glim cannot watermark text; serve with vLLM where that is required"),
+    REFUSED("enable-trace-replay", OPTION_SWITCH, "false",
+            "glim cannot force a given output; score it as a prompt, with prompt_logprobs"),
+    REFUSED("enable-return-routed-experts", OPTION_SWITCH, "false", no_routing_output),
+    REFUSED("aux-output-config", OPTION_OBJECT, "{}", no_routing_output),
+    REFUSED("return-sampling-mask", OPTION_SWITCH, "false", no_routing_output),
+    REFUSED("enable-per-request-metrics", OPTION_SWITCH, "false", no_timings),
+    REFUSED("per-request-spec-decode-metrics", OPTION_TEXT, "none", no_timings),
+    REFUSED(
+        "enable-auto-tool-choice", OPTION_SWITCH, "true",
+        "tool calls are parsed whenever the model has them; use --tool-call-parser none to turn that off"),
+    REFUSED("exclude-tools-when-tool-choice-none", OPTION_SWITCH, "false",
+            "glim keeps the tools in the prompt, so that its prefix stays cached; leave tools out of the "
+            "request"),
+    REFUSED("tool-strict-level", OPTION_TEXT, "auto",
+            "each request decides how its calls are constrained; set strict on its tools"),
+    REFUSED("tool-server", OPTION_TEXT, NULL, "glim runs no tools itself; let the client run them"),
+    REFUSED("trust-request-chat-template", OPTION_SWITCH, "false",
+            "a request cannot bring its own template; use --chat-template"),
+    REFUSED("reasoning-effort-map", OPTION_OBJECT, "{}",
+            "glim itself maps an effort to the nearest that the template knows; set a default with "
+            "--default-chat-template-kwargs"),
+    REFUSED("anthropic-disabled-thinking-effort", OPTION_TEXT, "auto",
+            "glim decides from the template how to turn thinking off; set an effort in the request"),
+    REFUSED("response-role", OPTION_TEXT, "assistant",
+            "replies always have the role assistant; rename it in the client"),
+    REFUSED("fingerprint-mode", OPTION_TEXT, "full",
+            "system_fingerprint always names glim's version and layout; rewrite it in a proxy"),
+    REFUSED("enable-prompt-token-ids", OPTION_SWITCH, "false",
+            "a chat request is always rendered from its messages; send token ids to /v1/completions"),
+    REFUSED("tokens-only", OPTION_SWITCH, "false",
+            "glim has no /inference/v1/generate; use --skip-tokenizer-init and /v1/completions"),
+    REFUSED("grpc", OPTION_SWITCH, "false", only_http),
+    REFUSED("grpc-port", OPTION_TEXT, NULL, only_http),
+    REFUSED("uds", OPTION_TEXT, NULL, only_http),
+    REFUSED("allow-credentials", OPTION_SWITCH, "false", "glim uses no cookies; give web pages an --api-key"),
+    REFUSED("allowed-methods", OPTION_TEXT, "[\"*\"]", any_header),
+    REFUSED("allowed-headers", OPTION_TEXT, "[\"*\"]", any_header),
+    REFUSED("h11-max-incomplete-event-size", OPTION_TEXT, "4194304", header_limit),
+    REFUSED("h11-max-header-count", OPTION_TEXT, "256", header_limit),
+    REFUSED("enable-ssl-refresh", OPTION_SWITCH, "false",
+            "glim reads its certificate once; restart it after a renewal"),
+};
+
+const size_t vllm_flag_count = COUNT_OF(vllm_flag_table);

@@ -1,0 +1,2 @@
+add_executable(dequantise dequantise.c)
+target_link_libraries(dequantise PRIVATE glim_core)
