@@ -22,7 +22,7 @@ typedef struct {
     size_t length, capacity;
 } buffer;
 
-/* Adds so many bytes, for the caller to write, and returns the first. */
+/* Adds n_bytes for the caller to write, and returns their address. */
 void *buffer_extend(buffer *b, size_t n_bytes);
 void buffer_append(buffer *b, const void *bytes, size_t n_bytes);
 void buffer_append_text(buffer *b, const char *text);

@@ -28,7 +28,7 @@ void *xcalloc(size_t count, size_t item_bytes);
 void *xrealloc(void *old, size_t count, size_t item_bytes);
 char *xstrdup(const char *text);
 
-/* Up to 256, that nobody can guess. */
+/* Writes up to 256 cryptographically secure random bytes. */
 void os_random_bytes(void *to, size_t n_bytes);
 
 /* Seconds on a clock that never steps back. */

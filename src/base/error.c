@@ -49,7 +49,7 @@ void die(const char *format, ...)
     va_start(args, format);
     write_message(&err, format, args);
     va_end(args);
-    /* A log that nobody reads must not keep a broken process alive, so the alarm ends it if need be. */
+    /* Writing blocks if nobody reads the log, and the alarm then ends the process. */
     alarm(LAST_WORDS_SECONDS);
     log_last_words(err.message);
     abort();

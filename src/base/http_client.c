@@ -95,7 +95,7 @@ typedef struct {
     http_reply *reply;
     CURL *handle;
     error *err;
-    bool was_stopped; /* by us, with the cause in `err` */
+    bool was_stopped; /* by a callback, with the cause in `err` */
 } transfer;
 
 static bool is_success(int status)
@@ -190,7 +190,7 @@ static struct curl_slist *list_headers(const http_request *request, const char *
     if (request->json)
         headers = curl.slist_append(headers, "Content-Type: application/json");
     if (request->json || request->body.data)
-        headers = curl.slist_append(headers, "Expect:"); /* or libcurl waits for a "100 Continue" */
+        headers = curl.slist_append(headers, "Expect:"); /* otherwise libcurl waits for a "100 Continue" */
     buffer_free(&line);
     return headers;
 }

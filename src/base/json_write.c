@@ -76,7 +76,7 @@ static decimal round_to_digits(double value, int n_digits)
 
 static decimal shortest_decimal(double positive)
 {
-    /* Any 15 digits survive a normal double, so a shorter answer shows as trailing zeros. */
+    /* A normal double preserves any 15 decimal digits, so if fewer are enough, the rest come out as zeros. */
     decimal d = {0};
     for (int n_digits = isnormal(positive) ? 15 : 1; n_digits <= 17; n_digits++) {
         d = round_to_digits(positive, n_digits);

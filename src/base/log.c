@@ -111,7 +111,7 @@ static void *run_writer(void *unused)
     return unused;
 }
 
-/* A line that the kernel takes at once is already safe if the process then crashes. */
+/* A line is written directly if that cannot block, so that a crash cannot lose it in the queue. */
 static void write_or_queue(span line)
 {
     pthread_mutex_lock(&queue.lock);
@@ -158,7 +158,7 @@ static void write_record(const log_record *record, bool may_block)
 
 void log_last_words(const char *message)
 {
-    /* Formatting a line allocates, and a lack of memory comes back here. */
+    /* Formatting a line allocates, and a failed allocation calls this function again. */
     static _Thread_local bool is_reentered;
     if (is_reentered) {
         fprintf(stderr, "glim: fatal: %s\n", message);

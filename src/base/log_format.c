@@ -29,7 +29,7 @@ static void append_text(buffer *out, const log_record *record)
 {
     buffer_printf(out, "glim: %s", levels[record->level].label);
     for (const char *c = record->message; *c; c++) {
-        /* Many terminals obey U+0080 to U+009F too. */
+        /* Many terminals treat U+0080 to U+009F as control codes too. */
         bool is_c1 = (unsigned char)c[0] == 0xC2 && ((unsigned char)c[1] & 0xE0) == 0x80;
         c += is_c1;
         if (is_c1 || (unsigned char)*c < 0x20 || *c == 0x7F)

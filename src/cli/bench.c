@@ -74,7 +74,8 @@ static bool run_workload(bench *b, glim_engine *engine, size_t index, error *err
     return true;
 }
 
-/* A model leaves no room to do this while it is loaded, so it follows the first that needs it. */
+/* A loaded model leaves no memory for this measurement, so it is made after the first model that needs it has
+ * been unloaded. */
 static bool measure_host(bench *b, error *err)
 {
     bool is_needed = false;

@@ -33,7 +33,7 @@ typedef struct {
     error cause; /* it follows the words "rank N" */
 } rank_offer;
 
-/* Gives way unless every rank is ready. */
+/* Falls back to NCCL unless every rank is ready. */
 static bool exchange_offers(one_shot *o, const one_shot_setup *setup, const rank_offer *own, rank_offer *all,
                             error *err)
 {
@@ -142,7 +142,7 @@ bool one_shot_open(one_shot *o, const one_shot_setup *setup, buffer *report, err
     if (!is_open(o))
         return true;
 
-    /* Ranks that take turns on one processor would only time each other's turns. They are there for tests. */
+    /* Ranks that share one device, as in tests, would only measure its time slicing. */
     double shares_device = device_describe(setup->dev)->kind == DEVICE_CPU || context->n_on_device > 1;
     trial_result trial;
     if (!cluster_max(context->ranks, &shares_device, err) ||

@@ -179,7 +179,8 @@ static int send_hello(const rendezvous_point *point, join_hello *hello, join_rep
     return -1;
 }
 
-/* It tries again after a lost connection too, since a flood of strangers can push a handshake out. */
+/* It tries again after a lost connection too, since a flood of other connections can make the leader drop
+ * this one. */
 static int connect_channel(const rendezvous_point *point, int32_t rank, channel_kind channel, error *err)
 {
     join_hello hello = make_hello(point, rank, channel);

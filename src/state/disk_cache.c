@@ -235,7 +235,8 @@ disk_cache *disk_cache_open(const disk_cache_options *options, error *err)
     buffer path = {0};
     buffer_printf(&path, "%s/glim-kv-cache/", options->folder);
     bool ok = make_folders(path.data, 0700, err);
-    buffer_truncate(&path, path.length - 1); /* With the slash, open() would follow a link. */
+    /* With a trailing slash, open() would follow a symbolic link despite O_NOFOLLOW. */
+    buffer_truncate(&path, path.length - 1);
     int folder = ok ? open(path.data, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC) : -1;
     ok = ok && make_private(folder, 0700, err) &&
          open_files(&disk->pages, folder, options->rank, "pages", err) &&

@@ -219,7 +219,7 @@ cache_match prefix_cache_look_up_pages(const prefix_cache *c, const block_hash *
                          .n_with_disk = n_cached};
 }
 
-/* Returns the transfer that it takes, or 0. */
+/* Returns the id of the transfer that must finish first, or 0. */
 static uint64_t restore_slot(prefix_cache *c, const block_hash *key, int32_t slot)
 {
     cache_tiers *tiers = &c->snapshots;

@@ -1,4 +1,4 @@
-/* The prefix cache's books on transfers between its tiers.
+/* The prefix cache's bookkeeping for transfers between its tiers.
  *
  * A block that is copied to the host or the disk is published there at once. Nobody reads it too early, since
  * the transfer holds its source, which is found first. A block that is read from the disk may turn out to be
@@ -82,7 +82,7 @@ static void touch(block_pool *pool, const block_hash *keys, int32_t n_keys)
 
 void prefix_cache_back_up(prefix_cache *c, cache_tiers *tiers, const block_hash *keys, int32_t n_keys)
 {
-    /* More would only evict the prefix's own start. */
+    /* Backing up more than host memory holds would evict the start of the same prefix. */
     n_keys = MIN(n_keys, tiers->host.size);
     touch(&tiers->host, keys, n_keys);
     touch(&tiers->disk, keys, n_keys);

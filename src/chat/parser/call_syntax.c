@@ -318,7 +318,7 @@ static bool is_cut_at_call_end(reply_parser *p, size_t i)
 }
 
 /* </arg_value> ends the value if the call plainly goes on after it, or if no later one could. A value that
- * has quoted an opening tag is probably an example of a call, so what follows proves nothing. */
+ * has quoted an opening tag is probably an example of a call, so the tags that follow may be quoted too. */
 static bool closer_ends_value(reply_parser *p, size_t i)
 {
     markup *m = &p->markup;

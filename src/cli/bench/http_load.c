@@ -39,7 +39,8 @@ typedef struct {
     struct evhttp_request *request;
 } client;
 
-/* Only the usage says that every token was made, and that none of the prompt was spared. */
+/* The usage shows whether every token was generated, and whether any of the prompt came from the prefix
+ * cache. */
 static bool check_stream(int32_t n_wanted, struct evhttp_request *answer, error *err)
 {
     if (!answer || evhttp_request_get_response_code(answer) == 0)

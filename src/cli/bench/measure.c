@@ -46,7 +46,7 @@ struct bench_run {
     pthread_cond_t has_ended;
     stream *streams;
     int32_t n_submitted, n_unfinished;
-    int32_t n_ticks; /* steps since every stream began to generate, or prompts read */
+    int32_t n_ticks; /* steps since every stream began to generate, or prompts prefilled */
     uint64_t last_ticked_step;
     double run_start;
     glim_stats at_first_run;
@@ -55,7 +55,7 @@ struct bench_run {
     error failure;
 };
 
-/* Experts in host memory need time to find their places. */
+/* With offloaded experts, it takes some steps until the most used ones are on the GPU. */
 static int32_t warm_up_steps(const workload *w)
 {
     return w->model->is_skewed ? ADAPTING_STEPS : WARM_UP_STEPS;
@@ -195,8 +195,8 @@ static int32_t timed_steps(const workload *w)
     return N_TIMED_RUNS * w->steps_per_run;
 }
 
-/* A stream generates while later ones are still being read, so its prompt is shorter by that lead.
- * All then reach the workload's context in the middle of the timed steps. */
+/* A stream decodes while later ones are still in prefill, so its prompt is shorter by that many tokens. All
+ * then reach the workload's context in the middle of the timed steps. */
 static void start_decode(bench_run *s)
 {
     const workload *w = s->workload;
@@ -288,7 +288,7 @@ static void handle_event(bench_run *s, stream *which, const glim_event *event)
     } else if (w->kind == WORKLOAD_PREFILL) {
         on_prefill_done(s, s->n_ticks++);
     } else if (which == &s->streams[w->n_streams - 1]) { /* the last to start, and the last in each step */
-        /* A round has an event for each token that it accepts. */
+        /* A verify step has an event for each token that it accepts. */
         uint64_t this_step = glim_read_stats(s->engine).n_steps;
         if (this_step != s->last_ticked_step)
             on_decode_step(s, s->n_ticks++);
@@ -410,7 +410,8 @@ bool workload_measure(const workload *w, glim_engine *engine, uint64_t seed, mea
 
     out->n_distinct_experts = (double)s.n_distinct_experts / (double)s.n_routings;
     out->hot_expert_fraction = (double)s.n_hot_uses / (double)s.n_uses;
-    /* Decoding at the mean context has given the routing and the breakdown, which a wave would hide. */
+    /* The routing and the kernels' times come from decoding at the mean context, since they cannot be
+     * observed over HTTP. */
     if (w->kind == WORKLOAD_HTTP) {
         out->n_tokens = served_tokens(w);
         out->work = floor_of_wave(model, w, out->n_distinct_experts);

@@ -143,7 +143,7 @@ bool option_read_generation_overrides(json_object *overrides, settings *s, error
                                        "eos_token_id",
                                        NULL};
     s->engine.generation_overrides = settings_own_json(s, overrides);
-    /* vLLM passes over other keys, such as do_sample, so commands have them. */
+    /* vLLM ignores other keys, such as do_sample, so existing commands may contain them. */
     if (!object_check_keys(overrides, keys, err))
         log_warning("--override-generation-config: %s, and has no effect", err->message);
     return true;

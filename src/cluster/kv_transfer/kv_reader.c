@@ -58,7 +58,7 @@ static head_ranges take_heads(fetch *f, const head_ranges *held)
     return *wanted;
 }
 
-/* No part is taken twice, so the sizes tell. */
+/* No part is fetched twice, so comparing the sizes is enough. */
 static bool has_taken_all(const fetch *f)
 {
     kv_pack part = {

@@ -206,7 +206,7 @@ static void add_stats(step_output *total, const step_output *stage)
 }
 
 /* Each tensor-parallel rank samples for itself, and feeds its own tokens to its next step. Ranks that have
- * parted would go on adding up partial results of different texts. */
+ * diverged would go on adding up partial results of different texts. */
 static void fail_on_divergence(const worker *w, int32_t rank, int32_t speaker)
 {
     error cause;

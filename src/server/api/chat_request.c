@@ -112,7 +112,8 @@ bool chat_read_thinking(chat_request *chat, const json_object *item, error *err)
                                          &chat->generation->request.thinking_token_budget, err);
 }
 
-/* Several fields can set the effort, and the last one wins, so its consequences are drawn only at the end. */
+/* Several fields can set the effort, and the last one wins, so the effort is applied only after all have been
+ * read. */
 static void apply_reasoning_controls(chat_request *chat)
 {
     conversation *c = &chat->conversation;

@@ -60,8 +60,8 @@ void host_ports_close(host_ports *ports)
     *ports = (host_ports){0};
 }
 
-/* The first host's options govern every port. An operator who locked only another host would otherwise find
- * it open, so the hosts compare a digest of these. */
+/* The first host's options govern every port. An --api-key that was given only on another host would have no
+ * effect, so the hosts compare a digest of the options that control access. */
 static auth_tag digest_access_rules(const server_options *options)
 {
     buffer rules = {0};

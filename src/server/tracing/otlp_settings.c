@@ -63,7 +63,7 @@ static bool read_grpc_endpoint(otlp_settings *s, const char *endpoint, error *er
 
 static bool read_endpoint(otlp_settings *s, const char *endpoint, error *err)
 {
-    /* Like vLLM, this does not read the variable for all signals. */
+    /* Like vLLM, this ignores OTEL_EXPORTER_OTLP_PROTOCOL. */
     const char *protocol = variable("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL");
     s->is_grpc = !protocol || strcmp(protocol, "grpc") == 0;
     if (s->is_grpc)

@@ -253,7 +253,7 @@ static bool check_part(const shard *s, size_t index, size_t n_parts, size_t n_te
         !json_get_int32(s->metadata, "split.count", 0, UINT16_MAX, &count, err) ||
         !json_get_int32(s->metadata, "split.tensors.count", 0, INT32_MAX, &declared, err))
         return false;
-    count = MAX(count, 1); /* merging a split model leaves 0 */
+    count = MAX(count, 1); /* a model whose parts were merged has a count of 0 */
     if ((size_t)number != index || (size_t)count != n_parts)
         return fail(
             err, "its header says that it is part %d of %d, so its name must end in " PART_FORMAT GGUF_SUFFIX,

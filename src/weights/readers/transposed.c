@@ -112,7 +112,7 @@ static uint32_t zero_point(const stored_matrix *m, uint32_t word, int64_t output
 }
 
 /* Symmetric uploads are often labelled with the wrong version of GPTQ, which moves their zero points by one.
- * vLLM never reads them, so that much is let pass. */
+ * vLLM never reads them, so glim accepts that difference. */
 static bool check_symmetric(const stored_matrix *m, uint32_t zero, error *err)
 {
     uint32_t middle = 1U << (code_bits(m) - 1);

@@ -117,7 +117,8 @@ static int32_t *find_equivalents(const dfa_table *t)
     int32_t *group = workspace_alloc(t->workspace, (size_t)n_states, sizeof *group);
     int32_t *refined = workspace_alloc(t->workspace, (size_t)n_states, sizeof *refined);
     int32_t *signature = workspace_alloc(t->workspace, (size_t)n_classes + 1, sizeof *signature);
-    /* Minimising can take a pass over the table for each state, and is only an economy. */
+    /* Minimising can take a pass over the table for each state, and only makes the grammar smaller, so a
+     * large automaton goes without it. */
     bool is_too_large = n_states > MAX_MINIMISED_STATES;
     for (int32_t state = 0; is_too_large && state < n_states; state++)
         group[state] = state;

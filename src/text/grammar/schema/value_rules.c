@@ -6,7 +6,7 @@
 
 #include <string.h>
 
-/* Enough for deep indentation, while a model that is at a loss cannot write spaces for ever. */
+/* This is enough for deep indentation, and stops a model from writing white space for ever. */
 enum { MAX_WHITE_SPACE = 40 };
 
 struct pending_value {
