@@ -2,13 +2,13 @@
 
 #include "base/common.h"
 #include "base/http_allowlist.h"
+#include "base/shared_library.h"
 #include "base/utf8.h"
 #include "base/work_monitor.h"
 
 #define CURL_DISABLE_TYPECHECK /* its macros would hide the functions' types */
 #include <ctype.h>
 #include <curl/curl.h>
-#include <dlfcn.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -34,34 +34,26 @@ static struct {
 #define DECLARE(name) __typeof__(curl_##name) *(name);
     FOR_EACH_FUNCTION(DECLARE)
 #undef DECLARE
-    bool is_ready;
-    error failure;
+    CURLcode start_status;
 } curl;
 
-static bool load_library(error *err)
+static void start_library(void)
 {
-    void *library = dlopen("libcurl.so.4", RTLD_NOW | RTLD_LOCAL);
-    if (!library)
-        return fail(err, "this needs libcurl (Debian's package libcurl4): %s", dlerror());
-#define LOAD(name)                                                                                           \
-    curl.name = dlsym(library, "curl_" #name);                                                               \
-    if (!curl.name)                                                                                          \
-        return fail(err, "libcurl lacks curl_" #name);
-    FOR_EACH_FUNCTION(LOAD)
-#undef LOAD
-    return curl.global_init(CURL_GLOBAL_DEFAULT) == CURLE_OK || fail(err, "libcurl cannot start");
-}
-
-static void load_library_once(void)
-{
-    curl.is_ready = load_library(&curl.failure);
+    curl.start_status = curl.global_init(CURL_GLOBAL_DEFAULT);
 }
 
 bool http_load_library(error *err)
 {
+#define ENTRY(name) {"curl_" #name, (void *)&curl.name},
+    static const library_function functions[] = {FOR_EACH_FUNCTION(ENTRY){0}};
+    static shared_library library = {
+        .name = "libcurl (Debian's package libcurl4)", .files = {"libcurl.so.4"}, .functions = functions};
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, load_library_once);
-    return curl.is_ready || fail(err, "%s", curl.failure.message);
+    if (!shared_library_load(&library, err))
+        return false;
+    pthread_once(&once, start_library);
+    return curl.start_status == CURLE_OK ||
+           fail(err, "libcurl cannot start: %s", curl.easy_strerror(curl.start_status));
 }
 
 /* ---- Addresses ---- */

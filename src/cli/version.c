@@ -2,10 +2,10 @@
 #include "cli/version.h"
 
 #include "base/common.h"
+#include "base/shared_library.h"
 #include "commit.h"
 #include "glim.h"
 
-#include <dlfcn.h>
 #include <event2/event.h>
 #include <gif_lib.h>
 #include <jconfig.h>
@@ -68,9 +68,12 @@ static void print_optional_libraries(void)
     };
     for (size_t i = 0; i < COUNT_OF(libraries); i++) {
         printf("%s%s ", i == 0 ? "opened on use: " : ", ", libraries[i].name);
-        void *library = dlopen(libraries[i].file, RTLD_LAZY | RTLD_LOCAL);
-        void *function = library ? dlsym(library, libraries[i].function) : NULL;
-        if (function)
+        void *function = NULL;
+        const library_function functions[] = {{libraries[i].function, (void *)&function}, {0}};
+        shared_library library = {
+            .name = libraries[i].name, .files = {libraries[i].file}, .functions = functions};
+        error absent;
+        if (shared_library_load(&library, &absent))
             libraries[i].print(function);
         else
             fputs("not found", stdout);

@@ -2,8 +2,8 @@
 
 #include "base/buffer.h"
 #include "base/common.h"
+#include "base/shared_library.h"
 
-#include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -14,14 +14,17 @@ enum { MAX_AMD_NODES = 256, MAX_PROPERTIES_BYTES = 1 << 16 };
 /* The driver applies CUDA_VISIBLE_DEVICES itself. It stays loaded, since it may have started threads. */
 static bool probe_nvidia(detected_gpu *detected)
 {
-    void *driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL);
-    if (!driver)
-        return false;
-    int (*init)(unsigned flags) = dlsym(driver, "cuInit");
-    int (*get_device)(int *handle, int ordinal) = dlsym(driver, "cuDeviceGet");
-    int (*get_name)(char *name, int n_bytes, int handle) = dlsym(driver, "cuDeviceGetName");
+    int (*init)(unsigned flags) = NULL;
+    int (*get_device)(int *handle, int ordinal) = NULL;
+    int (*get_name)(char *name, int n_bytes, int handle) = NULL;
+    const library_function functions[] = {{"cuInit", (void *)&init},
+                                          {"cuDeviceGet", (void *)&get_device},
+                                          {"cuDeviceGetName", (void *)&get_name},
+                                          {0}};
+    shared_library driver = {.name = "NVIDIA's driver", .files = {"libcuda.so.1"}, .functions = functions};
+    error absent;
     int handle = 0;
-    return init && get_device && get_name && init(0) == 0 && get_device(&handle, 0) == 0 &&
+    return shared_library_load(&driver, &absent) && init(0) == 0 && get_device(&handle, 0) == 0 &&
            get_name(detected->name, sizeof detected->name, handle) == 0;
 }
 

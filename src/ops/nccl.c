@@ -1,6 +1,6 @@
+#include "base/shared_library.h"
 #include "ops/nccl_library.h"
 
-#include <dlfcn.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 
@@ -17,14 +17,12 @@ typedef struct {
 
 static bool open_library(device_kind kind, error *err)
 {
-    void *library = dlopen(kind == DEVICE_ROCM ? "librccl.so.1" : "libnccl.so.2", RTLD_NOW | RTLD_LOCAL);
-    if (!library)
-        return fail(err, "several GPUs need %s: %s", kind == DEVICE_ROCM ? "RCCL" : "NCCL", dlerror());
-#define LOOK_UP(result, name, ...)                                                                           \
-    if (!((name) = (result(*)(__VA_ARGS__))dlsym(library, #name)))                                           \
-        return fail(err, "the NCCL or RCCL library lacks " #name);
-    FOR_EACH_NCCL_FUNCTION(LOOK_UP)
-    return true;
+#define ENTRY(result, name, ...) {#name, (void *)&(name)},
+    static const library_function functions[] = {FOR_EACH_NCCL_FUNCTION(ENTRY){0}};
+    static shared_library nccl = {.name = "NCCL", .files = {"libnccl.so.2"}, .functions = functions};
+    static shared_library rccl = {.name = "RCCL", .files = {"librccl.so.1"}, .functions = functions};
+    return shared_library_load(kind == DEVICE_ROCM ? &rccl : &nccl, err) ||
+           error_prefix(err, "to use several GPUs");
 }
 
 static bool check(int status, const char *action, error *err)

@@ -2,8 +2,8 @@
 
 #include "base/backoff.h"
 #include "base/log.h"
+#include "base/shared_library.h"
 
-#include <dlfcn.h>
 #include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -60,14 +60,10 @@ static bool open_library(error *err)
     setenv("UCX_WARN_UNUSED_ENV_VARS", "no", false);
     /* An endpoint that must survive its peer's death can use shared memory only with this. */
     setenv("UCX_MM_ERROR_HANDLING", "y", false);
-    void *library = dlopen("libucp.so.0", RTLD_NOW | RTLD_LOCAL);
-    if (!library)
-        return fail(err, "UCX cannot be loaded: %s", dlerror());
-#define LOOK_UP(name)                                                                                        \
-    if (!(lib.name = (__typeof__(name) *)dlsym(library, #name)))                                             \
-        return fail(err, "UCX lacks " #name);
-    FOR_EACH_FUNCTION(LOOK_UP)
-    return true;
+#define ENTRY(name) {#name, (void *)&lib.name},
+    static const library_function functions[] = {FOR_EACH_FUNCTION(ENTRY){0}};
+    static shared_library library = {.name = "UCX", .files = {"libucp.so.0"}, .functions = functions};
+    return shared_library_load(&library, err);
 }
 
 static bool check(ucs_status_t status, const char *action, error *err)

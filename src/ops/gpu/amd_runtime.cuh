@@ -5,10 +5,10 @@
  * instead, and only make a list, so that the program starts without the library. */
 #pragma once
 
+#include "base/shared_library.h"
 #include "ops/gpu/amd_runtime.h"
 #include "ops/gpu/simt.cuh"
 
-#include <dlfcn.h>
 #include <stdio.h>
 
 namespace
@@ -88,16 +88,14 @@ const char *kernel_name(const void *function)
 
 bool open_hip(error *err)
 {
-    void *library = nullptr;
-    for (const char *name : (const char *[]){"libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so"})
-        library = library ? library : dlopen(name, RTLD_NOW | RTLD_LOCAL);
-    if (!library)
-        return fail(err, "AMD's HIP runtime is not installed: %s", dlerror());
-#define LOOK_UP(result, name, ...)                                                                           \
-    if (!(name = reinterpret_cast<decltype(name)>(dlsym(library, #name))))                                   \
-        return fail(err, "AMD's HIP runtime lacks " #name);
-    FOR_EACH_HIP_FUNCTION(LOOK_UP)
-    return true;
+#define ENTRY(result, name, ...) {#name, &name},
+    static const library_function functions[] = {FOR_EACH_HIP_FUNCTION(ENTRY){}};
+#undef ENTRY
+    static shared_library library = {.name = "AMD's HIP runtime",
+                                     .files = {"libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so"},
+                                     .functions = functions,
+                                     .is_loaded = false};
+    return shared_library_load(&library, err);
 }
 
 struct vendor_state {

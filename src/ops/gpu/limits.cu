@@ -1,11 +1,11 @@
 /* Measures the GPU's read bandwidth with a kernel of its own, and its matrix rates with cuBLASLt. */
 #include "ops/gpu/limits.h"
 
+#include "base/shared_library.h"
 #include "ops/dispatch.h"
 #include "ops/gpu/simt.cuh"
 
 #include <cublasLt.h>
-#include <dlfcn.h>
 
 namespace
 {
@@ -112,20 +112,16 @@ struct lt_library {
 #undef DECLARE
 };
 
-/* The library stays loaded. */
 bool load_library(lt_library *lt, error *err)
 {
-    void *library = dlopen("libcublasLt.so.13", RTLD_NOW);
-    if (!library)
-        library = dlopen("/usr/local/cuda/lib64/libcublasLt.so.13", RTLD_NOW);
-    if (!library)
-        return fail(err, "cannot load cuBLASLt; put its folder on LD_LIBRARY_PATH: %s", dlerror());
-#define LOOK_UP(name)                                                                                        \
-    if (!(lt->name = reinterpret_cast<decltype(lt->name)>(dlsym(library, "cublasLt" #name))))                \
-        return fail(err, "cuBLASLt lacks cublasLt" #name);
-    FOR_EACH_LT_FUNCTION(LOOK_UP)
-#undef LOOK_UP
-    return true;
+#define ENTRY(name) {"cublasLt" #name, &lt->name},
+    const library_function functions[] = {FOR_EACH_LT_FUNCTION(ENTRY){}};
+#undef ENTRY
+    shared_library library = {.name = "cuBLASLt",
+                              .files = {"libcublasLt.so.13", "/usr/local/cuda/lib64/libcublasLt.so.13"},
+                              .functions = functions,
+                              .is_loaded = false};
+    return shared_library_load(&library, err);
 }
 
 constexpr int64_t SIDE = 8192;
