@@ -1,9 +1,8 @@
 #include "cluster/fingerprint.h"
 
+#include "base/text_encoding.h"
 #include "model/loader/draft_model.h"
 #include "weights/checkpoint_digest.h"
-
-#include <stdio.h>
 
 static bool add_weights(block_hash *fingerprint, const block_hash *of_config, const model_weights *weights,
                         error *err)
@@ -38,8 +37,7 @@ bool fingerprint_of_model(block_hash *fingerprint, const block_hash *of_config, 
 
 fingerprint_text fingerprint_to_text(const block_hash *fingerprint)
 {
-    fingerprint_text spelled;
-    for (size_t i = 0; i < sizeof spelled.text / 2; i++)
-        snprintf(spelled.text + 2 * i, 3, "%02x", fingerprint->bytes[i]);
-    return spelled;
+    fingerprint_text hex;
+    hex_encode(hex.text, fingerprint->bytes, sizeof hex.text / 2);
+    return hex;
 }

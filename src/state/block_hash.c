@@ -1,11 +1,13 @@
 #include "state/block_hash.h"
 
-/* OpenSSL's newer EVP interface allocates for each digest, and adds megabytes to a static binary. */
+#include "base/text_encoding.h"
+
+/* OpenSSL's newer EVP interface allocates for each digest, and would add megabytes to libglim. */
 #define OPENSSL_API_COMPAT 10101
 #include <openssl/sha.h>
-#include <stdio.h>
 
-/* A digest starts with its kind, or a salt could spell out a link of someone else's chain. */
+/* Each kind of digest starts with a different byte. Otherwise a client could choose a salt that equals the
+ * input of a page's hash, and so get a key from another user's chain. */
 static SHA256_CTX begin_digest(char kind)
 {
     SHA256_CTX context;
@@ -67,7 +69,6 @@ block_hash block_hash_add_image(const block_hash *before, const block_hash *imag
 block_hash_text block_hash_to_text(const block_hash *hash)
 {
     block_hash_text hex;
-    for (size_t i = 0; i < sizeof hash->bytes; i++)
-        snprintf(hex.text + 2 * i, 3, "%02x", hash->bytes[i]);
+    hex_encode(hex.text, hash->bytes, sizeof hash->bytes);
     return hex;
 }

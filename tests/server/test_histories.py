@@ -151,7 +151,9 @@ def test_every_message_item_and_tool_of_the_openai_package(server):
 
 def test_text_documents_are_rendered_and_a_pdf_is_a_placeholder(server):
     text = base64.b64encode("Tea: 茶".encode("utf-8-sig")).decode()
+    url_safe = base64.urlsafe_b64encode(b"Is >>> a prompt?").decode().rstrip("=")
     parts = {
+        "<document>\nIs >>> a prompt?\n</document>": {"type": "file", "file": {"file_data": url_safe}},
         '<document title="Menu">\nTea\n</document>': {
             "type": "document", "title": "Menu", "source": {"type": "text", "data": "Tea"}},
         "<document>\nOne\n</document>": {

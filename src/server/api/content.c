@@ -1,13 +1,13 @@
 #include "server/api/content.h"
 
 #include "base/common.h"
+#include "base/text_encoding.h"
 #include "base/utf8.h"
 #include "base/work_monitor.h"
 #include "chat/argument_repair.h"
 #include "server/api/tools.h"
 
 #include <event2/http.h>
-#include <openssl/evp.h>
 #include <string.h>
 
 static bool starts_with(span text, const char *prefix)
@@ -234,20 +234,6 @@ static void close_element(chat_request *chat, const char *name)
     add_and_free(chat, &text);
 }
 
-static bool decode_base64(span text, buffer *out)
-{
-    EVP_ENCODE_CTX *decoder = EVP_ENCODE_CTX_new();
-    unsigned char *bytes = buffer_extend(out, text.length);
-    int n_first = 0, n_last = 0;
-    EVP_DecodeInit(decoder);
-    bool ok =
-        EVP_DecodeUpdate(decoder, bytes, &n_first, (const unsigned char *)text.data, (int)text.length) >= 0 &&
-        EVP_DecodeFinal(decoder, bytes + n_first, &n_last) >= 0;
-    EVP_ENCODE_CTX_free(decoder);
-    buffer_truncate(out, (size_t)n_first + (size_t)n_last);
-    return ok;
-}
-
 /* Adds a file's content if it is text, and otherwise a placeholder. `data` is base64 or a data URL. It is
  * empty for a file that the request only refers to. */
 static void add_file_content(chat_request *chat, span data)
@@ -257,7 +243,7 @@ static void add_file_content(chat_request *chat, span data)
         data = (span){comma + 1, data.length - (size_t)(comma + 1 - data.data)};
     bool is_pdf = starts_with(data, "JVBERi"); /* "%PDF" */
     buffer bytes = {0};
-    if (!is_pdf && data.length > 0 && decode_base64(data, &bytes) && utf8_is_valid(buffer_span(&bytes)) &&
+    if (!is_pdf && data.length > 0 && base64_decode(data, &bytes) && utf8_is_valid(buffer_span(&bytes)) &&
         !memchr(bytes.data, 0, bytes.length))
         add_text(chat, span_without_byte_order_mark(buffer_span(&bytes)));
     else

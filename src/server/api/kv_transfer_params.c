@@ -1,5 +1,6 @@
 #include "server/api/kv_transfer_params.h"
 
+#include "base/text_encoding.h"
 #include "engine/engine.h"
 #include "server/api/fields.h"
 
@@ -13,11 +14,8 @@ static const char FIELD[] = "kv_transfer_params";
 static bool read_hex(const json_object *object, const char *key, void *to, size_t n_bytes, error *err)
 {
     span text = json_span(json_field(object, key));
-    if (text.length != 2 * n_bytes || strspn(text.data, "0123456789abcdef") != text.length)
-        return fail(err, "%s must be %zu hexadecimal digits", key, 2 * n_bytes);
-    for (size_t i = 0; i < n_bytes; i++)
-        ((uint8_t *)to)[i] = (uint8_t)strtoul((char[]){text.data[2 * i], text.data[2 * i + 1], 0}, NULL, 16);
-    return true;
+    return (text.length == 2 * n_bytes && hex_decode(text.data, to, n_bytes)) ||
+           fail(err, "%s must be %zu hexadecimal digits", key, 2 * n_bytes);
 }
 
 static bool read_source(const json_object *object, const peer_allowlist *allowed, socket_address *source,
@@ -130,8 +128,7 @@ bool kv_transfer_params_read(generation_request *gen, json_object *body, api_err
 static void write_hex(buffer *out, const char *before, const void *bytes, size_t n_bytes)
 {
     buffer_append_text(out, before);
-    for (size_t i = 0; i < n_bytes; i++)
-        buffer_printf(out, "%02x", ((const uint8_t *)bytes)[i]);
+    hex_encode(buffer_extend(out, 2 * n_bytes), bytes, n_bytes);
 }
 
 static void write_ticket(buffer *out, const handover_ticket *ticket)

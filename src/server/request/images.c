@@ -2,6 +2,7 @@
 
 #include "base/common.h"
 #include "base/http_client.h"
+#include "base/text_encoding.h"
 #include "chat/image.h"
 #include "engine/engine.h"
 #include "server/api/fields.h"
@@ -20,32 +21,10 @@ enum { MAX_OPENING_TOKENS = 3 };
 
 /* ---- From a content part to an image file ---- */
 
-/* Accepts the standard and the URL-safe alphabet, with or without padding and line breaks. */
 static bool decode_base64(span text, buffer *out, error *err)
 {
-    if (!work_reserve_memory(text.length / 4 * 3, err))
-        return false;
-    uint32_t bits = 0, n_bits = 0;
-    for (size_t i = 0; i < text.length; i++) {
-        char c = text.data[i];
-        int digit = c >= 'A' && c <= 'Z'   ? c - 'A'
-                    : c >= 'a' && c <= 'z' ? c - 'a' + 26
-                    : c >= '0' && c <= '9' ? c - '0' + 52
-                    : c == '+' || c == '-' ? 62
-                    : c == '/' || c == '_' ? 63
-                                           : -1;
-        if (digit < 0 && (c == '=' || c == '\n' || c == '\r' || c == ' '))
-            continue;
-        if (digit < 0)
-            return fail(err, "the image's data is not base64, at character %zu", i);
-        bits = bits << 6 | (uint32_t)digit;
-        n_bits += 6;
-        if (n_bits >= 8) {
-            n_bits -= 8;
-            buffer_append_byte(out, (char)(bits >> n_bits));
-        }
-    }
-    return true;
+    return work_reserve_memory(text.length / 4 * 3, err) &&
+           (base64_decode(text, out) || fail(err, "the image's data is not base64"));
 }
 
 static bool keep_fetched(void *file, int status, span bytes, error *err)

@@ -1,6 +1,7 @@
 #include "server/tracing/trace_context.h"
 
 #include "base/common.h"
+#include "base/text_encoding.h"
 
 #include <endian.h>
 #include <string.h>
@@ -8,12 +9,9 @@
 /* Reads lower-case hexadecimal, and moves past it. */
 static bool read_hex(const char **text, uint8_t *bytes, size_t n_bytes)
 {
-    static const char digits[] = "0123456789abcdef";
-    if (strspn(*text, digits) != 2 * n_bytes)
+    if (!hex_decode(*text, bytes, n_bytes))
         return false;
-    for (size_t i = 0; i < n_bytes; i++, *text += 2)
-        bytes[i] =
-            (uint8_t)(16 * (strchr(digits, (*text)[0]) - digits) + (strchr(digits, (*text)[1]) - digits));
+    *text += 2 * n_bytes;
     return true;
 }
 

@@ -2,6 +2,7 @@
 
 #include "base/common.h"
 #include "base/log.h"
+#include "base/text_encoding.h"
 
 /* The newer interface would link all of libcrypto into the program. */
 #define OPENSSL_SUPPRESS_DEPRECATED
@@ -232,8 +233,7 @@ bool partial_verify(const partial_file *p, const hub_file *file, bool *matches, 
     else
         SHA1_Final(digest, &sha1);
     char digits[SHA256_DIGITS + 1];
-    for (size_t i = 0; i < sizeof digest; i++)
-        snprintf(digits + 2 * i, 3, "%02x", digest[i]);
+    hex_encode(digits, digest, sizeof digest);
     *matches = strncmp(digits, file->digest, strlen(file->digest)) == 0;
     return ok;
 }
