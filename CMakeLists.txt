@@ -90,6 +90,8 @@ find_static(DEFLATE deflate) # for its CRC-32, which is several times as fast as
 find_static(GIF gif)
 find_static(WEBP webp)
 find_static(WEBP_DEMUX webpdemux)
+find_static(NANOPB protobuf-nanopb)
+find_path(NANOPB_HEADERS pb_encode.h PATH_SUFFIXES nanopb REQUIRED)
 find_path(MSGPACK_HEADERS msgpack.h REQUIRED) # its packer is all in the headers
 # These libraries are opened on first use.
 find_path(CURL_HEADERS curl/curl.h REQUIRED)
@@ -118,7 +120,8 @@ target_include_directories(glim_xgrammar SYSTEM PRIVATE ${xgrammar}/include)
 target_link_libraries(glim_xgrammar PRIVATE ${xgrammar}/libxgrammar.a)
 
 set(system_libraries ${EVENT_OPENSSL} ${EVENT_EXTRA} ${EVENT_CORE} ${JSON_C} ${PCRE2} ${UTF8PROC} ${YAML} ${SSL}
-                     ${CRYPTO} ${JPEG} ${PNG} ${MINIZIP} ${ZLIB} ${DEFLATE} ${GIF} ${WEBP_DEMUX} ${WEBP} m dl pthread)
+                     ${CRYPTO} ${JPEG} ${PNG} ${MINIZIP} ${ZLIB} ${DEFLATE} ${GIF} ${WEBP_DEMUX} ${WEBP} ${NANOPB}
+                     m dl pthread)
 if(NOT GLIM_BRIEF)
   list(APPEND system_libraries glim_xgrammar)
 endif()

@@ -35,7 +35,7 @@ need_packages() {
 }
 
 linked_packages=(libevent-dev libjson-c-dev libpcre2-dev libutf8proc-dev libssl-dev libyaml-dev libmsgpack-dev
-    libpng-dev zlib1g-dev libdeflate-dev libminizip-dev libwebp-dev libgif-dev)
+    libpng-dev zlib1g-dev libdeflate-dev libminizip-dev libwebp-dev libgif-dev libnanopb-dev)
 grep -qsi ubuntu /etc/os-release && linked_packages+=(libjpeg-turbo8-dev) || linked_packages+=(libjpeg62-turbo-dev)
 header_packages=(libcurl4-openssl-dev libucx-dev libzmq3-dev libedit-dev) # of libraries that are opened on first use
 

@@ -3,42 +3,40 @@
 
 #include "base/utf8.h"
 
-#include <endian.h>
-#include <string.h>
+#include <pb_encode.h>
 
-/* ---- The wire format ---- */
+/* ---- Fields. nanopb's calls fail only if the stream does, and this one cannot. ---- */
 
-typedef enum { WIRE_VARINT = 0, WIRE_FIXED64 = 1, WIRE_BYTES = 2 } wire_type;
-
-static void write_varint(buffer *out, uint64_t value)
+static bool append(pb_ostream_t *stream, const pb_byte_t *bytes, size_t n_bytes)
 {
-    for (; value >= 0x80; value >>= 7)
-        buffer_append_byte(out, (char)(value | 0x80));
-    buffer_append_byte(out, (char)value);
+    buffer_append(stream->state, bytes, n_bytes);
+    return true;
 }
 
-static void write_tag(buffer *out, unsigned field, wire_type type)
+static pb_ostream_t begin_field(buffer *out, unsigned field, pb_wire_type_t type)
 {
-    write_varint(out, field << 3 | type);
+    pb_ostream_t stream = {.callback = append, .state = out, .max_size = SIZE_MAX};
+    pb_encode_tag(&stream, type, field);
+    return stream;
 }
 
 static void write_integer(buffer *out, unsigned field, uint64_t value)
 {
-    write_tag(out, field, WIRE_VARINT);
-    write_varint(out, value);
+    pb_ostream_t stream = begin_field(out, field, PB_WT_VARINT);
+    pb_encode_varint(&stream, value);
 }
 
-static void write_fixed64(buffer *out, unsigned field, uint64_t value)
+/* The value is a uint64_t or a double. */
+static void write_fixed64(buffer *out, unsigned field, const void *value)
 {
-    write_tag(out, field, WIRE_FIXED64);
-    buffer_append(out, &(uint64_t){htole64(value)}, sizeof value);
+    pb_ostream_t stream = begin_field(out, field, PB_WT_64BIT);
+    pb_encode_fixed64(&stream, value);
 }
 
 static void write_bytes(buffer *out, unsigned field, const void *bytes, size_t n_bytes)
 {
-    write_tag(out, field, WIRE_BYTES);
-    write_varint(out, n_bytes);
-    buffer_append(out, bytes, n_bytes);
+    pb_ostream_t stream = begin_field(out, field, PB_WT_STRING);
+    pb_encode_string(&stream, bytes, n_bytes);
 }
 
 /* Frees `message`. */
@@ -87,9 +85,7 @@ void otlp_add_integer(otlp_attributes *list, const char *key, int64_t value)
 void otlp_add_real(otlp_attributes *list, const char *key, double value)
 {
     buffer any = {0};
-    uint64_t bits;
-    memcpy(&bits, &value, sizeof bits);
-    write_fixed64(&any, VALUE_DOUBLE, bits);
+    write_fixed64(&any, VALUE_DOUBLE, &value);
     add_pair(list, key, &any);
 }
 
@@ -125,8 +121,8 @@ void otlp_write_span(buffer *batch, const otlp_span *s)
     }
     write_string(&fields, SPAN_NAME, span_of(s->name));
     write_integer(&fields, SPAN_KIND, KIND_IS_SERVER);
-    write_fixed64(&fields, SPAN_START_TIME, s->start_ns);
-    write_fixed64(&fields, SPAN_END_TIME, s->end_ns);
+    write_fixed64(&fields, SPAN_START_TIME, &s->start_ns);
+    write_fixed64(&fields, SPAN_END_TIME, &s->end_ns);
     buffer_append(&fields, s->attributes->bytes.data, s->attributes->bytes.length);
     if (s->error) {
         write_string(&status, STATUS_MESSAGE, span_of(s->error));
