@@ -24,7 +24,7 @@ int32_t glim_picture_tokens(const glim_engine *engine, int32_t width, int32_t he
     error cause;
     if (glim_describe(engine)->picture_token_id == GLIM_NO_TOKEN)
         fail(&cause,
-             "this model takes no images: it has no vision tower, or runs with --language-model-only");
+             "this model takes no images: it has no vision encoder, or runs with --language-model-only");
     else if (MIN(width, height) < 1 || MAX(width, height) > MAX_IMAGE_SIDE)
         fail(&cause, "an image's sides must be from 1 to %d pixels, not %d x %d", MAX_IMAGE_SIDE, width,
              height);

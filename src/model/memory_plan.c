@@ -76,30 +76,30 @@ static int64_t sequence_bytes(const memory_needs *needs)
     return needs->slot_bytes + needs->round_bytes;
 }
 
-static int64_t least_pages(const memory_needs *needs)
+static int64_t pages_needed(const memory_needs *needs)
 {
     return needs->n_pages > 0 ? needs->n_pages : MAX(pages_of(needs->max_length), 1);
 }
 
-static int64_t least_cache_bytes(const memory_needs *needs)
+static int64_t min_cache_bytes(const memory_needs *needs)
 {
-    return sequence_bytes(needs) + least_pages(needs) * needs->page_bytes;
+    return sequence_bytes(needs) + pages_needed(needs) * needs->page_bytes;
 }
 
-static int64_t least_bytes(const memory_needs *needs)
+static int64_t min_total_bytes(const memory_needs *needs)
 {
-    return needs->weight_bytes + needs->working_bytes + MAX(least_cache_bytes(needs), needs->cache_bytes);
+    return needs->weight_bytes + needs->working_bytes + MAX(min_cache_bytes(needs), needs->cache_bytes);
 }
 
 int64_t plan_shortfall(const memory_needs *needs, const memory_supply *supply)
 {
-    return least_bytes(needs) - usable_bytes(needs, supply);
+    return min_total_bytes(needs) - usable_bytes(needs, supply);
 }
 
 int64_t plan_least_device(const memory_needs *needs, const memory_supply *supply)
 {
     bool is_cpu = supply->device.kind == DEVICE_CPU;
-    int64_t n_bytes = least_bytes(needs) + (is_cpu ? 0 : DRIVER_BYTES) + 1;
+    int64_t n_bytes = min_total_bytes(needs) + (is_cpu ? 0 : DRIVER_BYTES) + 1;
     return (int64_t)((double)n_bytes / (is_cpu ? HOST_UTILIZATION : supply->utilization)) + 1;
 }
 
@@ -232,12 +232,12 @@ static bool plan_lower_tiers(memory_plan *plan, const memory_needs *needs, const
 static bool check_cache_bytes(const memory_needs *needs, const memory_supply *supply, error *err)
 {
     int64_t room = usable_bytes(needs, supply) - needs->weight_bytes - needs->working_bytes;
-    if (needs->cache_bytes < least_cache_bytes(needs))
+    if (needs->cache_bytes < min_cache_bytes(needs))
         return fail(err,
                     "--kv-cache-memory-bytes is %" PRId64 ", but one sequence of %" PRId64
                     " tokens needs %" PRId64,
-                    needs->cache_bytes, least_pages(needs) * PAGE_TOKENS, least_cache_bytes(needs));
-    return needs->cache_bytes <= room || room < least_cache_bytes(needs) ||
+                    needs->cache_bytes, pages_needed(needs) * PAGE_TOKENS, min_cache_bytes(needs));
+    return needs->cache_bytes <= room || room < min_cache_bytes(needs) ||
            fail(err, "--kv-cache-memory-bytes asks for %s, but the weights and working memory leave %s on %s",
                 in_units(needs->cache_bytes).text, in_units(room).text, supply->device.name);
 }
@@ -254,7 +254,7 @@ bool plan_memory(memory_plan *plan, const memory_needs *needs, const memory_supp
     int64_t usable = usable_bytes(needs, supply);
     int64_t room =
         needs->cache_bytes > 0 ? needs->cache_bytes : usable - needs->weight_bytes - needs->working_bytes;
-    int64_t min_pages = least_pages(needs);
+    int64_t min_pages = pages_needed(needs);
     if (plan_shortfall(needs, supply) > 0)
         return refuse(needs, supply, min_pages, err);
 

@@ -173,12 +173,19 @@ static bool open_traces(server *s, error *err)
     return s->traces || !collector;
 }
 
+/* The default limit is a share of the available memory, which loading the model lowers. The limit is
+ * therefore set at the start, for the bodies that arrive during the load, and again afterwards. */
+static void set_memory_limit(server *s)
+{
+    s->memory.limit = memory_budget_limit(s->options.max_request_gib);
+}
+
 server *server_open(const listener *listeners, int32_t count, const server_options *options, error *err)
 {
     signal(SIGPIPE, SIG_IGN);
     server *s = xmalloc(sizeof *s);
     *s = (server){.options = *options};
-    s->memory.limit = memory_budget_limit(options->max_request_gib);
+    set_memory_limit(s);
     if (!tls_open(&options->tls, &s->tls, err) || !open_traces(s, err) || !open_http(s, err) ||
         !bind_listeners(s, listeners, count, err)) {
         server_close(s);
@@ -263,8 +270,7 @@ static void start_events(server *s)
 bool server_run(server *s, glim_engine *engine, const chat_template *template, error *err)
 {
     startup_thread_stop();
-    /* The default depends on how much memory the model has left. */
-    s->memory.limit = memory_budget_limit(s->options.max_request_gib);
+    set_memory_limit(s);
     if (!service_open(&s->service, engine, template, &s->options, err) ||
         !active_requests_open(&s->requests, &s->service, &s->memory, s->traces, s->loop, err))
         return false;

@@ -169,12 +169,12 @@ static bool is_cached(const cache_tiers *tiers, const block_hash *key, bool coun
            (counts_disk && block_pool_find(&tiers->disk, key) != NO_ITEM);
 }
 
-static int32_t count_cached(const prefix_cache *c, const block_hash *keys, int32_t n_known, int32_t n_keys,
+static int32_t count_cached(const prefix_cache *c, const block_hash *keys, int32_t n_cached, int32_t n_keys,
                             bool counts_disk)
 {
-    while (n_known < n_keys && is_cached(&c->pages, &keys[n_known], counts_disk))
-        n_known++;
-    return n_known;
+    while (n_cached < n_keys && is_cached(&c->pages, &keys[n_cached], counts_disk))
+        n_cached++;
+    return n_cached;
 }
 
 static int32_t count_usable(const prefix_cache *c, const block_hash *keys, int32_t n_cached, bool counts_disk)

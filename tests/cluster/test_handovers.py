@@ -104,7 +104,9 @@ def test_each_server_keeps_to_its_role(servers):
     assert_fails(redeem(decode, PREFILL["kv_transfer_params"]), "kv_producer or kv_both", 400)
     assert_fails(redeem(prefill, {"do_remote_prefill": True, "tickets": []}), "kv_consumer or kv_both", 400)
     assert_fails(
-        redeem(decode, {"do_remote_prefill": True, "remote_block_ids": [1]}), "from no other kind", 400
+        redeem(decode, {"do_remote_prefill": True, "remote_block_ids": [1]}),
+        "did not come from a glim prefill server",
+        400,
     )
 
 

@@ -1,4 +1,4 @@
-/* The files of a checkpoint, and pictures. */
+/* The files of a checkpoint, and images. */
 #include "chat/image.h"
 #include "fuzz/targets.h"
 #include "model/model.h"

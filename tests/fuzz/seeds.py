@@ -73,7 +73,7 @@ def small_gguf():
         return path.read_bytes()
 
 
-def pictures():
+def image_files():
     picture, exif = random_image(9, 5), Image.Exif()
     exif[0x112] = 6
     files = [encoded(picture, kind, exif=exif) for kind in ("PNG", "JPEG", "WEBP", "GIF")]
@@ -85,8 +85,8 @@ def pictures():
 
 
 def requests():
-    url, said = data_url(pictures()[0]), {"role": "user", "content": "a"}
-    steering = {
+    url, said = data_url(image_files()[0]), {"role": "user", "content": "a"}
+    sampling = {
         "stream": True,
         "stop": ["b"],
         "temperature": 0.5,
@@ -95,7 +95,7 @@ def requests():
         "seed": 1,
         "n": 2,
     }
-    steering |= {"logit_bias": {"5": 1}, "stream_options": {"include_usage": True}, "return_token_ids": True}
+    sampling |= {"logit_bias": {"5": 1}, "stream_options": {"include_usage": True}, "return_token_ids": True}
     used = {"type": "tool_use", "id": "1", "name": "f", "input": {"x": 1}}
     result = {
         "type": "tool_result",
@@ -120,7 +120,7 @@ def requests():
     bodies += [
         (
             CHAT,
-            {"messages": [said], "tools": CHAT_TOOLS, "tool_choice": "required", "logprobs": True} | steering,
+            {"messages": [said], "tools": CHAT_TOOLS, "tool_choice": "required", "logprobs": True} | sampling,
         ),
         (
             CHAT,
@@ -138,7 +138,7 @@ def requests():
             RESPONSES,
             {"input": [said, call, output], "instructions": "s", "tools": RESPONSES_TOOLS, "stream": True},
         ),
-        (COMPLETIONS, {"prompt": [[1, 2], [3]], "logprobs": 2} | steering),
+        (COMPLETIONS, {"prompt": [[1, 2], [3]], "logprobs": 2} | sampling),
         (
             COMPLETIONS,
             {"prompt": "a", "kv_transfer_params": {"do_remote_prefill": True, "tickets": [ticket]}},
@@ -212,7 +212,7 @@ def write_seeds(folder):
         ],
         "gguf": [small_gguf()],
         "tokenizer": [json.dumps(small_tokenizer()).encode()],
-        "image": pictures(),
+        "image": image_files(),
         "jinja": templates,
         "request": requests(),
         "rendezvous": rendezvous(),

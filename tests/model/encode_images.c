@@ -24,7 +24,7 @@ static void write_file(const char *path, const char *suffix, const void *data, s
     INVARIANT(file && fwrite(data, 1, n_bytes, file) == n_bytes && fclose(file) == 0);
 }
 
-static vision_image *read_picture(const vision_config *config, const char *path)
+static vision_image *read_image(const vision_config *config, const char *path)
 {
     buffer file = {0};
     image seen = {0};
@@ -80,7 +80,7 @@ int main(int argc, char **argv)
              vision_encoder_allocate(t, &err) && weights_load(weights, ops, &err));
     }
     for (int i = 4; i < argc; i++) {
-        vision_image *p = read_picture(&config.checkpoint.vision, argv[i]);
+        vision_image *p = read_image(&config.checkpoint.vision, argv[i]);
         write_file(argv[i], "pixels", p->pixels, p->n_bytes);
         double seconds =
             runs_vision ? write_embeddings(t, ops, p, config.checkpoint.hidden_size, argv[i]) : 0;

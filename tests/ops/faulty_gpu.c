@@ -12,7 +12,7 @@ static void run_too_sharply(const kernel *sound, const void *args, const op_cont
 #define PLANT_FAULT(symbol, name, priority)                                                                  \
     extern const kernel sound_##symbol __asm__("__real_" #symbol),                                           \
         faulty_##symbol __asm__("__wrap_" #symbol);                                                          \
-    static const char *unfit_##symbol(const void *args, const op_context *context)                           \
+    static const char *reason_##symbol(const void *args, const op_context *context)                          \
     {                                                                                                        \
         return sound_##symbol.unsupported_reason(args, context);                                             \
     }                                                                                                        \
@@ -24,7 +24,8 @@ static void run_too_sharply(const kernel *sound, const void *args, const op_cont
     {                                                                                                        \
         run_too_sharply(&sound_##symbol, args, context);                                                     \
     }                                                                                                        \
-    const kernel faulty_##symbol = {OP_ATTEND, name, priority, unfit_##symbol, scratch_##symbol, run_##symbol}
+    const kernel faulty_##symbol = {OP_ATTEND,        name,        priority, reason_##symbol,                \
+                                    scratch_##symbol, run_##symbol}
 
 PLANT_FAULT(hopper_attend_wgmma, "hopper/wgmma", 10);
 PLANT_FAULT(portable_attend, "portable/tiles", 0);

@@ -12,19 +12,19 @@ enum { FEW_TOKENS = 8, MIDDLE_TOKENS = 1500, MAX_ROWS = 4000, BYTES_A_ROW = 512 
 
 static int32_t n_runs;
 
-static const char *few_unfit(const void *args, const op_context *context)
+static const char *few_unsupported_reason(const void *args, const op_context *context)
 {
     (void)context;
     return ((const mlp_args *)args)->n_tokens > FEW_TOKENS ? "too many tokens" : NULL;
 }
 
-static const char *middle_unfit(const void *args, const op_context *context)
+static const char *middle_unsupported_reason(const void *args, const op_context *context)
 {
     (void)context;
     return ((const mlp_args *)args)->n_tokens > MIDDLE_TOKENS ? "far too many tokens" : NULL;
 }
 
-static const char *many_unfit(const void *args, const op_context *context)
+static const char *many_unsupported_reason(const void *args, const op_context *context)
 {
     (void)args;
     return context->activations == DTYPE_F32 ? "needs BF16" : NULL;
@@ -52,9 +52,10 @@ static void use_scratch(const void *args, const op_context *context)
     n_runs++;
 }
 
-static const kernel few = {OP_MLP, "test/few", 30, few_unfit, NULL, count_run};
-static const kernel middle = {OP_MLP, "test/middle", 20, middle_unfit, middle_scratch, use_scratch};
-static const kernel many = {OP_MLP, "test/many", 10, many_unfit, NULL, count_run};
+static const kernel few = {OP_MLP, "test/few", 30, few_unsupported_reason, NULL, count_run};
+static const kernel middle = {OP_MLP,         "test/middle", 20, middle_unsupported_reason,
+                              middle_scratch, use_scratch};
+static const kernel many = {OP_MLP, "test/many", 10, many_unsupported_reason, NULL, count_run};
 static const kernel filler = {OP_FILL, "test/fill", 99, NULL, NULL, count_run};
 static const kernel fusion = {OP_MOE, "fused/row", 0, NULL, NULL, count_run};
 

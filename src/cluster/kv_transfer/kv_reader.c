@@ -174,7 +174,8 @@ static bool read_from_all_sources(fetch *f, error *err)
         if (!ok)
             return error_prefix(err, "%s port %d", source->host, source->port);
     }
-    return has_taken_all(f) || fail(err, "the ticket's sources lack some heads' state");
+    return has_taken_all(f) ||
+           fail(err, "the prefill ranks that the ticket names do not hold the state of every head");
 }
 
 static void end_fetch(fetch *f)

@@ -82,7 +82,7 @@ static void run_sum_mix(const void *args, const op_context *context)
     cpu_mix.run(&a->mix, context);
 }
 
-static const char *unfit_sum_mix(const void *args, const op_context *context)
+static const char *sum_mix_unsupported_reason(const void *args, const op_context *context)
 {
     return require_lamport_room(args, context->activations);
 }
@@ -92,4 +92,5 @@ static size_t sum_mix_scratch_bytes(const void *args, const op_context *context)
     return cpu_mix.scratch_bytes(&((const sum_mix_args *)args)->mix, context);
 }
 
-const kernel cpu_sum_mix = {OP_SUM_MIX, "cpu/one_shot", 0, unfit_sum_mix, sum_mix_scratch_bytes, run_sum_mix};
+const kernel cpu_sum_mix = {OP_SUM_MIX, "cpu/one_shot", 0, sum_mix_unsupported_reason, sum_mix_scratch_bytes,
+                            run_sum_mix};

@@ -131,23 +131,23 @@ void selftest_expect_equal(selftest_context *t, const char *label, const void *v
 typedef struct {
     const uint8_t *cpu, *gpu; /* the same place on both sides */
     int64_t n_values, n_differing;
-} rounding_tally;
+} rounding_stats;
 
 /* Copies to the CPU's side each GPU code that differs from its own only by rounding: a neighbouring code, or
  * one as near zero with the other sign. */
-static void adopt_roundings(rounding_tally *tally, void *values, int32_t count, size_t code_bytes)
+static void adopt_roundings(rounding_stats *stats, void *values, int32_t count, size_t code_bytes)
 {
     int32_t sign = 1 << (8 * code_bytes - 1);
     for (uint8_t *at = values; at < (uint8_t *)values + count * code_bytes; at += code_bytes) {
         int32_t cpu = 0, gpu = 0;
         memcpy(&cpu, at, code_bytes);
-        memcpy(&gpu, tally->gpu + (at - tally->cpu), code_bytes);
+        memcpy(&gpu, stats->gpu + (at - stats->cpu), code_bytes);
         int32_t distance = abs((cpu & sign ? sign - cpu : cpu) - (gpu & sign ? sign - gpu : gpu));
         if (distance <= 1)
             memcpy(at, &gpu, code_bytes);
-        tally->n_differing += distance == 1;
+        stats->n_differing += distance == 1;
     }
-    tally->n_values += count;
+    stats->n_values += count;
 }
 
 void selftest_expect_fp8_latents(selftest_context *t, const batch_view *batch, paged_view cache,
@@ -156,18 +156,18 @@ void selftest_expect_fp8_latents(selftest_context *t, const batch_view *batch, p
     if (!t->has_cpu_side)
         return;
     const uint8_t *page = paged_row(cache, batch->pages, 0);
-    rounding_tally tally = {page, selftest_fetch(t, page)};
+    rounding_stats stats = {page, selftest_fetch(t, page)};
     int32_t pool = PAGE_TOKENS / cache.rows_per_page;
     for (const batch_token *row = batch->token_info; row < batch->token_info + batch->n_tokens; row++) {
         if (row->slot == NO_SLOT || (row->position + 1) % pool != 0)
             continue;
         uint8_t *codes = paged_row(cache, batch->pages + row->first_page, row->position / pool);
-        adopt_roundings(&tally, codes, width, 1);
+        adopt_roundings(&stats, codes, width, 1);
         if (rope_width > 0)
-            adopt_roundings(&tally, codes + fp8_latent_rope_at(width), rope_width, sizeof(bf16));
+            adopt_roundings(&stats, codes + fp8_latent_rope_at(width), rope_width, sizeof(bf16));
     }
-    case_note(t, " rounded otherwise %d", (int)tally.n_differing);
-    selftest_expect(t, tally.n_differing <= CEIL_DIV(tally.n_values, 500),
+    case_note(t, " rounded otherwise %d", (int)stats.n_differing);
+    selftest_expect(t, stats.n_differing <= CEIL_DIV(stats.n_values, 500),
                     "too many values are rounded otherwise");
     selftest_expect_equal(t, "cache", cache.base);
 }

@@ -119,7 +119,7 @@ static void run_on_gpu(selftest_context *t)
         k->unsupported_reason ? k->unsupported_reason(t->gpu_args, &t->context) : NULL;
     if (rejection_reason && needs_more_capabilities(t))
         skip_case(t, rejection_reason);
-    selftest_expect(t, !rejection_reason, "%s is unfit: %s", k->name, rejection_reason);
+    selftest_expect(t, !rejection_reason, "%s does not support this case: %s", k->name, rejection_reason);
 
     size_t counters_bytes = N_OP_COUNTERS * sizeof(int32_t);
     size_t scratch_bytes = k->scratch_bytes ? k->scratch_bytes(t->gpu_args, &t->context) : 0;

@@ -53,7 +53,8 @@ static bool read_tickets(generation_request *gen, const json_object *params, err
         return fail(err,
                     "do_remote_prefill needs a --kv-transfer-config with the kv_role kv_consumer or kv_both");
     if (!json_object_is_type(list, json_type_array) || json_count(list) > REQUEST_MAX_CHOICES)
-        return fail(err, "it is not what a glim server replied; glim takes state from no other kind");
+        return fail(err,
+                    "this did not come from a glim prefill server, and glim can fetch state only from one");
     const worker *w = engine_worker(gen->service->engine);
     gen->tickets = xcalloc(json_count(list), sizeof *gen->tickets);
     for (; gen->n_tickets < json_count(list); gen->n_tickets++) {

@@ -58,8 +58,8 @@ class Answer {
     first = null;
     isDrawn = true;
 
-    thought = element('p');
-    fold = element('details', [element('summary', ['Reasoning']), this.thought], { hidden: true });
+    reasoningView = element('p');
+    fold = element('details', [element('summary', ['Reasoning']), this.reasoningView], { hidden: true });
     text = element('div', [], { className: 'text' });
     footer = element('footer', ['…']);
     view = element('article', [this.fold, this.text, this.footer], { className: 'assistant' });
@@ -85,7 +85,7 @@ class Answer {
         const isFollowing = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < NEAR_END_PX;
         this.isDrawn = true;
         this.fold.hidden = !this.reasoning.trim();
-        this.thought.textContent = this.reasoning.trim();
+        this.reasoningView.textContent = this.reasoning.trim();
         showMarkdown(this.text, this.content);
         this.footer.textContent = [`${this.nTokens} tokens`, this.ending].filter(Boolean).join(' · ');
         if (this.speed > 0) part('speed').textContent = this.speed.toFixed(0);
@@ -112,16 +112,16 @@ const requestFor = question => {
     };
 };
 
-/** @type {(text: string, pictures: string[]) => Message} */
-const questionOf = (text, pictures) => {
+/** @type {(text: string, images: string[]) => Message} */
+const questionOf = (text, images) => {
     /** @type {import('./api.js').Part[]} */
-    const parts = pictures.map(url => ({ type: 'image_url', image_url: { url } }));
+    const parts = images.map(url => ({ type: 'image_url', image_url: { url } }));
     return { role: 'user', content: parts.length > 0 ? [...parts, { type: 'text', text }] : text };
 };
 
 /** @type {(url: string) => void} */
 const attach = url => {
-    const button = element('button', [element('img', [], { src: url, alt: 'Remove this picture' })], {
+    const button = element('button', [element('img', [], { src: url, alt: 'Remove this image' })], {
         type: 'button',
         title: 'Remove',
     });
@@ -148,12 +148,12 @@ const setAnswering = controller => {
 
 const send = async () => {
     const text = message.value,
-        pictures = [...part('attached').querySelectorAll('img')].map(img => img.src);
-    if (answering || (!text.trim() && pictures.length === 0)) return;
-    const question = questionOf(text, pictures),
+        images = [...part('attached').querySelectorAll('img')].map(img => img.src);
+    if (answering || (!text.trim() && images.length === 0)) return;
+    const question = questionOf(text, images),
         answer = new Answer(),
         conversation = history;
-    const shown = pictures.map(src => element('img', [], { src, alt: 'Attached picture' }));
+    const shown = images.map(src => element('img', [], { src, alt: 'Attached image' }));
     const asked = element('article', [...shown, text], { className: 'user' });
     message.value = '';
     part('attached').replaceChildren();
@@ -183,7 +183,7 @@ const send = async () => {
     asked.remove();
     answer.view.remove();
     message.value = text + message.value;
-    pictures.forEach(attach);
+    images.forEach(attach);
 };
 
 const showModel = async () => {

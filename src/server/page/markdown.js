@@ -1,5 +1,5 @@
 /* The Markdown that models write, as DOM nodes. Text only ever becomes text nodes, so it cannot become
- * markup. Pictures are shown as links, since fetching one would tell its host what the model wrote. */
+ * markup. Images are shown as links, since fetching one would tell its host what the model wrote. */
 
 const FENCE = /^ {0,3}(`{3,}(?=[^`]*$)|~{3,})/;
 const HEADING = /^ {0,3}(#{1,6}) +(.*)/;
