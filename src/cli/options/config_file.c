@@ -3,6 +3,8 @@
 #include "base/common.h"
 #include "cli/options/values.h"
 
+#include <math.h>
+#include <stdlib.h>
 #include <string.h>
 #include <yaml.h>
 
@@ -39,23 +41,53 @@ static bool is_null(const yaml_node_t *node)
     return is_unquoted(node) && (!*text || strcmp(text, "~") == 0 || strcasecmp(text, "null") == 0);
 }
 
+/* libyaml does not apply `<<: *anchor`. Taken for an ordinary key, it would lose what it brings in. */
+static bool check_key(const yaml_node_t *key, error *err)
+{
+    return !is_unquoted(key) || strcmp(text_of(key).data, "<<") != 0 ||
+           fail(err, "merge keys (<<) are not supported; write out the keys that it stands for");
+}
+
 /* ---- As JSON ---- */
 
+/* YAML also allows underscores between digits, a plus sign, and a point with digits on one side only. */
+static bool write_number(buffer *out, const char *text)
+{
+    const char *digits = text + (*text == '+');
+    if (!*digits || !strchr("-.0123456789", *digits) || text[strspn(text, "+-.0123456789_eE")])
+        return false;
+    buffer plain = {0};
+    for (const char *at = digits; *at; at++)
+        if (*at != '_')
+            buffer_append_byte(&plain, *at);
+    json_object *number = NULL;
+    error not_json;
+    char *end;
+    double real = strtod(plain.data, &end);
+    bool is_real = !*end && strchr(plain.data, '.') && isfinite(real);
+    bool is_json = !is_real && json_parse(buffer_span(&plain), &number, &not_json);
+    if (is_real)
+        json_write_double(out, real);
+    else if (is_json)
+        buffer_append_text(out, plain.data);
+    json_object_put(number);
+    buffer_free(&plain);
+    return is_real || is_json;
+}
+
+/* Numbers come before switches, since 0 and 1 are both. */
 static void write_scalar(buffer *out, const yaml_node_t *node)
 {
     span text = text_of(node);
-    json_object *number = NULL;
-    error not_number;
     bool is_on;
+    if (is_unquoted(node) && write_number(out, text.data))
+        return;
     if (is_null(node))
         buffer_append_text(out, "null");
     else if (is_unquoted(node) && option_parse_switch(text.data, &is_on))
         buffer_append_text(out, is_on ? "true" : "false");
-    else if (is_unquoted(node) && json_parse(text, &number, &not_number))
-        buffer_append(out, text.data, text.length);
     else
         json_write_string(out, text);
-    json_object_put(number);
 }
 
 static bool write_json(reader *r, buffer *out, const yaml_node_t *node, int depth, error *err)
@@ -78,7 +110,8 @@ static bool write_json(reader *r, buffer *out, const yaml_node_t *node, int dept
             buffer_append_text(out, pair > first ? "," : "");
             json_write_string(out, text_of(node_at(r, pair->key)));
             buffer_append_byte(out, ':');
-            ok = write_json(r, out, node_at(r, pair->value), depth + 1, err);
+            ok = check_key(node_at(r, pair->key), err) &&
+                 write_json(r, out, node_at(r, pair->value), depth + 1, err);
         }
         buffer_append_byte(out, '}');
     } else {
@@ -130,7 +163,7 @@ static bool read_entries(reader *r, config_entry_reader *read_entry, void *user,
          pair++) {
         const yaml_node_t *key = node_at(r, pair->key);
         word_list words;
-        if (!read_words(r, node_at(r, pair->value), &words, err) ||
+        if (!check_key(key, err) || !read_words(r, node_at(r, pair->value), &words, err) ||
             !read_entry(user, text_of(key).data, words, err))
             return error_prefix(err, "line %zu", key->start_mark.line + 1);
     }
