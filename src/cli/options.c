@@ -5,6 +5,7 @@
 #include "base/common.h"
 #include "base/log.h"
 #include "cli/options/config_file.h"
+#include "cli/options/derived.h"
 #include "cli/options/objects.h"
 #include "cli/options/values.h"
 
@@ -176,10 +177,56 @@ static bool take_entry(void *user, const char *name, word_list words, error *err
     return record_input(from, &k, words, err);
 }
 
-static bool read_config_file(const option_source *line, option_source *file, error *err)
+/* Gives *object each key of `defaults` that it lacks, at every depth. */
+static void add_missing_keys(json_object **object, json_object *defaults)
+{
+    if (!*object)
+        *object = json_object_get(defaults);
+    if (*object == defaults || !json_object_is_type(*object, json_type_object) ||
+        !json_object_is_type(defaults, json_type_object))
+        return;
+    json_object_object_foreach(defaults, name, value)
+    {
+        json_object *own;
+        if (!json_object_object_get_ex(*object, name, &own))
+            json_object_object_add(*object, name, json_object_get(value));
+        else if (own)
+            add_missing_keys(&own, value);
+    }
+}
+
+static option_source source_new(const command *c, settings *s)
+{
+    return (option_source){c, s, xcalloc(option_count_all(), sizeof(option_input))};
+}
+
+static void source_free(option_source *from)
+{
+    for (size_t i = 0; i < option_count_all(); i++) {
+        json_object_put(from->inputs[i].dotted);
+        json_object_put(from->inputs[i].shortcuts);
+    }
+    free(from->inputs);
+}
+
+/* Adds what the config file gives and the command line does not. */
+static bool add_config_file(option_source *line, error *err)
 {
     word_list path = input_for(line, option_named(line->command, "config"))->words;
-    return path.count == 0 || config_file_read(*path.words, file->settings, take_entry, file, err);
+    if (path.count == 0)
+        return true;
+    option_source file = source_new(line->command, line->settings);
+    bool ok = config_file_read(*path.words, line->settings, take_entry, &file, err);
+    for (size_t i = 0; i < option_count_all(); i++) {
+        option_input *own = &line->inputs[i];
+        if (own->words.count > 0)
+            continue;
+        own->words = file.inputs[i].words;
+        add_missing_keys(&own->dotted, file.inputs[i].dotted);
+        add_missing_keys(&own->shortcuts, file.inputs[i].shortcuts);
+    }
+    source_free(&file);
+    return ok;
 }
 
 /* ---- Applying the values ---- */
@@ -212,15 +259,15 @@ static bool means_absent(const command *c, const option *o, word_list words)
     return is_none || !**words.words;
 }
 
-/* Returns the value from the source with the highest precedence, or no words if none gives one. */
-static word_list choose_words(const option *o, const option_source *line, const option_source *file)
+/* Returns the value that was given, or else that of the option's variable, or else no words. */
+static word_list choose_words(const option *o, const option_source *from)
 {
-    const option_input *m = is_given(input_for(line, o)) ? input_for(line, o) : input_for(file, o);
+    const option_input *m = input_for(from, o);
     if (m->dotted && m->words.count > 0)
         log_warning("the dotted keys of --%s replace its whole value", o->name);
-    const char *text = m->dotted ? settings_own_json(line->settings, m->dotted) : NULL;
+    const char *text = m->dotted ? settings_own_json(from->settings, m->dotted) : NULL;
     if (m->shortcuts)
-        text = add_shortcuts(line->settings,
+        text = add_shortcuts(from->settings,
                              text                 ? text
                              : m->words.count > 0 ? *m->words.words
                                                   : "{}",
@@ -229,16 +276,16 @@ static word_list choose_words(const option *o, const option_source *line, const 
         text = getenv(o->variable);
     if (!text || !*text)
         return m->words;
-    word_list words = settings_own_words(line->settings, 1);
+    word_list words = settings_own_words(from->settings, 1);
     words.words[0] = text;
     return words;
 }
 
 /* A variable that is set but blank usually stands for a secret that failed to load. */
-static bool check_variable(const option *o, const option_source *line, const option_source *file, error *err)
+static bool check_variable(const option *o, const option_source *from, error *err)
 {
-    bool is_used = o->restricts_access && o->variable && (o->commands & line->command->id) &&
-                   !is_given(input_for(line, o)) && !is_given(input_for(file, o));
+    bool is_used = o->restricts_access && o->variable && (o->commands & from->command->id) &&
+                   !is_given(input_for(from, o));
     const char *text = is_used ? getenv(o->variable) : NULL;
     return !text || text[strspn(text, " \t\r\n")] ||
            fail(err, "%s is set but blank. Give it a value, or unset it to run without --%s", o->variable,
@@ -261,18 +308,18 @@ static void note_ignored(ignored_notice *notice, const option *o, const char *va
         buffer_printf(&notice->advice, "; %s", o->help);
 }
 
-static bool apply(const option_source *line, const option_source *file, error *err)
+static bool apply(const option_source *from, error *err)
 {
-    const command *c = line->command;
+    const command *c = from->command;
     ignored_notice ignored = {0};
     bool ok = true;
     for (size_t i = 0; ok && i < option_count_all(); i++) {
         const option *o = option_at(i);
-        ok = line->settings->help || check_variable(o, line, file, err);
-        word_list words = ok && o->commands & c->id ? choose_words(o, line, file) : (word_list){0};
+        ok = from->settings->help || check_variable(o, from, err);
+        word_list words = ok && o->commands & c->id ? choose_words(o, from) : (word_list){0};
         if (words.count == 0 || means_absent(c, o, words))
             continue;
-        ok = option_set(o, words, line->settings, err);
+        ok = option_set(o, words, from->settings, err);
         if (o->role == ROLE_IGNORED)
             note_ignored(&ignored, o, *words.words);
     }
@@ -284,23 +331,23 @@ static bool apply(const option_source *line, const option_source *file, error *e
     return ok;
 }
 
-static bool check_operand(const option_source *line, const option_source *file, error *err)
+static bool check_operand(const option_source *from, error *err)
 {
-    const command *c = line->command;
-    const option *o = c->needs_operand && !line->settings->chat_url ? option_named(c, c->operand) : NULL;
-    return !o || line->settings->help || is_given(input_for(line, o)) || is_given(input_for(file, o)) ||
+    const command *c = from->command;
+    const option *o = c->needs_operand && !from->settings->chat_url ? option_named(c, c->operand) : NULL;
+    return !o || from->settings->help || is_given(input_for(from, o)) ||
            fail(err, "%s is missing: glim %s %s [OPTION...]", o->value, c->name, o->value);
 }
 
 /* Of the options that chat shares with serve, only these few mean anything with --url. */
-static bool check_remote_chat(const option_source *line, const option_source *file, error *err)
+static bool check_remote_chat(const option_source *from, error *err)
 {
     static const char *const carried[] = {"model", "seed", "log-level", "default-chat-template-kwargs"};
-    for (const option *o = option_table; line->settings->chat_url && o < option_table + option_count; o++) {
+    for (const option *o = option_table; from->settings->chat_url && o < option_table + option_count; o++) {
         bool is_local = (o->commands & COMMAND_SERVE) && !(o->commands & COMMAND_CHECK);
         for (size_t i = 0; i < COUNT_OF(carried); i++)
             is_local &= strcmp(o->name, carried[i]) != 0;
-        if (is_local && (is_given(input_for(line, o)) || is_given(input_for(file, o))))
+        if (is_local && is_given(input_for(from, o)))
             return fail(err, "--%s is for a model that glim loads itself, so it cannot go with --url",
                         o->name);
     }
@@ -310,27 +357,11 @@ static bool check_remote_chat(const option_source *line, const option_source *fi
 bool options_parse(const command *c, word_list arguments, settings *s, error *err)
 {
     settings_set_defaults(s);
-    option_input *inputs = xcalloc(2 * option_count_all(), sizeof *inputs);
-    option_source line = {c, s, inputs}, file = {c, s, inputs + option_count_all()};
-    bool ok = read_arguments(&line, arguments, err) && read_config_file(&line, &file, err) &&
-              apply(&line, &file, err) && check_operand(&line, &file, err) &&
-              check_remote_chat(&line, &file, err) &&
-              data_parallel_resolve(s->data_parallel, s->port, &s->cluster, &s->endpoints, err) &&
-              cluster_check_options(&s->cluster, err);
-    for (size_t i = 0; i < 2 * option_count_all(); i++) {
-        json_object_put(inputs[i].dotted);
-        json_object_put(inputs[i].shortcuts);
-    }
-    free(inputs);
-    if (ok && s->host_cache_bytes_per_rank > 0)
-        s->engine.host_cache_bytes =
-            s->host_cache_bytes_per_rank * cluster_dry_run_context(&s->cluster).n_on_host;
-    if (s->hub_token)
-        setenv("HF_TOKEN", s->hub_token, true);
-    if (s->kv_offloading_gib >= 0)
-        s->engine.host_cache_bytes =
-            s->kv_offloading_gib > 1e-9 ? (int64_t)(s->kv_offloading_gib * (1 << 30)) : -1;
-    if (s->offload_gib >= 0)
-        s->engine.offload_bytes = s->offload_gib > 1e-9 ? (int64_t)(s->offload_gib * (1 << 30)) : -1;
+    option_source from = source_new(c, s);
+    bool ok = read_arguments(&from, arguments, err) && add_config_file(&from, err) && apply(&from, err) &&
+              check_operand(&from, err) && check_remote_chat(&from, err) && settings_derive(s, err);
+    if (ok && c->id == COMMAND_SERVE && choose_words(option_named(c, "host"), &from).count == 0)
+        settings_warn_if_unreachable(s);
+    source_free(&from);
     return ok;
 }

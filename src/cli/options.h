@@ -40,7 +40,7 @@ typedef struct {
 /* The values of all options. Their strings are borrowed from the arguments, the environment and `owned`. */
 typedef struct {
     glim_options engine;
-    double offload_gib;                /* NaN if absent; options_parse() passes it on to `engine` */
+    double offload_gib;                /* NaN if absent; settings_derive() passes it on to `engine` */
     double kv_offloading_gib;          /* likewise */
     int64_t host_cache_bytes_per_rank; /* likewise, unless it is 0 */
     char disk_cache_folder[4096];      /* what engine.disk_cache_folder points to */
@@ -58,7 +58,9 @@ typedef struct {
 
     const char *host;
     int32_t port;
-    endpoint_list endpoints; /* options_parse() works these out */
+    const char *api_server_count; /* this and block_size are ignored, except by settings_derive() */
+    int32_t block_size;
+    endpoint_list endpoints; /* settings_derive() works these out */
     server_options server;
 
     const char *system_prompt, *reasoning_effort;

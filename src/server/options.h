@@ -52,5 +52,6 @@ typedef struct {
     int32_t max_logprobs;            /* the most alternatives that a request may ask for; 0 allows none */
     bool return_tokens_as_token_ids; /* the default of the request field with that name */
     bool enable_force_include_usage; /* every event of OpenAI's streams then reports usage */
+    bool excludes_unused_tools;      /* a prompt then has no tools if tool_choice is none */
     bool is_dev_mode;                /* /reset_prefix_cache exists */
 } server_options;

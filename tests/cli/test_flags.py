@@ -241,8 +241,26 @@ def test_a_map_in_the_config_file_becomes_json(object_of, config):
 
 
 @pytest.mark.parametrize(
+    "scalar", "0 1 -1 +2 1.0 .5 2. -0.25 1_048_576 1.5e+3 1.2.3 2024x - _ yes '1'".split()
+)
+def test_a_nested_scalar_has_the_type_that_vllms_yaml_reader_gives_it(object_of, config, scalar):
+    yaml = pytest.importorskip("yaml")
+    text = f"watermark-config: {{a: [{scalar}]}}"
+    assert repr(object_of(*config(text))) == repr(yaml.safe_load(text)["watermark-config"])
+
+
+def test_keys_on_the_command_line_are_added_to_those_of_the_config_file(object_of, refusal, config):
+    dotted = config("watermark-config.a.x: 1\nwatermark-config.a.y: 2\nwatermark-config.b: 3")
+    assert object_of(*dotted, "--watermark-config.a.y", 5) == {"a": {"x": 1, "y": 5}, "b": 3}
+    assert object_of(*dotted, "--watermark-config", '{"c": 4}') == {"c": 4}
+    whole = config("speculative-config: {method: eagle3}")
+    assert "the method eagle3 is refused" in refusal(*whole, "--spec-tokens", 1)
+
+
+@pytest.mark.parametrize(
     ("text", "words"),
     [
+        ("hf-overrides: &x {a: 1}\nadditional-config: {<<: *x}", "line 2: merge keys"),
         ("port: 1\nmax-modle-len: 5", "serve.yaml: line 2: unknown option --max-modle-len; did you mean"),
         ("port: [1, 2]", "--port takes one value, not 2"),
         ("enforce-eager: maybe", "true or false, not 'maybe'"),

@@ -9,6 +9,7 @@ import pytest
 from support import TINY
 from support.hub import MODEL, MockHub
 from support.images import encoded, image_part, random_image
+from support.tools import CHAT_TOOLS, user
 
 FLASH, DSA = TINY / "tiny-flash", TINY / "tiny-dsa"
 SMALL = ["--max-model-len", 256, "--max-num-seqs", 2]
@@ -144,3 +145,21 @@ def test_mm_processor_kwargs_limit_an_images_tokens(limited):
 
     # Two markers surround the image's own tokens.
     assert 0 < count(image_part(encoded(random_image(400, 400)))) - count() - 2 <= 20
+
+
+def test_tools_can_be_left_out_of_a_prompt_that_forbids_calls(glim):
+    flags = ["--max-model-len", 512, "--max-num-seqs", 2, "--exclude-tools-when-tool-choice-none"]
+    with glim.serve(TINY / "tiny-flash", *flags) as server:
+        plain, forbidden, allowed = (
+            server.post("/v1/chat/completions", messages=user("Hi"), max_tokens=1, **more)["usage"][
+                "prompt_tokens"
+            ]
+            for more in ({}, {"tools": CHAT_TOOLS, "tool_choice": "none"}, {"tools": CHAT_TOOLS})
+        )
+    assert plain == forbidden < allowed
+
+
+@pytest.mark.parametrize(("model", "warns"), [(FLASH, True), (DSA, False)])
+def test_converting_what_an_fp8_checkpoint_left_in_bf16_is_announced(glim, model, warns):
+    with glim.serve(model, *SMALL, "--quantization", "fp8") as server:
+        assert ("which vLLM does not do" in server.log) == warns

@@ -54,6 +54,20 @@ def test_the_experts_that_it_recommends_fit(with_kernels, tmp_path):
     assert plans["IQ2_XS"].returncode == 0, plans["IQ2_XS"].stderr
 
 
+@pytest.mark.parametrize(
+    ("layout", "n_in_replica"), [("-dp 4", 1), ("-tp 2 -dp 2", 2), ("-tp 2 --nnodes 2", 2)]
+)
+def test_the_host_cache_is_sized_for_each_replica_as_in_vllm(glim, layout, n_in_replica):
+    flags = [*layout.split(), "--max-model-len", 256, "--kv-offloading-size", "400MB", "--host-memory", 8]
+    plan = glim.run("plan", TINY / "tiny-dsa", *flags).stdout
+    assert number(r"on the host +([\d.]+) MB", plan) == pytest.approx(400 / n_in_replica, abs=1)
+
+
+def test_the_host_caches_of_all_ranks_must_fit_the_host_together(glim):
+    flags = ["--gpu", "h200", "-dp", 4, "--kv-offloading-size", 3, "--host-memory", 8]
+    assert "needs 12.0 GiB" in glim.run("plan", TINY / "tiny-dsa", *flags).stderr
+
+
 def test_a_machine_with_unified_memory_is_planned_as_one(with_kernels):
     tier = {"kv_connector": "OffloadingConnector", "kv_role": "kv_both"}
     tier["kv_connector_extra_config"] = {"cpu_bytes_to_use": 4 << 30}

@@ -134,6 +134,7 @@ def test_vllms_defaults_are_accepted_and_those_that_differ_are_listed(vllm_flags
             "--distributed-executor-backend; glim does not use Ray, so to span hosts, start it on each with --nnodes, --node-rank and --master-addr",
         ),
         ("--hf-token --all2all-b naive", "--all2all-backend"),
+        ("--max-parallel-prefills auto", "--max-parallel-prefills"),
         ("--max-lora-rank 8 --disable-lora", "--max-lora-rank"),
     ],
 )
@@ -152,6 +153,7 @@ def test_an_ignored_flag_is_named_in_one_notice(parse, flags, noticed):
         "--allowed-methods '[\"*\"]' --kv-cache-dtype fp8_ds_mla --kv-cache-dtype-skip-layers sliding_window",
         "-n2 -r 1 -tp 2 --headless --device-ids 3 --device-memory-utilization 0.5",
         "--spec-method mtp --spec-tokens 3",
+        "--max-model-len 131_072 -q fp8_per_channel --kv-cache-memory-bytes 7.5GiB --exclude-tools-when-tool-choice-none",
     ],
 )
 def test_a_value_that_describes_what_glim_does_is_accepted_in_silence(parse, flags):
@@ -176,6 +178,14 @@ def test_a_value_that_describes_what_glim_does_is_accepted_in_silence(parse, fla
         ("--max-logprobs 21", "from 0 to 20"),
         ("--device-memory-utilization 2", "--gpu-memory-utilization takes a number"),
         ('-sc \'{"method": "mtp"}\' --spec-tokens 99', "num_speculative_tokens"),
+        ("--distributed-executor-backend external_launcher", "takes mp|uni|ray"),
+        ("--kv-cache-memory-bytes 0.5", "a size such as 12G"),
+        ("--kv-cache-memory-bytes 12X", "a size such as 12G"),
+        ("--max-model-len 1__0", "not '1__0'"),
+        (
+            "--spec-method mtp -sc.rejection_sample_method synthetic -sc.synthetic_acceptance_length 3",
+            "would sample",
+        ),
         ("--port None", "not 'None'"),
         ("--watermark-config.a '\"1k\"' --watermark-config.b 1k", '{"a":"1k","b":1000}'),
         ("--enable-sleep-mod3", "did you mean --enable-sleep-mode?"),
@@ -227,6 +237,14 @@ COMMANDS = {
     "one host": "-tp 8 --tokenizer-mode glm5_next --no-enable-flashinfer-autotune"
     + PARSERS
     + drafter("mtp", 5),
+    "drafter on a prefill server": drafter(
+        "mtp", 3, prefill_skip_draft_verification=True, draft_load_config={}
+    )
+    + transfer(connector("NixlPullConnector", "kv_producer")),
+    "tuned host cache": transfer(
+        connector("OffloadingConnector", cpu_bytes_to_use=1 << 30, store_threshold=2) | {"engine_id": "a"}
+    ),
+    "headless by its count of API servers": "-tp 2 --nnodes 2 --node-rank 1 --api-server-count 0",
     "tuned drafter": drafter(
         "mtp", 3, model="org/model", moe_backend="triton", num_speculative_tokens_per_batch_size=[[1, 8, 3]]
     ),
@@ -286,3 +304,36 @@ COMMANDS = {
 def test_a_command_like_a_published_one_is_accepted(parse, name):
     result = parse("org/model", *shlex.split(COMMANDS[name]))
     assert result.returncode == 0, result.stderr
+
+
+# ---- Where glim would surprise an operator ----
+
+
+@pytest.mark.parametrize(
+    ("flags", "variables", "warns"),
+    [
+        (WIDE_EP, {}, True),
+        ("-tp 2 --nnodes 2 --master-addr 192.0.2.1", {}, True),
+        (transfer(connector("NixlConnector")), {"VLLM_NIXL_SIDE_CHANNEL_HOST": "192.0.2.1"}, True),
+        (transfer(connector("NixlConnector")), {}, False),
+        (WIDE_EP, {"GLIM_HOST": "0.0.0.0"}, False),
+        (WIDE_EP + " --host 127.0.0.1", {}, False),
+        ("-tp 2 --nnodes 2 --master-addr 192.0.2.1 --node-rank 1 --headless", {}, False),
+        ("-tp 2 --nnodes 2", {}, False),
+    ],
+)
+def test_a_command_for_several_machines_is_told_that_glim_listens_on_loopback(
+    parse, monkeypatch, flags, variables, warns
+):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    result = parse("model", *shlex.split(flags))
+    assert (result.returncode, "GLIM_HOST=0.0.0.0" in result.stderr) == (0, warns)
+
+
+@pytest.mark.parametrize(
+    "flags", ["--kv-events-config.enable_kv_cache_events true", "--num-gpu-blocks-override 9"]
+)
+def test_a_block_size_that_matters_is_not_passed_over(parse, flags):
+    warns = ["blocks of 64" in parse("model", *flags.split(), "--block-size", n).stderr for n in (16, 64)]
+    assert warns == [True, False]

@@ -25,6 +25,8 @@ const differing_default differing_defaults[] = {
     {"max-num-queued-seqs", "No limit on the queue", "16,384 sequences, and then status 429"},
     {"gpu-memory-utilization", "0.92, or 1 with its extensible KV cache", "0.9"},
     {"kv-cache-dtype", "FP8 if the checkpoint's quantisation config asks for it", "The activations' type"},
+    {"enable-expert-parallel", "Off, and the GPUs of all -dp replicas then split each expert among them",
+     "Off, and each replica then holds every expert"},
     {"enable-scale-out", "Off, so there are no /render routes", "The /render routes are always served"},
     {"block-size", "It depends on the attention back end", "Always 64"},
     {"kv-offloading-size", "No cache in host memory", "Up to 40% of the host's free memory"},

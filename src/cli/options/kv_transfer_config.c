@@ -17,6 +17,7 @@
 /* vLLM's disk tier has no limit. glim's default is a share of the file system's size, and not of its free
  * space, so that it is the same after a restart. */
 enum { DISK_TIER_TAKES_ONE_IN = 4 };
+static const int64_t MAX_HOST_TIER_BYTES = (int64_t)1 << 50;
 
 static bool size_disk_tier(const char *folder, int64_t *n_bytes, error *err)
 {
@@ -35,16 +36,18 @@ static bool size_disk_tier(const char *folder, int64_t *n_bytes, error *err)
 
 static bool read_disk_tier(json_object *tier, settings *s, error *err)
 {
-    static const char *const keys[] = {"type",           "root_dir",        "max_bytes",
-                                       "n_read_threads", "n_write_threads", NULL};
+    static const char *const keys[] = {"type", "root_dir", "max_bytes", NULL};
+    static const char *const tuning[] = {"n_read_threads", "n_write_threads", "enable_kv_events", "locality",
+                                         NULL};
+    if (!json_object_is_type(tier, json_type_object))
+        return fail(err, "a tier must be an object");
+    object_ignore_keys(tier, tuning, "the disk tier");
     span folder = {0};
     if (!json_require(tier, "type", err) || !object_check_keys(tier, keys, err) ||
         !object_check_text(tier, "type", "fs", NULL, err) || !json_require(tier, "root_dir", err) ||
         !json_get_string(tier, "root_dir", &folder, err) ||
         !json_get_int(tier, "max_bytes", 1, INT64_MAX, &s->engine.disk_cache_bytes, err))
         return false;
-    if (json_field(tier, "n_read_threads") || json_field(tier, "n_write_threads"))
-        log_warning("the disk tier's n_read_threads and n_write_threads have no effect");
     if (folder.length == 0 || folder.length >= sizeof s->disk_cache_folder ||
         strlen(folder.data) != folder.length)
         return fail(err, "root_dir is not a path");
@@ -54,16 +57,24 @@ static bool read_disk_tier(json_object *tier, settings *s, error *err)
 
 static bool read_host_tier(json_object *extra, settings *s, error *err)
 {
-    static const char *const keys[] = {
-        "cpu_bytes_to_use", "block_size", "blocks_per_chunk", "eviction_policy", "spec_name",
-        "secondary_tiers",  NULL};
+    static const char *const keys[] = {"cpu_bytes_to_use", "spec_name", "secondary_tiers", NULL};
+    /* glim moves and evicts its own pages. */
+    static const char *const tuning[] = {"block_size",
+                                         "blocks_per_chunk",
+                                         "eviction_policy",
+                                         "store_threshold",
+                                         "max_tracker_size",
+                                         "offload_prompt_only",
+                                         "async_init",
+                                         "async_init_pin_pace",
+                                         "self_describing_kv_events",
+                                         "sync_load_budget_bytes",
+                                         "tier_poll_interval_s",
+                                         NULL};
     json_object *tiers = NULL;
-    if (json_field(extra, "block_size") || json_field(extra, "blocks_per_chunk") ||
-        json_field(extra, "eviction_policy"))
-        log_warning("OffloadingConnector's block_size, blocks_per_chunk and eviction_policy have no effect, "
-                    "since glim moves and evicts its own pages");
+    object_ignore_keys(extra, tuning, "OffloadingConnector");
     if (!json_require(extra, "cpu_bytes_to_use", err) || !object_check_keys(extra, keys, err) ||
-        !json_get_int(extra, "cpu_bytes_to_use", 1, INT64_MAX, &s->engine.host_cache_bytes, err) ||
+        !json_get_int(extra, "cpu_bytes_to_use", 1, MAX_HOST_TIER_BYTES, &s->engine.host_cache_bytes, err) ||
         !object_check_text(extra, "spec_name", "CPUOffloadingSpec", "TieringOffloadingSpec", err) ||
         !json_get_array(extra, "secondary_tiers", &tiers, err))
         return false;
@@ -76,11 +87,11 @@ static bool read_host_tier(json_object *extra, settings *s, error *err)
 static bool read_simple_host_tier(json_object *extra, settings *s, error *err)
 {
     static const char *const keys[] = {"cpu_bytes_to_use", "cpu_bytes_to_use_per_rank", "lazy_offload", NULL};
-    return !extra ||
-           (object_check_keys(extra, keys, err) &&
-            json_get_int(extra, "cpu_bytes_to_use", 1, INT64_MAX, &s->engine.host_cache_bytes, err) &&
-            json_get_int(extra, "cpu_bytes_to_use_per_rank", 1, INT64_MAX / MAX_RANKS,
-                         &s->host_cache_bytes_per_rank, err));
+    return !extra || (object_check_keys(extra, keys, err) &&
+                      json_get_int(extra, "cpu_bytes_to_use", 1, MAX_HOST_TIER_BYTES,
+                                   &s->engine.host_cache_bytes, err) &&
+                      json_get_int(extra, "cpu_bytes_to_use_per_rank", 1, MAX_HOST_TIER_BYTES,
+                                   &s->host_cache_bytes_per_rank, err));
 }
 
 /* ---- KV transfers between servers ---- */
@@ -164,15 +175,15 @@ static bool read_connector(json_object *config, settings *s, error *err)
     static const char *const keys[] = {"kv_ip",
                                        "kv_port",
                                        "kv_buffer_device",
-                                       "engine_id",
                                        "enable_permute_local_kv",
                                        "enable_kv_checksum", /* only for handovers */
+                                       "engine_id",
                                        "kv_connector",
                                        "kv_role",
                                        "kv_load_failure_policy",
                                        "kv_connector_extra_config",
                                        NULL};
-    const size_t N_HANDOVER_KEYS = 6;
+    const size_t N_HANDOVER_KEYS = 5;
     span connector = {0};
     json_object *extra = NULL;
     if (!json_require(config, "kv_connector", err) ||
@@ -188,7 +199,8 @@ static bool read_connector(json_object *config, settings *s, error *err)
                object_check_text(config, "kv_role", "kv_both", NULL, err) &&
                ((is_simple ? read_simple_host_tier : read_host_tier)(extra, s, err) ||
                 error_prefix(err, "kv_connector_extra_config"));
-    if (!is_named(connector, "NixlConnector") && !is_named(connector, "MooncakeConnector") &&
+    if (!is_named(connector, "NixlConnector") && !is_named(connector, "NixlPullConnector") &&
+        !is_named(connector, "MooncakeConnector") && !is_named(connector, "MooncakePullConnector") &&
         !is_named(connector, "MoRIIOConnector"))
         return fail(err,
                     "%s is refused: glim works with no outside store. For its own disk cache, use "

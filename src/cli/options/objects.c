@@ -77,6 +77,19 @@ bool object_check_keys(json_object *object, const char *const *known, error *err
     return true;
 }
 
+void object_ignore_keys(json_object *object, const char *const *ignored, const char *owner)
+{
+    buffer names = {0};
+    for (const char *const *key = ignored; object && *key; key++) {
+        if (json_field(object, *key))
+            buffer_printf(&names, "%s%s", names.length > 0 ? ", " : "", *key);
+        json_object_object_del(object, *key);
+    }
+    if (names.length > 0)
+        log_warning("ignoring keys of %s that only concern vLLM's internals: %s", owner, names.data);
+    buffer_free(&names);
+}
+
 bool object_check_text(const json_object *object, const char *key, const char *one, const char *other,
                        error *err)
 {

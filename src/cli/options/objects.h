@@ -9,6 +9,8 @@ bool object_set_path(json_object *object, span path, const char *text, error *er
 
 /* Fails if a key that is not null is missing from `known`, which ends in a null. */
 bool object_check_keys(json_object *object, const char *const *known, error *err);
+/* Removes the keys in `ignored`, which ends in a null, and names those that it found in one warning. */
+void object_ignore_keys(json_object *object, const char *const *ignored, const char *owner);
 /* Fails if the key has any value but these. `other` may be null. */
 bool object_check_text(const json_object *object, const char *key, const char *one, const char *other,
                        error *err);

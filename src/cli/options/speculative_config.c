@@ -1,6 +1,5 @@
 /* --speculative-config. */
 #include "base/common.h"
-#include "base/log.h"
 #include "cli/options/objects.h"
 #include "cli/options/values.h"
 #include "weights/gguf/files.h"
@@ -22,14 +21,21 @@ static const char *const KEYS[] = {
 
 /* These tune how vLLM runs a drafter. They can change how fast a reply comes, but not what it is. */
 static const char *const IGNORED_KEYS[] = {
+    "adaptive_speculative_tokens_initial",
+    "adaptive_speculative_tokens_window",
     "attention_backend",
     "code_revision",
     "disable_eagle_block_drop",
     "disable_padded_drafter_batch",
     "draft_attention_backend",
+    "draft_decode_context_parallel_size",
+    "draft_enable_eplb",
     "draft_lm_head_quantization",
+    "draft_load_config",
     "draft_sample_method",
+    "draft_temperature_scale",
     "draft_tensor_parallel_size",
+    "dspark_draft_topk",
     "enable_adaptive_verification",
     "enforce_eager",
     "index_share_for_mtp_iteration",
@@ -38,23 +44,13 @@ static const char *const IGNORED_KEYS[] = {
     "moe_backend",
     "num_speculative_tokens_per_batch_size",
     "parallel_drafting",
+    "prefill_context_kv_only",
+    "prefill_skip_draft_verification",
     "quantization",
+    "quantization_config",
     "use_local_argmax_reduction",
+    NULL,
 };
-
-static void remove_ignored_keys(json_object *config)
-{
-    buffer names = {0};
-    for (size_t i = 0; i < COUNT_OF(IGNORED_KEYS); i++) {
-        if (json_field(config, IGNORED_KEYS[i]))
-            buffer_printf(&names, "%s%s", names.length > 0 ? ", " : "", IGNORED_KEYS[i]);
-        json_object_object_del(config, IGNORED_KEYS[i]);
-    }
-    if (names.length > 0)
-        log_warning("ignoring keys of --speculative-config that only concern vLLM's internals: %s",
-                    names.data);
-    buffer_free(&names);
-}
 
 /* vLLM also names the method after the family, as in deepseek_mtp. */
 static bool is_mtp(const char *method)
@@ -117,8 +113,8 @@ static bool read_source(const json_object *config, settings *s, error *err)
 bool option_read_speculative_config(json_object *config, settings *s, error *err)
 {
     glim_options *o = &s->engine;
-    remove_ignored_keys(config);
-    if (!read_source(config, s, err) || !object_check_keys(config, KEYS, err))
+    object_ignore_keys(config, IGNORED_KEYS, "--speculative-config");
+    if (!read_source(config, s, err))
         return false;
     /* Older releases of vLLM have the names strict and probabilistic for what is now standard. */
     const json_object *sampler = json_field(config, "rejection_sample_method");
@@ -129,6 +125,7 @@ bool option_read_speculative_config(json_object *config, settings *s, error *err
     /* The other methods have defaults of their own, for which the engine takes 0. */
     o->num_speculative_tokens = o->draft_method == GLIM_DRAFT_AUTO && !o->draft_model;
     bool ok =
+        object_check_keys(config, KEYS, err) &&
         json_get_int32(config, "num_speculative_tokens", 1, GLIM_MAX_DRAFTS, &o->num_speculative_tokens,
                        err) &&
         json_get_int32(config, "prompt_lookup_min", 1, GLIM_MAX_PROMPT_LOOKUP, &o->prompt_lookup_min, err) &&

@@ -47,10 +47,11 @@ const option option_table[] = {
      .help = "The type of activations. auto is bfloat16, and float32 runs only on the CPU"},
     {"quantization", ENGINE_COMMANDS, OPTION_CHOICE, FIELD(engine.quantization),
      "auto/modelopt/modelopt_fp4/modelopt_mixed/compressed-tensors/gguf/quark/gptq/gptq_marlin/awq/"
-     "awq_marlin/auto_awq/auto_gptq/moe_wna16/auto-round/inc/w4afp8/mxfp4/modelopt_mxfp8|fp8",
+     "awq_marlin/auto_awq/auto_gptq/moe_wna16/auto-round/inc/w4afp8/mxfp4/modelopt_mxfp8|fp8/fp8_per_block/"
+     "fp8_per_channel/fp8_per_tensor",
      "auto", .alias = "q",
-     .help =
-         "fp8 converts the large 16-bit matrices as they load; the others keep each weight as it is stored"},
+     .help = "fp8, in any spelling, converts the large 16-bit matrices to block FP8 as they load; the others "
+             "keep each weight as it is stored"},
     {"language-model-only", MODEL_COMMANDS, OPTION_SWITCH, FIELD(engine.language_model_only),
      .help = "Do not load the vision encoder"},
     {"skip-tokenizer-init", COMMAND_SERVE, OPTION_SWITCH, FIELD(engine.skip_tokenizer),
@@ -165,6 +166,9 @@ const option option_table[] = {
              "model's own"},
     {"tool-call-parser", COMMAND_SERVE, OPTION_TEXT, FIELD(chat.tool_call_parser), "NAME",
      .help = "vLLM's name for the parser of tool calls, or none. The default is the model's own"},
+    {"exclude-tools-when-tool-choice-none", COMMAND_SERVE, OPTION_SWITCH, FIELD(server.excludes_unused_tools),
+     .help = "Leave the tools out of the prompt when tool_choice is none. Such a turn then misses the prefix "
+             "cache"},
     {"url", COMMAND_CHAT, OPTION_TEXT, FIELD(chat_url), "URL",
      .help = "Talk to this OpenAI-compatible server, and load no model. MODEL is then the name to ask for, "
              "by default the first that the server lists"},
@@ -226,7 +230,8 @@ const option option_table[] = {
      .help = "Reuse the KV cache of prompts that begin alike. This is on unless you give "
              "--no-enable-prefix-caching"},
     {"kv-offloading-size", ENGINE_COMMANDS, OPTION_GIB, FIELD(kv_offloading_gib), "GIB", NULL, 0, 1e6,
-     .help = "Host memory for cached prefixes, for all of a host's ranks together. By default it is up to "
+     .help = "Host memory for cached prefixes, for all the ranks of one data-parallel replica. By default a "
+             "host's ranks take up to "
              "40% of what is free, and 0 turns it off"},
     {"kv-transfer-config", COMMAND_SERVE, OPTION_OBJECT, .value = "JSON",
      .read_object = option_read_kv_transfer_config,
@@ -243,7 +248,8 @@ const option option_table[] = {
 
     HEADING("Experts in host memory"),
     {"cpu-offload-gb", ENGINE_COMMANDS, OPTION_GIB, FIELD(offload_gib), "GIB", NULL, 0, 1e6,
-     .help = "The maximum host memory for experts that do not fit on the GPU. The default is 90% of what is "
+     .help = "The maximum host memory, for each GPU, for the experts that do not fit on it. The default is "
+             "90% of what is "
              "free"},
     {"host-experts", ENGINE_COMMANDS, OPTION_SIZE_OR_AUTO, FIELD(engine.host_experts), "N|auto", "auto", 1,
      INT32_MAX,

@@ -14,14 +14,14 @@ typedef enum {
     OPTION_CHOICE,         /* an enum, in the order of the choices in `value` */
     OPTION_SIZE,           /* int32_t; 128k is 128,000 and 128K is 131,072 */
     OPTION_SIZE_OR_AUTO,   /* the same, and `auto` or -1 gives 0 */
-    OPTION_BYTES,          /* int64_t, spelled like a size */
+    OPTION_BYTES,          /* int64_t, spelled like a size or with a unit such as GB or MiB */
     OPTION_REAL,           /* double; NaN if it is absent and has no default */
     OPTION_GIB,            /* the same, in GiB unless it has a unit such as GB or MiB */
     OPTION_SEED,           /* uint64_t */
     OPTION_OBJECT,         /* JSON, whole or from dotted keys; its text, unless the row has `read_object` */
 } option_kind;
 
-/* Only honoured options have a field. */
+/* Honoured options have a field. An ignored one has a field only if its offset is not 0. */
 typedef enum {
     ROLE_HONOURED,
     ROLE_IGNORED, /* accepted without effect, since it cannot change an answer or a guarantee. Any `help` is

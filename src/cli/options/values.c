@@ -72,27 +72,62 @@ value_description option_describe_value(const option *o)
     return out;
 }
 
+/* Returns 0 if it is not a unit. A single letter is read as vLLM reads it: g is GB, and G is GiB. */
+static double bytes_in_unit(const char *unit)
+{
+    static const char prefixes[] = "kmgt";
+    const char *prefix = *unit ? strchr(prefixes, tolower((unsigned char)*unit)) : NULL;
+    if (!prefix)
+        return 0;
+    bool is_binary =
+        unit[1] ? strcasecmp(unit + 1, "ib") == 0 || strcasecmp(unit + 1, "i") == 0 : *unit != *prefix;
+    if (unit[1] && !is_binary && strcasecmp(unit + 1, "b") != 0)
+        return 0;
+    return pow(is_binary ? 1024 : 1000, (double)(prefix - prefixes + 1));
+}
+
+/* Reads digits and a point, and returns what follows them, or null. As in Python and YAML, an underscore may
+ * stand between two digits. */
+static const char *read_decimal(const char *text, double *number)
+{
+    char plain[64], *end;
+    size_t length = 0;
+    for (; length + 1 < sizeof plain && (isdigit((unsigned char)*text) || *text == '.'); text++) {
+        plain[length++] = *text;
+        text += text[1] == '_' && isdigit((unsigned char)text[0]) && isdigit((unsigned char)text[2]);
+    }
+    plain[length] = '\0';
+    *number = strtod(plain, &end);
+    return length > 0 && !*end ? text : NULL;
+}
+
 bool option_parse_size(const char *text, double *size)
 {
-    static const char suffixes[] = "kKmMgGtT";
-    static const double scales[] = {1e3, 0x1p10, 1e6, 0x1p20, 1e9, 0x1p30, 1e12, 0x1p40};
-    char *end;
-    *size = strtod(text, &end);
-    if (end == text || end != text + strspn(text, "0123456789."))
+    const char *unit = read_decimal(text, size);
+    if (!unit || (*unit && (unit[1] || bytes_in_unit(unit) == 0)))
         return false;
-    if (*end) {
-        const char *suffix = strchr(suffixes, *end);
-        if (!suffix || end[1])
-            return false;
-        *size *= scales[suffix - suffixes];
-    }
+    *size *= *unit ? bytes_in_unit(unit) : 1;
     /* 25.6k is whole, though its product in binary is not quite. */
     bool is_whole = fabs(*size - round(*size)) < 1e-6;
     *size = round(*size);
     return is_whole;
 }
 
-static bool set_size(const option *o, const char *text, void *field, error *err)
+static bool set_bytes(const option *o, const char *text, int64_t *field, error *err)
+{
+    double size = 0;
+    const char *unit = read_decimal(text, &size);
+    if (unit && *unit)
+        size *= bytes_in_unit(unit + strspn(unit, " "));
+    if (!unit || size < o->min || size > o->max || (!*unit && size != floor(size)))
+        return fail(
+            err, "--%s takes a number of bytes from %.0f to %.0f, or a size such as 12G or 7.5GiB, not '%s'",
+            o->name, o->min, o->max, text);
+    *field = (int64_t)size;
+    return true;
+}
+
+static bool set_size(const option *o, const char *text, int32_t *field, error *err)
 {
     bool takes_auto = o->kind == OPTION_SIZE_OR_AUTO;
     double size = 0;
@@ -100,10 +135,7 @@ static bool set_size(const option *o, const char *text, void *field, error *err)
         !(option_parse_size(text, &size) && size >= o->min && size <= o->max))
         return fail(err, "--%s takes %sa whole number from %.0f to %.0f, not '%s'", o->name,
                     takes_auto ? "auto or " : "", o->min, o->max, text);
-    if (o->kind == OPTION_BYTES)
-        *(int64_t *)field = (int64_t)size;
-    else
-        *(int32_t *)field = (int32_t)size;
+    *field = (int32_t)size;
     return true;
 }
 
@@ -115,24 +147,11 @@ static bool set_real(const option *o, const char *text, double *field, error *er
            fail(err, "--%s takes a number from %g to %g, not '%s'", o->name, o->min, o->max, text);
 }
 
-/* Returns 0 if it is not a unit. A single letter is read as vLLM reads it: g is GB, and G is GiB. */
-static double bytes_in_unit(const char *unit)
-{
-    static const char prefixes[] = "kmgt";
-    const char *prefix = *unit ? strchr(prefixes, tolower((unsigned char)*unit)) : NULL;
-    if (!prefix)
-        return *unit ? 0 : 0x1p30;
-    bool is_binary =
-        unit[1] ? strcasecmp(unit + 1, "ib") == 0 || strcasecmp(unit + 1, "i") == 0 : *unit != *prefix;
-    if (unit[1] && !is_binary && strcasecmp(unit + 1, "b") != 0)
-        return 0;
-    return pow(is_binary ? 1024 : 1000, (double)(prefix - prefixes + 1));
-}
-
 static bool set_gib(const option *o, const char *text, double *field, error *err)
 {
     char *end;
-    double number = strtod(text, &end), unit = bytes_in_unit(end + strspn(end, " "));
+    double number = strtod(text, &end);
+    double unit = *end ? bytes_in_unit(end + strspn(end, " ")) : 0x1p30;
     *field = number * unit / 0x1p30;
     return (end != text && unit > 0 && *field >= o->min && *field <= o->max) ||
            fail(err, "--%s takes a number from %g to %g in GiB, or a size such as 96GiB or 1.5TB, not '%s'",
@@ -231,8 +250,9 @@ static bool set_field(const option *o, word_list words, settings *s, void *field
                fail(err, "--%s takes %s, not '%s'", o->name, option_describe_value(o).text, text);
     case OPTION_SIZE:
     case OPTION_SIZE_OR_AUTO:
-    case OPTION_BYTES:
         return set_size(o, text, field, err);
+    case OPTION_BYTES:
+        return set_bytes(o, text, field, err);
     case OPTION_REAL:
         return set_real(o, text, field, err);
     case OPTION_GIB:
@@ -270,7 +290,8 @@ bool option_set(const option *o, word_list words, settings *s, error *err)
     if (o->role == ROLE_REFUSED)
         return check_refused(o, words, err);
     max_align_t discarded;
-    return set_field(o, words, s, o->role == ROLE_HONOURED ? (char *)s + o->offset : (char *)&discarded, err);
+    bool has_field = o->role == ROLE_HONOURED || o->offset > 0;
+    return set_field(o, words, s, has_field ? (char *)s + o->offset : (char *)&discarded, err);
 }
 
 void settings_set_defaults(settings *s)

@@ -93,7 +93,7 @@ const option vllm_flag_table[] = {
 
     BECAUSE("The layout of the cache. glim's blocks have 64 tokens, its recurrent state is FP32, and it "
             "decides where to keep snapshots of that state"),
-    IGNORED("block-size", OPTION_SIZE, .min = 1, .max = INT32_MAX),
+    IGNORED("block-size", OPTION_SIZE, .offset = offsetof(settings, block_size), .min = 1, .max = INT32_MAX),
     IGNORED("disable-hybrid-kv-cache-manager", OPTION_SWITCH),
     IGNORED("enable-extensible-kv-cache", OPTION_SWITCH),
     IGNORED("enable-cumem-allocator", OPTION_SWITCH),
@@ -136,11 +136,11 @@ const option vllm_flag_table[] = {
     IGNORED("stream-interval", OPTION_TEXT),
 
     BECAUSE("Processes. glim starts a process for each GPU and never uses Ray, so several hosts need "
-            "--nnodes. One process serves HTTP"),
-    IGNORED("distributed-executor-backend", OPTION_TEXT, .default_text = "ray",
+            "--nnodes. One process serves HTTP, unless --api-server-count is 0, which means --headless"),
+    IGNORED("distributed-executor-backend", OPTION_CHOICE, .value = "mp|uni|ray", .default_text = "ray",
             .help = "glim does not use Ray, so to span hosts, start it on each with --nnodes, --node-rank "
                     "and --master-addr"),
-    IGNORED("api-server-count", OPTION_TEXT, .alias = "asc"),
+    IGNORED("api-server-count", OPTION_TEXT, .offset = offsetof(settings, api_server_count), .alias = "asc"),
     IGNORED("renderer-num-workers", OPTION_TEXT),
     IGNORED("numa-bind", OPTION_SWITCH),
     IGNORED("numa-bind-nodes", OPTION_WORDS),
@@ -279,6 +279,19 @@ const option vllm_flag_table[] = {
     IGNORED("disable-mm-preprocessor-cache", OPTION_SWITCH),
     IGNORED("enable-reasoning", OPTION_SWITCH),
 
+    BECAUSE("Scheduling, snapshots and kernels in the B12X builds of vLLM, which recipes for the DGX Spark "
+            "and the RTX PRO 6000 use"),
+    IGNORED("max-parallel-prefills", OPTION_TEXT),
+    IGNORED("max-num-prefill-tokens-per-step", OPTION_TEXT),
+    IGNORED("prefill-policy", OPTION_TEXT),
+    IGNORED("prefill-compute-share", OPTION_TEXT),
+    IGNORED("prefill-compute-half-life", OPTION_TEXT),
+    IGNORED("decode-refill-target", OPTION_TEXT),
+    IGNORED("fairness-engine", OPTION_TEXT),
+    IGNORED("recurrent-checkpoint-policy", OPTION_TEXT),
+    IGNORED("swa-block-size", OPTION_TEXT),
+    SELECTOR("gdn-decode-kernel", OPTION_TEXT),
+
     REFUSED("runner", OPTION_TEXT, "auto/generate", only_generation),
     REFUSED("convert", OPTION_TEXT, "auto/none", only_generation),
     REFUSED("task", OPTION_TEXT, "auto/generate", only_generation),
@@ -362,9 +375,6 @@ const option vllm_flag_table[] = {
     REFUSED(
         "enable-auto-tool-choice", OPTION_SWITCH, "true",
         "tool calls are parsed whenever the model has them; use --tool-call-parser none to turn that off"),
-    REFUSED("exclude-tools-when-tool-choice-none", OPTION_SWITCH, "false",
-            "glim keeps the tools in the prompt, so that its prefix stays cached; leave tools out of the "
-            "request"),
     REFUSED("tool-strict-level", OPTION_TEXT, "auto",
             "each request decides how its calls are constrained; set strict on its tools"),
     REFUSED("tool-server", OPTION_TEXT, NULL, "glim runs no tools itself; let the client run them"),

@@ -70,10 +70,11 @@ static bool apply_host_memory(worker *w, const settings *s, error *err)
         }
         w->supply.free_bytes = MAX(w->supply.free_bytes - tier_bytes, 0);
     }
+    tier_bytes *= w->site.n_on_host;
     return host_bytes == 0 || tier_bytes <= host_bytes ||
            fail(err,
                 "the prefix cache in host memory needs %.1f GiB, but --host-memory is %g; lower "
-                "cpu_bytes_to_use",
+                "--kv-offloading-size or cpu_bytes_to_use",
                 (double)tier_bytes / GIB, s->host_gib);
 }
 

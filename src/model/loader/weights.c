@@ -373,12 +373,31 @@ static bool load_offloaded_experts(weights_source *source, dispatcher *ops, erro
     return ok;
 }
 
+/* Commands written for vLLM give the flag with FP8 checkpoints, where it only names their format. */
+static void warn_of_conversion(const weights_source *source)
+{
+    const tensor_list *list = &source->on_device.tensors;
+    bool is_quantised = false;
+    size_t n_converted = 0;
+    for (const model_tensor *t = list->items; t < list->items + list->count; t++) {
+        bool is_narrow = format_is_quantised(t->stored_format) || t->stored_format == FORMAT_FP8_BLOCK;
+        is_quantised |= is_narrow;
+        n_converted += !is_narrow && t->format == FORMAT_FP8_BLOCK;
+    }
+    if (source->files && is_quantised && n_converted > 0)
+        log_warning(
+            "--quantization fp8 converts %zu matrices that this quantised checkpoint leaves in 16 bits, "
+            "which vLLM does not do. Leave the flag out to keep them as they are",
+            n_converted);
+}
+
 bool weights_load(model_weights *weights, dispatcher *ops, error *err)
 {
     weights_source *source = weights->source;
     INVARIANT(!source->dev);
     double start = monotonic_seconds();
     device *dev = source->dev = dispatcher_device(ops);
+    warn_of_conversion(source);
     if (files_to_keep_uncached(source))
         checkpoint_drop_page_cache(source->files, true);
     source->on_device.memory = device_alloc(dev, source->on_device.n_bytes, err);

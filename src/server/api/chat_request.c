@@ -163,7 +163,6 @@ static bool set_up_calls(const chat_request *chat, fields f)
         return false;
     if (!format->has_calls || json_object_array_length(chat->conversation.tools) == 0)
         return true;
-    /* The tools stay in the prompt, so that the conversation's cached prefix does too. */
     if (chat->mode == TOOLS_NONE) {
         generation_bias_token(gen, format->ids[TAG_CALL], -REQUEST_MAX_BIAS);
         return true;
@@ -188,6 +187,10 @@ static bool render(chat_request *chat, fields f, const char *key)
 {
     generation_request *gen = chat->generation;
     apply_reasoning_controls(chat);
+    /* By default the tools stay in the prompt, so that the conversation's cached prefix does too. */
+    json_object *tools = chat->conversation.tools;
+    if (chat->mode == TOOLS_NONE && gen->service->options.excludes_unused_tools && json_count(tools) > 0)
+        json_object_array_del_idx(tools, 0, json_count(tools));
     bool adds_special_tokens = false;
     if (!field_read_bool(f, "add_special_tokens", &adds_special_tokens))
         return false;
