@@ -2,8 +2,10 @@
 
 import json
 from contextlib import contextmanager
+from unittest import mock
 
 import torch
+from torch.nn.functional import pad
 from vllm.config import set_current_vllm_config
 from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
 from vllm.engine.arg_utils import EngineArgs
@@ -11,6 +13,7 @@ from vllm.forward_context import set_forward_context
 from vllm.models.deepseek_v32.attention import DeepseekV32Attention
 from vllm.models.glm5next.common.attention import Glm5NextMLAAttention
 from vllm.models.glm5next.common.model import get_sparse_topk_buffer_width
+from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backends.mla import indexer
 from vllm.v1.attention.backends.utils import get_supported_kv_cache_layouts, resolve_kv_cache_layout
@@ -18,6 +21,7 @@ from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups, plan_kv_c
 from vllm.v1.worker.gpu import attn_utils
 from vllm.v1.worker.workspace import init_workspace_manager
 
+from glim_vllm import bridge
 from plugin import reference
 from support import TINY
 
@@ -82,7 +86,7 @@ class HostedLayer:
         init_distributed_environment(1, 0, f"file://{folder}/rendezvous", 0, "gloo")
         ensure_model_parallel_initialized(1, 1)
         init_workspace_manager(CPU)
-        self.config, self.layer = config, make_layer(config)
+        self.config, self.layer, self.inputs = config, make_layer(config), {}
         for name, values in self.layer.named_parameters():
             if "_scale" not in name:
                 values.copy_(
@@ -96,6 +100,7 @@ class HostedLayer:
 
     def make_caches(self):
         config, layers = self.config, self.config.compilation_config.static_forward_context
+        current_platform.update_block_size_for_backend(config)
         needs = attn_utils.get_kv_cache_layer_configs(config)
         layouts = get_supported_kv_cache_layouts([layer.get_attn_backend() for layer in layers.values()])
         resolve_kv_cache_layout(config, [[layout.name for layout in layouts]], needs.values())
@@ -115,28 +120,42 @@ class HostedLayer:
             table, free = free[:count, None] * parts + torch.arange(parts, dtype=torch.int32), free[count:]
             self.tables.append(table.view(MAX_REQUESTS, -1))
 
-    def step(self, chunks):
-        """A chunk is a request's number, its first new position, and its new hidden states. Gives the output."""
+    def describe(self, chunks, n_padding=0, is_capture=False):
+        """A chunk is a request's number, its first new position, and its new hidden states. As in vLLM's
+        runner, each step's inputs are written to the same memory, and a padding request has no tokens."""
         requests, hidden = [request for request, _, _ in chunks], torch.cat([x for _, _, x in chunks])
-        counts = torch.tensor([len(x) for _, _, x in chunks])
+        counts = torch.tensor([len(x) for _, _, x in chunks] + [0] * n_padding)
         positions = torch.cat([torch.arange(first, first + len(x)) for _, first, x in chunks])
-        starts = torch.cat([torch.zeros(1, dtype=torch.long), counts.cumsum(0)]).int()
-        lengths, owners = (
-            positions[starts[1:] - 1].int() + 1,
-            torch.tensor(requests).repeat_interleave(counts),
-        )
+        starts = pad(counts.cumsum(0), (1, 0)).int()
+        lengths = pad(positions[starts[1 : len(chunks) + 1] - 1].int() + 1, (0, n_padding))
+        owners = torch.tensor(requests).repeat_interleave(counts[: len(chunks)])
         slots = torch.stack([
             table[owners, positions // size % table.shape[1]] * size + positions % size
             for table, size in zip(self.tables, self.block_sizes, strict=True)
         ])  # fmt: skip
+        inputs = [starts, lengths, pad(slots, (0, n_padding), value=-1), pad(positions, (0, n_padding))]
+        inputs += [pad(table[requests], (0, 0, 0, n_padding)) for table in self.tables]
+        memory = self.inputs.setdefault(tuple(x.shape for x in inputs), inputs)
+        starts, lengths, slots, positions, *tables = (x.copy_(y) for x, y in zip(memory, inputs, strict=True))
         metadata = attn_utils.build_attn_metadata(
-            self.groups, len(chunks), len(hidden), starts, starts, int(counts.max()), lengths, int(lengths.max()),
-            [table[requests] for table in self.tables], slots, self.caches, seq_lens_cpu_upper_bound=lengths,
-            positions=positions, is_prefilling=counts > 1,
+            self.groups, len(counts), len(positions), starts, starts.clone(), int(counts.max()), lengths,
+            int(lengths.max()), tables, slots, self.caches, seq_lens_cpu_upper_bound=lengths.clone(),
+            positions=positions, is_prefilling=counts > 1, for_cudagraph_capture=is_capture,
         )  # fmt: skip
-        return self.forward(
-            metadata, attn_utils.build_slot_mappings_by_layer(slots, self.caches), hidden, positions
-        )
+        slots = attn_utils.build_slot_mappings_by_layer(slots, self.caches)
+        return metadata, slots, pad(hidden, (0, 0, 0, n_padding)), positions
+
+    def step(self, chunks):
+        return self.forward(*self.describe(chunks))
+
+    def replay(self, chunks):
+        """Decodes as a full CUDA graph does: with the metadata objects of its capture, whose tensors each
+        later step must have refreshed in place."""
+        dummies = [(request, 0, chunks[0][2]) for request in range(MAX_REQUESTS)]
+        captured, slots, _, positions = self.describe(dummies, is_capture=True)
+        _, _, hidden, _ = self.describe(chunks, n_padding=MAX_REQUESTS - len(chunks))
+        with mock.patch.object(bridge, "is_capturing", return_value=True):
+            return self.forward(captured, slots, hidden, positions)
 
     def forward(self, metadata, slots, hidden, positions):
         with set_forward_context(metadata, self.config, slot_mapping=slots):

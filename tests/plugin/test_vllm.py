@@ -106,7 +106,8 @@ class PlainLayer:
         assert relative_error(out, self.o_proj @ heads.flatten()) < tolerance
 
 
-# A chunk is a request and its new positions. Flash's pools of 4 keys fill up in both prefill and decode.
+# A chunk is a request and its new positions. The last step runs as a graph would.
+# Flash's pools of 4 keys fill up in both prefill and decode.
 STEPS = {
     "tiny-dsa": [[(0, 0, 38), (1, 0, 3)], [(1, 3, 4), (0, 38, 67)], [(0, 67, 68), (1, 4, 5)]],
     "tiny-flash": [
@@ -123,10 +124,10 @@ STEPS = {
     [
         ("tiny-dsa", 1, "fp8_ds_mla"),
         ("tiny-dsa", 16, "auto"),
-        ("tiny-dsa", 64, "fp8_ds_mla"),
+        ("tiny-dsa", None, "fp8_ds_mla"),
         # vLLM's own indexer for Flash takes no smaller blocks, and splits larger ones.
         ("tiny-flash", 128, "auto"),
-        ("tiny-flash", 384, "fp8_ds_mla"),
+        ("tiny-flash", None, "fp8_ds_mla"),
     ],
 )
 def test_vllms_layers_select_and_attend_with_it(tmp_path, model, block_size, cache):
@@ -138,11 +139,12 @@ def test_vllms_layers_select_and_attend_with_it(tmp_path, model, block_size, cac
         hidden = torch.randn(3, 152, 256)
         host.forward(None, {}, hidden[0, :4], torch.arange(4))  # as vLLM does to measure memory
         host.make_caches()
-        assert host.attention.kv_cache.shape[1] == block_size or model == "tiny-flash"
+        assert host.attention.kv_cache.shape[1] == (block_size or 64) or model == "tiny-flash"
         assert host.attention.kv_cache.shape[2] == 656 or cache == "auto"
         plain = [PlainLayer(host.layer, x) for x in hidden]
         for chunks in STEPS[model]:
-            out = host.step([(request, first, hidden[request, first:end]) for request, first, end in chunks])
+            run = host.replay if chunks is STEPS[model][-1] else host.step
+            out = run([(request, first, hidden[request, first:end]) for request, first, end in chunks])
             tokens = [(request, position) for request, first, end in chunks for position in range(first, end)]
             for token, (request, position) in enumerate(tokens):
                 listed = host.layer.indexer.topk_indices_buffer[token]
