@@ -75,9 +75,9 @@ static bool open_communicators(worker *w, device *dev, const glim_options *optio
     const parallel_config *place = &w->config.parallel;
     if (cluster_size(w->site.ranks) == 1)
         return true;
-    log_info("%d ranks: -tp %d -dcp %d -pp %d -dp %d%s; what follows is for each%s",
+    log_info("%d ranks: -tp %d -dcp %d -pp %d -dp %d%s; the sizes below are for each rank%s",
              cluster_size(w->site.ranks), place->tp_size, config_kv_shard(&w->config).size, place->pp_size,
-             place->dp_size, place->expert_parallel ? ", with experts spread over all" : "",
+             place->dp_size, place->expert_parallel ? ", with expert parallelism" : "",
              place->pp_size > 1 ? " of the first stage" : "");
     return rank_check_settings(w, device_describe(dev), options, err) &&
            (w->links = communicators_open(&w->site, dev, &w->config, worker_activations(options), err));
