@@ -7,6 +7,7 @@
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include <cmocka.h>
 
@@ -366,6 +367,23 @@ static void test_a_system_prompt_is_reused_from_its_second_use(void **state)
     world_finish(w);
 }
 
+static void test_a_turn_that_rewrites_a_tool_call_resumes_just_before_it(void **state)
+{
+    (void)state;
+    world *w = world_create(200, ROOMY);
+    job *first = add_job(w, 70, 200, false);
+    int32_t tokens[150 + 1];
+    memcpy(tokens, first->tokens, 70 * sizeof *tokens);
+    for (int32_t i = 70; i <= 150; i++)
+        tokens[i] = toy_next_token(tokens, i);
+    first->seq.call_start_id = tokens[150];
+    run_all(w);
+    assert_int_equal(cached_of_sequel(w, first, 153, 280), 128);
+    assert_int_equal(cached_of_sequel(w, first, 250, 280), 128);
+    assert_int_equal(cached_of_sequel(w, first, 270, 280), 256);
+    world_finish(w);
+}
+
 static void test_each_page_table_entry_is_uploaded_once(void **state)
 {
     (void)state;
@@ -527,6 +545,7 @@ int main(void)
         cmocka_unit_test(test_prompts_that_arrive_together_compute_their_common_prefix_once),
         cmocka_unit_test(test_samples_fork_after_one_prefill_with_or_without_a_prefix_cache),
         cmocka_unit_test(test_a_system_prompt_is_reused_from_its_second_use),
+        cmocka_unit_test(test_a_turn_that_rewrites_a_tool_call_resumes_just_before_it),
         cmocka_unit_test(test_each_page_table_entry_is_uploaded_once),
         cmocka_unit_test(test_the_least_recently_used_prefix_is_evicted_from_its_end),
         cmocka_unit_test(test_a_preempted_sequence_resumes_from_the_cache),

@@ -87,6 +87,7 @@ request *request_create(const glim_request *asked, const request_context *contex
         r->seq.drafts.lookup = prompt_lookup_create(context->lookup, asked->prompt, n_prompt,
                                                     same_prompt ? same_prompt->seq.drafts.lookup : NULL);
     r->seq.system_prompt_length = system_prompt_length(&r->seq, context->user_token_id);
+    r->seq.call_start_id = asked->answer_start_id;
     r->seq.priority = asked->priority;
     r->seq.sampling = (sample_request){
         .seed = asked->seed,

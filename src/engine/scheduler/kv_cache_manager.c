@@ -213,6 +213,19 @@ int32_t kv_cache_verify_limit(const prefix_cache *c, const sequence *seq, int32_
     return takes_snapshots ? PAGE_TOKENS - position % PAGE_TOKENS : INT32_MAX;
 }
 
+/* Whether the output's first tool call starts in the page before `boundary`. Agents rewrite a call's
+ * arguments before they send it back, and the reasoning before it should not be computed again for that. */
+static bool passes_first_call(sequence *seq, int32_t boundary)
+{
+    for (int32_t i = MAX(seq->n_prompt, boundary - PAGE_TOKENS); i < boundary; i++) {
+        if (seq->tokens[i] == seq->call_start_id) {
+            seq->call_start_id = GLIM_NO_TOKEN;
+            return true;
+        }
+    }
+    return false;
+}
+
 /* `seq` is null if it has stopped running, and then nothing is published. Nor is a snapshot at a position
  * that a verification fell short of, because it rejected a draft. */
 static void publish_snapshot(prefix_cache *c, sequence *seq, int32_t snapshot, int32_t position)
@@ -225,7 +238,7 @@ static void publish_snapshot(prefix_cache *c, sequence *seq, int32_t snapshot, i
     }
     snapshot = prefix_cache_publish_snapshot(c, snapshot, &seq->keys[position / PAGE_TOKENS - 1]);
     if (position > seq->prompt_boundary) {
-        release_output_snapshot(c, seq, false);
+        release_output_snapshot(c, seq, passes_first_call(seq, position));
         seq->output_snapshot = snapshot;
     } else {
         prefix_cache_release_snapshot(c, snapshot, true);

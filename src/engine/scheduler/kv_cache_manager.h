@@ -3,8 +3,8 @@
  *
  * A snapshot is as large as thousands of tokens of KV cache, so a sequence takes few. Each is at the last
  * page boundary before a place where another prompt is likely to differ: the end of the system prompt, where
- * this prompt left a cached one, where a waiting prompt leaves this one, the end of the prompt, and the end
- * of the output. The last of these moves on as the output grows. */
+ * this prompt left a cached one, where a waiting prompt leaves this one, the end of the prompt, the output's
+ * first tool call, and the end of the output. The last of these moves on as the output grows. */
 #pragma once
 
 #include "engine/scheduler/scheduler_output.h"

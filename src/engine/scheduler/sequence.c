@@ -13,6 +13,7 @@ void sequence_init(sequence *seq, const int32_t *prompt, int32_t n_prompt, int32
         .prompt_n_top = NO_LOGPROBS,
         .masked_from = NEVER_MASKED,
         .n_tokens = n_prompt,
+        .call_start_id = GLIM_NO_TOKEN,
         .prefill_limit = INT32_MAX,
         .slot = NO_SLOT,
         .output_snapshot = NO_SLOT,

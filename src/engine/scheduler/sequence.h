@@ -62,6 +62,8 @@ typedef struct sequence {
     /* As model_cache_lookahead() gives it. With 1, a page's key covers the first token of the next page. */
     int32_t lookahead;
     int32_t system_prompt_length; /* the tokens before the first user message, or 0 */
+    /* The token that opens a tool call, until the output has had one, or GLIM_NO_TOKEN. */
+    int32_t call_start_id;
 
     int32_t priority; /* lower runs first */
     sequence_group *group;
