@@ -2,6 +2,7 @@
 #include "cli/bench.h"
 
 #include "base/log.h"
+#include "cli/bench/agents_report.h"
 #include "cli/bench/report.h"
 #include "cli/commands.h"
 #include "cli/report.h"
@@ -59,15 +60,19 @@ static bool prepare_device(bench *b, error *err)
     return b->settings->report;
 }
 
+/* Workloads that share an engine need different prompts. Agents must get the same sessions in any position.
+ */
+static uint64_t workload_seed(const settings *s, const workload *w, size_t index)
+{
+    return random_bits(s->engine.seed, w->kind == WORKLOAD_AGENTS ? 0 : index);
+}
+
 static bool run_workload(bench *b, glim_engine *engine, size_t index, error *err)
 {
     const workload *w = &b->chosen[index];
     log_info("running %s", w->name);
     measurement *m = &b->report.measurements[b->report.n_measurements];
-    /* Workloads that share an engine need different prompts. Agents must get the same sessions in any
-     * position. */
-    uint64_t seed = random_bits(b->settings->engine.seed, w->kind == WORKLOAD_AGENTS ? 0 : index);
-    if (!workload_measure(w, engine, seed, m, err))
+    if (!workload_measure(w, engine, workload_seed(b->settings, w, index), m, err))
         return error_prefix(err, "%s", w->name);
     b->report.n_measurements++;
     bench_log_result(&b->report, m);
@@ -149,7 +154,22 @@ bool bench_chosen_workloads(const settings *s, error *err)
     return ok;
 }
 
+static bool print_sessions(const settings *s, error *err)
+{
+    workload chosen[MAX_SWEEP_SIZES];
+    if (s->workloads.count == 1 && workloads_parse(chosen, s->workloads.words[0], err) == 0)
+        return false;
+    if (s->workloads.count != 1 || chosen->kind != WORKLOAD_AGENTS)
+        return fail(err, "--print-sessions takes one agents workload, such as agents@16");
+    agents_result plan = agents_plan(chosen, workload_seed(s, chosen, 0));
+    agents_print_plan(&plan, stdout);
+    agents_result_free(&plan);
+    return true;
+}
+
 bool run_bench(const settings *s, error *err)
 {
+    if (s->print_sessions)
+        return print_sessions(s, err);
     return (s->report ? run_report : bench_chosen_workloads)(s, err);
 }

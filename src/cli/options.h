@@ -70,7 +70,7 @@ typedef struct {
     bool disable_history;
 
     word_list workloads;
-    bool json, report;
+    bool json, report, print_sessions;
 
     const char *gpu, *arch;   /* of a GPU that is not present */
     double gpu_gib, host_gib; /* of a machine that is not present; NaN to use this one's */

@@ -57,6 +57,16 @@ def test_a_smaller_run_has_the_same_sessions_and_an_empty_cache(runs):
     assert runs[0]["draft_tokens"] == 0 < runs[1]["draft_tokens"]
 
 
+def test_the_printed_sessions_are_those_that_run(glim, runs):
+    printed = json.loads(bench(glim, "agents:toy@3", "--print-sessions"))
+    lengths = [
+        [{key: turn[key] for key in ("added_tokens", "output_tokens")} for turn in session]
+        for session in runs[0]["trace"]
+    ]
+    assert printed == {"system_tokens": runs[0]["system_tokens"], "trace": lengths}
+    assert "takes one agents workload" in glim.run("bench", "deep", "--print-sessions").stderr
+
+
 def test_text_has_a_row_for_each_run_and_the_seed_changes_the_sessions(glim, runs):
     text = bench(glim, "agents:toy@1", "--seed", 5)
     heading, row = text.splitlines()[-2:]

@@ -74,15 +74,42 @@ void agents_reserve(const workload *w, glim_options *options)
 /* Each use of a session's key draws from a stream of its own. */
 enum { STREAM_ADDED_LENGTHS, STREAM_OUTPUT_LENGTHS, STREAM_TOKENS, STREAM_SAMPLING };
 
-static uint64_t session_bits(const session *s, int stream, int32_t index)
+static uint64_t session_key(uint64_t seed, int32_t index)
 {
-    return random_bits(random_bits(s->key, (uint64_t)stream), (uint64_t)index);
+    return random_bits(seed, 1 + (uint64_t)index);
+}
+
+static uint64_t session_bits(uint64_t key, int stream, int32_t index)
+{
+    return random_bits(random_bits(key, (uint64_t)stream), (uint64_t)index);
 }
 
 static int32_t log_uniform(uint64_t bits, length_range range)
 {
     double unit = (double)(bits >> 11) * 0x1p-53;
     return (int32_t)lround(range.min * pow((double)range.max / range.min, unit));
+}
+
+static void draw_lengths(agents_result *result, const session_shape *shape, uint64_t seed)
+{
+    result->n_system_tokens = shape->n_system;
+    result->turns = xcalloc((size_t)result->n_sessions * AGENT_TURNS, sizeof *result->turns);
+    agent_turn *turn = result->turns;
+    for (int32_t i = 0; i < result->n_sessions; i++) {
+        uint64_t key = session_key(seed, i);
+        for (int32_t t = 0; t < AGENT_TURNS; t++, turn++) {
+            turn->n_added = log_uniform(session_bits(key, STREAM_ADDED_LENGTHS, t),
+                                        t == 0 ? shape->own_prompt : shape->tool_result);
+            turn->n_output = log_uniform(session_bits(key, STREAM_OUTPUT_LENGTHS, t), shape->output);
+        }
+    }
+}
+
+agents_result agents_plan(const workload *w, uint64_t seed)
+{
+    agents_result plan = {.n_sessions = w->n_streams};
+    draw_lengths(&plan, shape_of(w), seed);
+    return plan;
 }
 
 static void append_random_tokens(session *s, uint64_t key, int32_t count)
@@ -96,21 +123,15 @@ static void create_sessions(agents_run *run, uint64_t seed)
 {
     const session_shape *shape = run->shape;
     agents_result *result = run->result;
-    result->n_system_tokens = shape->n_system;
-    result->turns = xcalloc((size_t)result->n_sessions * AGENT_TURNS, sizeof *result->turns);
+    draw_lengths(result, shape, seed);
     run->sessions = xcalloc((size_t)result->n_sessions, sizeof *run->sessions);
     size_t n_output = 0;
     for (int32_t i = 0; i < result->n_sessions; i++) {
         session *s = &run->sessions[i];
-        *s = (session){.run = run,
-                       .key = random_bits(seed, 1 + (uint64_t)i),
-                       .turns = result->turns + (size_t)i * AGENT_TURNS};
+        *s = (session){
+            .run = run, .key = session_key(seed, i), .turns = result->turns + (size_t)i * AGENT_TURNS};
         size_t n_tokens = (size_t)shape->n_system;
-        for (int32_t t = 0; t < run->n_turns; t++) {
-            agent_turn *turn = &s->turns[t];
-            turn->n_added = log_uniform(session_bits(s, STREAM_ADDED_LENGTHS, t),
-                                        t == 0 ? shape->own_prompt : shape->tool_result);
-            turn->n_output = log_uniform(session_bits(s, STREAM_OUTPUT_LENGTHS, t), shape->output);
+        for (const agent_turn *turn = s->turns; turn < s->turns + run->n_turns; turn++) {
             n_tokens += (size_t)(turn->n_added + turn->n_output);
             n_output += (size_t)turn->n_output;
         }
@@ -161,7 +182,7 @@ static void submit_turn(session *s)
 {
     agents_run *run = s->run;
     agent_turn *turn = &s->turns[s->n_started_turns];
-    append_random_tokens(s, session_bits(s, STREAM_TOKENS, 0), turn->n_added);
+    append_random_tokens(s, session_bits(s->key, STREAM_TOKENS, 0), turn->n_added);
     turn->n_prompt = s->n_history;
 
     glim_request request = glim_request_defaults(run->engine);
@@ -171,7 +192,7 @@ static void submit_turn(session *s)
     request.sampling = BENCH_SAMPLING;
     request.ignore_eos = true;
     request.has_seed = true;
-    request.seed = session_bits(s, STREAM_SAMPLING, s->n_started_turns++);
+    request.seed = session_bits(s->key, STREAM_SAMPLING, s->n_started_turns++);
     s->is_running = true;
     s->last_event_at = monotonic_seconds();
     glim_error refusal;

@@ -39,5 +39,7 @@ void agents_reserve(const workload *w, glim_options *options);
 /* The engine must be new. The seed alone decides each session's lengths and input tokens, so a run with more
  * sessions includes those of a run with fewer. A failure leaves nothing to free. */
 bool agents_measure(const workload *w, glim_engine *engine, uint64_t seed, agents_result *out, error *err);
+/* The sessions that agents_measure() would run. Only their number and their lengths are set. */
+agents_result agents_plan(const workload *w, uint64_t seed);
 /* Accepts a zeroed result. */
 void agents_result_free(agents_result *result);

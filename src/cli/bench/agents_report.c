@@ -108,3 +108,23 @@ void agents_add_json(json_object *object, const agents_result *result)
         json_object_array_add(trace, json_of_session(result->turns + i * AGENT_TURNS));
     json_object_object_add(object, "trace", trace);
 }
+
+void agents_print_plan(const agents_result *plan, FILE *out)
+{
+    json_object *root = json_object_new_object(), *trace = json_object_new_array();
+    put_count(root, "system_tokens", plan->n_system_tokens);
+    json_object_object_add(root, "trace", trace);
+    const agent_turn *turn = plan->turns;
+    for (int32_t i = 0; i < plan->n_sessions; i++) {
+        json_object *session = json_object_new_array();
+        json_object_array_add(trace, session);
+        for (int32_t t = 0; t < AGENT_TURNS; t++, turn++) {
+            json_object *object = json_object_new_object();
+            put_count(object, "added_tokens", turn->n_added);
+            put_count(object, "output_tokens", turn->n_output);
+            json_object_array_add(session, object);
+        }
+    }
+    fprintf(out, "%s\n", json_object_to_json_string(root));
+    json_object_put(root);
+}

@@ -16,3 +16,6 @@ void agents_print_row(const char *name, const agents_result *result, FILE *out);
 
 /* Adds the result's fields to a workload's object. */
 void agents_add_json(json_object *object, const agents_result *result);
+
+/* Prints the result of agents_plan() as JSON, for a client that runs the sessions against another server. */
+void agents_print_plan(const agents_result *plan, FILE *out);

@@ -351,6 +351,8 @@ const option option_table[] = {
      .help = "By default deep, wide-decode, wide-prefill, dsa-decode and dsa-prefill; the manual lists the "
              "others, such as toy-decode for a CPU"},
     {"json", COMMAND_BENCH, OPTION_SWITCH, FIELD(json), .help = "Print the results as JSON"},
+    {"print-sessions", COMMAND_BENCH, OPTION_SWITCH, FIELD(print_sessions),
+     .help = "Print the lengths of an agents workload's turns as JSON, and run nothing"},
     {"report", COMMAND_BENCH | COMMAND_SELFTEST, OPTION_SWITCH, FIELD(report),
      .help = "Run both the self-test and a short benchmark, and print one report to paste into an issue"},
 
