@@ -7,6 +7,8 @@ Each card has a folder of reports, all from one commit:
     build/glim bench deep --deterministic --json > docs/figures/h200/deterministic.json
     scripts/figures.py
 
+A card's subfolder `race` holds the results of tests/peers/race.py.
+
 A table replaces whatever is between `<!-- figures: NAME -->` and `<!-- end -->` in the page.
 """
 
@@ -76,6 +78,10 @@ class Card:
     results: list[Result]
 
 
+# One card's results of the race: for each server ("glim", "vllm" or "vllm-BACKEND"), its rows by name.
+Race = dict[str, dict[str, dict[str, Any]]]
+
+
 # ---- Reading ----
 
 
@@ -103,6 +109,19 @@ def read_card(folder: Path) -> Card:
             raise FiguresError(f"{folder} has {label} {count} times")
     ((device, commit),) = runs
     return Card(device, commit, [report["limits"] for report in reports if report["limits"]], results)
+
+
+def read_race(folder: Path) -> Race:
+    race = {path.stem: json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))}
+    devices = {row["device"] for rows in race.values() for row in rows.values()}
+    if len(devices) > 1:
+        raise FiguresError(f"{folder} must hold results from one device, but has {sorted(devices)}")
+    for server, rows in race.items():
+        if len(runs := {(row["version"], row["extra_flags"]) for row in rows.values()}) > 1:
+            raise FiguresError(
+                f"{folder} must hold one version and one set of flags of {server}, but has {sorted(runs)}"
+            )
+    return race
 
 
 # ---- Cells ----
@@ -282,6 +301,36 @@ def one_rank_table(cards: Sequence[Card]) -> str:
     return table(["Workload", "Model", "Card"], numbers, rows)
 
 
+def describe_racer(rows: dict[str, dict[str, Any]]) -> str:
+    row = next(iter(rows.values()))
+    return str(row["version"]) + (f", with `{row['extra_flags']}`" if row["extra_flags"] else "")
+
+
+def race_table(race: Race) -> str:
+    """Has every row that both servers have run, whichever of them is faster."""
+    ours, theirs = race["glim"], race["vllm"]
+    backends = {
+        server.removeprefix("vllm-"): rows for server, rows in race.items() if server.startswith("vllm-")
+    }
+    cells = []
+    for name, row in ours.items():
+        if name in theirs:
+            peers = [rows[name]["seconds"] if name in rows else None for rows in (theirs, *backends.values())]
+            ratios = [f"{seconds / row['seconds']:.2f}" if seconds else "" for seconds in peers]
+            times = [milliseconds(row["seconds"]), milliseconds(peers[0])]
+            cells.append([f"`{row['model']}`", row["work"], *times, *ratios])
+    device = next(iter(ours.values()))["device"]
+    columns = ["glim, ms", "vLLM, ms", "Ratio", *(f"With `{backend}`" for backend in backends)]
+    heading = f"**{device}**: {describe_racer(ours)}, against {describe_racer(theirs)}."
+    return f"{heading}\n\n{table(['Model', 'Work'], columns, cells)}"
+
+
+def race_tables(races: Sequence[Race]) -> str:
+    return "\n\n".join(race_table(race) for race in races if {"glim", "vllm"} <= race.keys()) or table(
+        [], [], []
+    )
+
+
 TABLES: dict[str, Callable[[Sequence[Card]], str]] = {
     "speed": speed_tables,
     "sweeps": sweep_tables,
@@ -291,10 +340,13 @@ TABLES: dict[str, Callable[[Sequence[Card]], str]] = {
 }
 
 
-def rewrite_page(page: str, cards: Sequence[Card]) -> str:
+def rewrite_page(page: str, cards: Sequence[Card], races: Sequence[Race]) -> str:
+    def content(name: str) -> str:
+        return race_tables(races) if name == "race" else TABLES[name](cards)
+
     return re.sub(
         r"<!-- figures: (\S+) -->\n.*?<!-- end -->",
-        lambda match: f"<!-- figures: {match[1]} -->\n{TABLES[match[1]](cards)}\n\n<!-- end -->",
+        lambda match: f"<!-- figures: {match[1]} -->\n{content(match[1])}\n\n<!-- end -->",
         page,
         flags=re.DOTALL,
     )
@@ -354,12 +406,14 @@ def main() -> None:
     )
     docs = parser.parse_args().docs
     # In reverse order of their names, an H200 comes before an H100.
-    cards = [read_card(folder) for folder in sorted(docs.glob("figures/*"), reverse=True) if folder.is_dir()]
+    folders = sorted(docs.glob("figures/*"), reverse=True)
+    cards = [read_card(folder) for folder in folders if any(folder.glob("*.json"))]
+    races = [read_race(folder / "race") for folder in folders]
     cards.sort(key=lambda card: " as " in card.device)  # Those that stand in for other cards come last.
     if not cards:
         raise FiguresError(f"{docs}/figures has no folder of reports")
     page = docs / "performance.md"
-    page.write_text(rewrite_page(page.read_text(), cards))
+    page.write_text(rewrite_page(page.read_text(), cards, races))
     for card in cards:
         if any(r.is_plotted for r in card.results):
             (docs / "throughput.svg").write_text(throughput_plot(card))

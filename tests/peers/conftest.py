@@ -1,4 +1,4 @@
-"""Compares glim's kernels with other projects' on a Hopper GPU.
+"""Compares glim and its kernels with other projects on a Hopper GPU.
 
 The tests assert that results agree, and print ratios of speed. Pass `-s` to see those.
 """
@@ -7,9 +7,12 @@ from pathlib import Path
 
 import pytest
 
+# These start whole servers. On the CPU, a second glim stands in for vLLM.
+SERVER_TESTS = ["test_race.py", "test_vllm_agreement.py"]
 
-def pytest_ignore_collect(config):
-    return config.getoption("--device") != "cuda" or None
+
+def pytest_ignore_collect(collection_path, config):
+    return (config.getoption("--device") != "cuda" and collection_path.name not in SERVER_TESTS) or None
 
 
 @pytest.fixture(scope="session")
@@ -26,7 +29,10 @@ def ops(glim):
 
 
 @pytest.fixture(autouse=True)
-def seeded(ops):
+def seeded(request):
+    if request.path.name in SERVER_TESTS:
+        return
+    request.getfixturevalue("ops")
     import torch
 
     torch.manual_seed(1)

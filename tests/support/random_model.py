@@ -139,7 +139,7 @@ def model_tensors(config: Config) -> Iterator[Normal]:
         if is_flash:
             yield from _mhc(p + "hc_attn_", c)
             yield from _mhc(p + "hc_ffn_", c)
-        if c["layer_types"][i] == "linear_attention":
+        if is_flash and c["layer_types"][i] == "linear_attention":
             yield from _kda(p + "self_attn.", c)
         else:
             yield from _mla(p + "self_attn.", c, fp8, is_flash)
@@ -149,6 +149,18 @@ def model_tensors(config: Config) -> Iterator[Normal]:
             yield from _mlp(p + "mlp.", hidden, c["intermediate_size"], fp8)
         else:
             yield from _experts(p + "mlp.", c, fp8)
+
+
+def mtp_tensors(config: Config) -> Iterator[Normal]:
+    c, is_flash, fp8 = text_config(config), "text_config" in config, bool(config.get("quantization_config"))
+    hidden = c["hidden_size"]
+    p = f"model.{'language_model.' if is_flash else ''}layers.{c['num_hidden_layers']}."
+    for name in ("enorm", "hnorm", "input_layernorm", "post_attention_layernorm", "shared_head.norm"):
+        yield _norm(p + name, hidden)
+    yield from _matrix(p + "eh_proj.weight", hidden, 2 * hidden)
+    yield from _mla(p + "self_attn.", c, fp8, is_flash)
+    yield from _indexer(p + "self_attn.indexer.", c, fp8, is_flash)
+    yield from _experts(p + "mlp.", c, fp8)
 
 
 _QUANTILES = [round(NormalDist().inv_cdf((i + 0.5) / 256), 6) for i in range(256)]
