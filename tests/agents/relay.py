@@ -42,7 +42,9 @@ class Exchange:
 @dataclass
 class Session:
     task: str  # the user's first words, by which the main conversation is known
-    script: list[Call]
+    script: list[Call | None]  # None ends the agent's turn, as the end of the script does
+    n_reasoning_tokens: int = REASONING_TOKENS
+    keeps_all_tools: bool = False
     url: str = ""
     exchanges: list[Exchange] = field(default_factory=list)
     n_steps_taken: int = 0
@@ -53,7 +55,7 @@ class Session:
         for inner in tool.get("tools", []):
             self.pin_tool(inner, tool["name"] + "__")
         tool = tool.get("function", tool)
-        for call in self.script:
+        for call in filter(None, self.script):
             if call.tool != namespace + tool.get("name", ""):
                 continue
             if isinstance(call.arguments, str):
@@ -67,7 +69,7 @@ class Session:
 
     def drop_unused_tools(self, body: Json) -> None:
         """Claude Code's other tools would take minutes to prefill on a CPU. They are only counted."""
-        used = {call.tool for call in self.script}
+        used = {call.tool for call in self.script if call}
         body["tools"] = [tool for tool in body.get("tools", []) if tool["name"] in used]
 
     def steer(self, route: str, body: Json, is_subagent: bool) -> None:
@@ -82,20 +84,20 @@ class Session:
         if body.get("tools") and not is_subagent and self.n_steps_taken < len(self.script):
             call = self.script[self.n_steps_taken]
             self.n_steps_taken += 1
-            assert not call.awaits_subagent or self.subagent_has_replied.wait(TIMEOUT_S)
+            assert not (call and call.awaits_subagent) or self.subagent_has_replied.wait(TIMEOUT_S)
         words = SUBAGENT_REPORT if is_subagent else LAST_WORDS
         body["max_output_tokens" if route == "/v1/responses" else "max_tokens"] = (
-            call.max_tokens if call else 100
+            call.max_tokens if call else 100 + self.n_reasoning_tokens
         )
         if route == "/v1/messages":
-            body["thinking"] = {"type": "enabled", "budget_tokens": REASONING_TOKENS}
+            body["thinking"] = {"type": "enabled", "budget_tokens": self.n_reasoning_tokens}
             body["tool_choice"] = {"type": "tool", "name": call.tool} if call else {"type": "none"}
             body.setdefault("output_config", {})["format"] = {
                 "type": "json_schema",
                 "schema": {"const": words},
             }
         else:
-            body["thinking_token_budget"] = REASONING_TOKENS
+            body["thinking_token_budget"] = self.n_reasoning_tokens
             body["tool_choice"] = {"type": "function", "name": call.tool} if call else "none"
             body["structured_outputs"] = {"choice": [words]}
 
@@ -106,8 +108,8 @@ class Session:
 
 
 @contextmanager
-def relayed(server_url: str, task: str, script: list[Call]) -> Iterator[Session]:
-    session = Session(task, script)
+def relayed(server_url: str, task: str, script: list[Call | None], **options: Any) -> Iterator[Session]:
+    session = Session(task, script, **options)
 
     class Handler(BaseHTTPRequestHandler):
         def forward(self) -> None:
@@ -123,7 +125,8 @@ def relayed(server_url: str, task: str, script: list[Call]) -> Iterator[Session]
                     session.exchanges.append(
                         Exchange("count_tokens", {}, counted.status_code, counted.text, False)
                     )
-                    session.drop_unused_tools(body)
+                    if not session.keeps_all_tools:
+                        session.drop_unused_tools(body)
                 if route in ("/v1/messages", "/v1/responses", "/v1/chat/completions"):
                     session.steer(route, body, is_subagent)
                 with client.stream(self.command, self.path, json=body or None) as reply:

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from agents.test_sessions import blocks, program
+from agents.clients import blocks, program
 from support import TINY
 from support.connections import ENDLESS, encode, send, wait_for_state
 

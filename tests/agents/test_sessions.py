@@ -2,34 +2,21 @@
 
 import json
 import os
-import re
 import shlex
 import subprocess
-from importlib.util import find_spec
-from pathlib import Path
 from typing import Annotated
 
 import pytest
 from PIL import Image
 
+from agents.clients import blocks, claude_code, codex
 from agents.relay import LAST_WORDS, SUBAGENT_REPORT, SUBAGENT_TASK, Call, relayed
-from support import ROOT, TINY
+from support import TINY
 
 pytestmark = pytest.mark.skipif("GLIM_AGENTS" not in os.environ, reason="tests/agents/run runs these")
 
-PAGE = (ROOT / "docs/agents.md").read_text()
 TASK = "Tidy this project."
 NOTE = 'It\'s a "draft":\n\t茶 costs $5 <b>\\'
-
-
-def blocks(language, url="http://127.0.0.1:8000"):
-    """The page's code blocks in one language, with the relay in place of the server."""
-    found = re.findall(rf"^```{language}\n(.*?)^```", PAGE, re.S | re.M)
-    return [block.replace("http://127.0.0.1:8000", url) for block in found]
-
-
-def program(package, path):
-    return Path(find_spec(package).origin).parent / path
 
 
 @pytest.fixture(scope="module", params=["tiny-flash", "tiny-dsa"])
@@ -47,23 +34,6 @@ def project(tmp_path):
     red.save(folder / "red.png")
     red.save(folder / "report.pdf")
     return folder
-
-
-def run(command, project, **variables):
-    """Runs a client with a new home folder, and with none of this machine's variables."""
-    variables |= {"HOME": str(project.parent), "PATH": "/usr/bin:/bin"}
-    result = subprocess.run(
-        command,
-        cwd=project,
-        env=variables,
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        errors="replace",
-        timeout=1500,
-    )
-    print(result.stdout[-1000:], result.stderr[-1000:])
-    return result
 
 
 def assert_completed(session, result):
@@ -84,11 +54,7 @@ def test_claude_code(server, project):
         Call("Agent", {"description": "Survey", "prompt": SUBAGENT_TASK, "subagent_type": "Explore"}),
     ]
     with relayed(server.url, TASK, script) as session:
-        variables = dict(re.findall(r"^export (\w+)=(.*)", blocks("sh", session.url)[1], re.M))
-        claude = program("claude_agent_sdk", "_bundled/claude")
-        result = run(
-            [claude, "--permission-mode", "acceptEdits", "-p", f"{TASK} See @red.png"], project, **variables
-        )
+        result = claude_code(session.url, project, "-p", f"{TASK} See @red.png")
     assert_completed(session, result)
     assert (project / "note.txt").read_text() == NOTE.replace("draft", "report")
     assert sum('"stop_reason":"max_tokens"' in x.reply for x in session.exchanges) == 1
@@ -107,16 +73,11 @@ def test_codex(server, project):
         Call("multi_agent_v1__spawn_agent", {"message": SUBAGENT_TASK}),
         Call("get_goal", {}, awaits_subagent=True),
     ]
-    home = project.parent / ".codex"
-    home.mkdir()
     with relayed(server.url, TASK, script) as session:
-        (home / "config.toml").write_text(blocks("toml", session.url)[0])
-        (home / "glim-models.json").write_text(blocks("json")[0])
-        codex = [program("codex_cli_bin", "bin/codex"), "exec", "--sandbox", "workspace-write"]
         # Codex ends a turn whose reply was cut off, so the user has to tell it to go on.
-        assert "max_output_tokens" in run([*codex, TASK], project, GLIM_KEY="KEY").stderr
+        assert "max_output_tokens" in codex(session.url, project, TASK).stderr
         assert not (project / "note.txt").exists()
-        result = run([*codex, "resume", "--last", "Go on."], project, GLIM_KEY="KEY")
+        result = codex(session.url, project, "resume", "--last", "Go on.")
     assert_completed(session, result)
     assert (project / "note.txt").read_text() == NOTE + "\n"
     assert sum("response.incomplete" in x.reply for x in session.exchanges) == 1
