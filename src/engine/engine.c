@@ -1,4 +1,5 @@
 /* Opening and closing an engine, and what other threads may ask about it. submit.c has its requests. */
+#include "base/reclaimer.h"
 #include "cluster/auth.h"
 #include "engine/engine_internal.h"
 
@@ -55,6 +56,8 @@ static bool start_loops(glim_engine *e, const glim_options *options, error *err)
             .sync = &e->sync, .replicas = &e->replicas[i], .n_replicas = e->n_replicas / e->n_loops};
         code = pthread_create(&loop->thread, NULL, engine_loop_run, loop);
         loop->has_thread = code == 0;
+        if (loop->has_thread)
+            pthread_setname_np(loop->thread, "glim-engine");
     }
     return code == 0 || fail(err, "cannot start the engine's thread: %s", strerror(code));
 }
@@ -158,6 +161,7 @@ void glim_close(glim_engine *engine)
     worker_unload(&e->worker);
     for (int32_t i = 0; i < e->n_replicas; i++)
         replica_destroy(&e->replicas[i]);
+    reclaimer_drain();
     for (size_t i = 0; i < COUNT_OF(e->publishers); i++)
         kv_event_publisher_close(e->publishers[i]);
     device_close(e->own_device);

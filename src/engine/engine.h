@@ -30,6 +30,10 @@ typedef struct {
  * copies between tiers that are under way, so it must not be called from a callback. */
 bool engine_reset_prefix_cache(glim_engine *engine, cache_reset_options options);
 
+/* Gives a callback the ownership of its event's prompt_scores, which can take too long to copy on the engine's
+ * thread. `event` must be the very pointer that the callback got. */
+glim_token *engine_take_prompt_scores(const glim_event *event);
+
 /* The worker's dispatcher and runner belong to the engine's thread, so only callbacks may use them. */
 const worker *engine_worker(const glim_engine *engine);
 

@@ -1,5 +1,7 @@
 #include "engine/request/mask_pool.h"
 
+#include "base/reclaimer.h"
+
 #include <math.h>
 #include <pthread.h>
 #include <stdlib.h>
@@ -93,8 +95,9 @@ mask_job *mask_job_create(const logits_processor *processor)
     return job;
 }
 
-static void free_job(mask_job *job)
+static void free_job(void *object)
 {
+    mask_job *job = object;
     logits_processor_destroy(&job->processor);
     buffer_free(&job->new_tokens);
     buffer_free(&job->masks);
@@ -378,7 +381,7 @@ void mask_job_release(mask_job *job)
         return;
     mask_pool *pool = job->pool;
     if (!pool) {
-        free_job(job);
+        reclaimer_post(free_job, job);
         return;
     }
     /* Freeing a large grammar state takes a while, so a background thread does that too. */

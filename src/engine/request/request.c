@@ -1,5 +1,8 @@
 #include "engine/request/request.h"
 
+#include "base/reclaimer.h"
+#include "engine/engine.h"
+
 #include <stdlib.h>
 
 _Static_assert((int)GLIM_MAX_LOGPROBS == MAX_TOP_LOGPROBS && (int)GLIM_NO_LOGPROBS == NO_LOGPROBS,
@@ -120,19 +123,26 @@ request *request_create(const glim_request *asked, const request_context *contex
     return r;
 }
 
-void request_free(request *r)
+static void destroy(void *object)
 {
+    request *r = object;
     sequence_destroy(&r->seq);
     logits_processor_destroy(&r->processor);
-    if (r->grammar.is_awaited)
-        LIST_REMOVE(r, grammar.link);
-    mask_job_release(r->grammar.job);
     repetition_detector_destroy(&r->repetition);
     output_text_destroy(&r->text);
     free(r->stop_ids);
     free(r->transfer);
     free(r->prompt_scores);
     free(r);
+}
+
+void request_free(request *r)
+{
+    sequence_leave_group(&r->seq);
+    if (r->grammar.is_awaited)
+        LIST_REMOVE(r, grammar.link);
+    mask_job_release(r->grammar.job);
+    reclaimer_post(destroy, r);
 }
 
 void request_end(request *r, glim_finish finish, const char *cause)
@@ -214,7 +224,7 @@ void request_send_event(request *r)
     if (!r->has_token && !r->finish)
         return;
     bool has_scores = r->prompt_scores && r->n_prompt_scores == r->seq.n_prompt - 1;
-    glim_event event = {
+    r->event = (glim_event){
         .prompt_scores = r->prompt_scores,
         .n_prompt_scores = has_scores ? (size_t)r->n_prompt_scores : 0,
         .tokens = &r->token,
@@ -229,8 +239,17 @@ void request_send_event(request *r)
         .n_grammar_bytes = r->grammar.n_bytes,
         .ticket = r->hands_over && r->seq.is_waiting_for_remote_kv ? &r->transfer->ticket : NULL,
     };
-    r->callback(r->user, &event);
+    r->callback(r->user, &r->event);
     r->has_token = false;
-    free(r->prompt_scores);
+    if (r->prompt_scores)
+        reclaimer_post(free, r->prompt_scores);
     r->prompt_scores = NULL;
+}
+
+glim_token *engine_take_prompt_scores(const glim_event *event)
+{
+    request *r = (request *)((const char *)event - offsetof(request, event));
+    glim_token *scores = r->prompt_scores;
+    r->prompt_scores = NULL;
+    return scores;
 }

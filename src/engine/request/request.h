@@ -15,6 +15,7 @@ typedef struct request {
     struct request *next_submitted;
     glim_callback *callback;
     void *user;
+    glim_event event; /* the latest that the callback was given */
 
     logits_processor processor; /* zeroed if there is a grammar, whose job has the processor */
     struct {
@@ -71,6 +72,7 @@ typedef struct {
  * from the start. */
 request *request_create(const glim_request *asked, const request_context *context,
                         const request *same_prompt);
+/* The memory is freed in the background. */
 void request_free(request *r);
 
 /* Takes the result that predicts `position`: a prompt token's score, or a new token. */

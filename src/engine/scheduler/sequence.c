@@ -35,8 +35,14 @@ void sequence_destroy(sequence *seq)
     for (int32_t i = 0; i < seq->n_images; i++)
         vision_image_release(seq->images[i].picture);
     free(seq->images);
+    sequence_leave_group(seq);
+}
+
+void sequence_leave_group(sequence *seq)
+{
     if (seq->group && --seq->group->n_members == 0)
         free(seq->group);
+    seq->group = NULL;
 }
 
 void sequence_join_group(sequence *seq, sequence_group **group)

@@ -115,6 +115,8 @@ void sequence_destroy(sequence *seq);
 
 /* Creates *group if that is null. */
 void sequence_join_group(sequence *seq, sequence_group **group);
+/* After this the sequence shares nothing with the scheduler's others, so any thread may destroy it. */
+void sequence_leave_group(sequence *seq);
 
 /* Call it before caching is enabled. */
 void sequence_set_images(sequence *seq, const glim_placed_picture *images, int32_t n_images);

@@ -1,6 +1,7 @@
 #include "server/http/client.h"
 
 #include "base/common.h"
+#include "base/reclaimer.h"
 
 #include <event2/buffer.h>
 #include <event2/bufferevent.h>
@@ -27,7 +28,7 @@ static void free_outgoing(const void *data, size_t length, void *argument)
     outgoing *sent = argument;
     if (sent->memory.budget)
         memory_account_release(&sent->memory, length);
-    buffer_free(&sent->data);
+    reclaimer_post(free, sent->data.data);
     free(sent);
 }
 
@@ -69,7 +70,11 @@ static void send_reply(struct evhttp_request *request, int status, const char *c
     evhttp_add_header(evhttp_request_get_output_headers(request), "Content-Type", content_type);
     if (evhttp_request_get_command(request) != EVHTTP_REQ_HEAD)
         add_output(request, body, memory);
-    buffer_free(body);
+    if (body->capacity > MAX_COPIED_BYTES)
+        reclaimer_post(free, body->data);
+    else
+        free(body->data);
+    *body = (buffer){0};
     struct bufferevent *socket = begin_last_output(request);
     evhttp_send_reply(request, status, NULL, NULL);
     end_last_output(socket);

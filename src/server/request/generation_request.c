@@ -20,9 +20,13 @@ static void append_tokens(scored_tokens *list, const glim_token *tokens, size_t 
     list->count += count;
 }
 
-void choice_output_append(choice_output *o, const glim_event *event)
+void choice_output_append(choice_output *o, const glim_event *event, glim_token *prompt_scores)
 {
-    append_tokens(&o->prompt_scores, event->prompt_scores, event->n_prompt_scores);
+    if (prompt_scores) {
+        INVARIANT(!o->prompt_scores.items);
+        o->prompt_scores = (scored_tokens){
+            .items = prompt_scores, .count = event->n_prompt_scores, .capacity = event->n_prompt_scores};
+    }
     append_tokens(&o->tokens, event->tokens, event->n_tokens);
     buffer_append(&o->text, event->text.data, event->text.length);
     buffer_append(&o->stop_string, event->stop_string.data, event->stop_string.length);

@@ -32,7 +32,8 @@ typedef struct {
     handover_ticket *ticket; /* owned; lets a decode server fetch the prompt's KV cache; may be null */
 } choice_output;
 
-void choice_output_append(choice_output *o, const glim_event *event);
+/* `prompt_scores` is null, or the event's scores in memory that the output takes over. */
+void choice_output_append(choice_output *o, const glim_event *event, glim_token *prompt_scores);
 bool choice_output_is_empty(const choice_output *o);
 void choice_output_free(choice_output *o);
 

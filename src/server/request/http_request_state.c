@@ -1,9 +1,11 @@
 /* Each event in a request's life, on whichever thread, is only recorded, and then wakes advance(). That one
- * function runs on the HTTP thread, decides what follows, and is the only one that frees the request. */
+ * function runs on the HTTP thread, decides what follows, and is the only one that ends the request. */
 #include "server/request/http_request_state.h"
 
 #include "base/common.h"
 #include "base/host_limits.h"
+#include "base/reclaimer.h"
+#include "engine/engine.h"
 #include "server/api/kv_transfer_params.h"
 #include "server/http/access.h"
 #include "server/http/client.h"
@@ -115,9 +117,9 @@ static bool completes_only_call(submission *s, const glim_event *event)
     return reply_parser_is_done(&s->lookahead);
 }
 
-static void record_event_locked(submission *s, const glim_event *event)
+static void record_event_locked(submission *s, const glim_event *event, glim_token *prompt_scores)
 {
-    choice_output_append(&s->arrived, event);
+    choice_output_append(&s->arrived, event, prompt_scores);
     count_output_locked(s, event);
     if (event->finish == GLIM_FINISH_ERROR) {
         api_error why = {.status = HTTP_INTERNAL};
@@ -140,7 +142,7 @@ static void on_event(void *user, const glim_event *event)
         metrics_observe(state->generation.service->metrics, &s->clock, &shown);
     pthread_mutex_lock(&state->lock);
     if (is_wanted)
-        record_event_locked(s, &shown);
+        record_event_locked(s, &shown, event->n_prompt_scores > 0 ? engine_take_prompt_scores(event) : NULL);
     if (event->finish != GLIM_UNFINISHED)
         state->n_unfinished--;
     if (state->generation.is_streamed || state->n_unfinished == 0 || s->has_ended_early)
@@ -303,7 +305,7 @@ static void send_stream(http_request_state *state, bool is_last)
 static void send_failure(http_request_state *state)
 {
     /* The pool's thread may have stopped in the middle of a reply. */
-    buffer_free(&state->reply);
+    buffer_truncate(&state->reply, 0);
     if (state->client.is_streaming) {
         end_stream(state, &state->failure);
         return;
@@ -347,10 +349,10 @@ static void report(const http_request_state *state)
         request_span_end(state->set->traces, &state->trace, gen, &outcome, &whole);
 }
 
-static void finish(http_request_state *state)
+/* This runs on the reclaimer's thread. */
+static void destroy(void *object)
 {
-    report(state);
-    LIST_REMOVE(state, link);
+    http_request_state *state = object;
     for (size_t i = 0; i < state->n_submissions; i++) {
         choice_output_free(&state->submissions[i].arrived);
         reply_parser_free(&state->submissions[i].lookahead);
@@ -359,9 +361,18 @@ static void finish(http_request_state *state)
     kv_transfer_params_release(&state->generation);
     generation_request_free(&state->generation);
     buffer_free(&state->reply);
-    request_work_destroy(&state->work);
     pthread_mutex_destroy(&state->lock);
     free(state);
+}
+
+/* The budget gets the memory back now, so that it cannot refuse this client's next request. Freeing is much
+ * faster than that request can fill the memory again. */
+static void finish(http_request_state *state)
+{
+    report(state);
+    LIST_REMOVE(state, link);
+    request_work_destroy(&state->work);
+    reclaimer_post(destroy, state);
 }
 
 static void advance(void *owner)
@@ -443,6 +454,7 @@ void active_requests_close(active_requests *set)
 {
     thread_pool_close(set->workers);
     loop_queue_close(set->loop_queue);
+    reclaimer_drain();
 }
 
 void active_requests_add(active_requests *set, const service *s, connection *from,
