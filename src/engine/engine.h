@@ -17,6 +17,19 @@ bool engine_follow(const glim_options *options, const deployment *where, error *
 /* glim_read_stats() for some of the data-parallel replicas. */
 glim_stats engine_read_replica_stats(glim_engine *engine, int32_t first, int32_t count);
 
+/* ---- A limit on the queue ----
+ *
+ * A request that is still being prepared holds places in the queue. They count like waiting sequences, and
+ * submitting turns them into such in one step, so a sequence never counts twice or not at all. */
+
+/* Sets one request's places, *n_held, which starts at 0, to n_wanted. Fails, changing nothing, if that is more
+ * than it has and other requests have `limit` places or waiting sequences already. Its own number is not
+ * compared, since its sequences may all start at once, and a request larger than the limit could never run. */
+bool engine_hold_places(glim_engine *engine, size_t *n_held, size_t n_wanted, size_t limit);
+/* glim_submit_group() for submissions that are known to be valid. It sets *n_held to 0. */
+void engine_submit_held(glim_engine *engine, glim_submission *submissions, size_t count,
+                        glim_callback *callback, size_t *n_held);
+
 /* For the watchdog: how many calls in a row have found one of the engine loops awake but still in the same
  * step. */
 int32_t engine_count_stalled_checks(glim_engine *engine);

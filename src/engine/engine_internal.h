@@ -18,6 +18,7 @@ struct glim_engine {
 
     engine_sync sync; /* its lock guards the rest */
     uint64_t n_submitted;
+    size_t n_held_places; /* in the queue, by requests that are still being prepared */
     bool is_resetting_cache;
     prefix_affinity *affinity; /* null with one replica */
     struct {

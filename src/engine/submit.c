@@ -91,12 +91,26 @@ static void enqueue(request_queue *queue, request *r)
     queue->stats.n_waiting++;
 }
 
-bool glim_submit_group(glim_engine *engine, glim_submission *submissions, size_t count,
-                       glim_callback *callback, glim_error *err)
+bool engine_hold_places(glim_engine *engine, size_t *n_held, size_t n_wanted, size_t limit)
 {
-    for (size_t i = 0; i < count; i++)
-        if (!glim_validate(engine, &submissions[i].request, err))
-            return false;
+    if (n_wanted == *n_held)
+        return true;
+    pthread_mutex_lock(&engine->sync.lock);
+    size_t n_others = engine->n_held_places - *n_held;
+    for (int32_t i = 0; i < engine->n_replicas; i++)
+        n_others += (size_t)engine->replicas[i].queue.stats.n_waiting;
+    bool has_room = n_wanted < *n_held || n_others < limit;
+    if (has_room) {
+        engine->n_held_places = engine->n_held_places - *n_held + n_wanted;
+        *n_held = n_wanted;
+    }
+    pthread_mutex_unlock(&engine->sync.lock);
+    return has_room;
+}
+
+void engine_submit_held(glim_engine *engine, glim_submission *submissions, size_t count,
+                        glim_callback *callback, size_t *n_held)
+{
     request *r = create_requests(engine, submissions, count, callback);
     sequence_group *groups[MAX_RANKS] = {NULL}; /* for each replica */
 
@@ -115,8 +129,19 @@ bool glim_submit_group(glim_engine *engine, glim_submission *submissions, size_t
         enqueue(&engine->replicas[dp_rank].queue, r);
         r = next;
     }
+    engine->n_held_places -= *n_held;
+    *n_held = 0;
     pthread_cond_broadcast(&engine->sync.has_input);
     pthread_mutex_unlock(&engine->sync.lock);
+}
+
+bool glim_submit_group(glim_engine *engine, glim_submission *submissions, size_t count,
+                       glim_callback *callback, glim_error *err)
+{
+    for (size_t i = 0; i < count; i++)
+        if (!glim_validate(engine, &submissions[i].request, err))
+            return false;
+    engine_submit_held(engine, submissions, count, callback, &(size_t){0});
     return true;
 }
 

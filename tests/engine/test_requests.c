@@ -283,6 +283,71 @@ static void test_every_request_of_a_long_queue_can_be_cancelled_at_once(void **s
     print_message("%.1f ms, and %.1f times that\n", 1e3 * usual, tenfold / usual);
 }
 
+static void test_others_fill_the_queue_and_a_request_may_itself_pass_the_limit(void **state)
+{
+    (void)state;
+    size_t first = 0, second = 0, third = 0;
+    assert_true(engine_hold_places(engine, &first, 1, 2) && engine_hold_places(engine, &second, 1, 2));
+    assert_false(engine_hold_places(engine, &third, 1, 2));
+    assert_true(engine_hold_places(engine, &first, 100, 2));
+    assert_false(engine_hold_places(engine, &second, 100, 2));
+    assert_true(first == 100 && second == 1 && third == 0);
+    assert_true(engine_hold_places(engine, &second, 0, 2) && engine_hold_places(engine, &first, 0, 2));
+    assert_true(engine_hold_places(engine, &third, 1, 1) && engine_hold_places(engine, &third, 0, 1));
+}
+
+/* What a request's callback finds. The engine's thread is in that callback, so it admits nothing meanwhile. */
+typedef struct {
+    glim_submission follower;
+    bool has_room_beside_running, has_room_beside_waiting, has_room_for_a_second;
+    sem_t has_ended;
+} queue_probe;
+
+static bool has_room(size_t limit)
+{
+    size_t n_held = 0;
+    return engine_hold_places(engine, &n_held, 1, limit) && engine_hold_places(engine, &n_held, 0, limit);
+}
+
+static void end_probe(void *user, const glim_event *event)
+{
+    if (event->finish != GLIM_UNFINISHED)
+        sem_post(&((queue_probe *)user)->has_ended);
+}
+
+static void probe_queue(void *user, const glim_event *event)
+{
+    queue_probe *probe = user;
+    if (event->finish != GLIM_UNFINISHED)
+        return;
+    size_t n_held = 0;
+    probe->has_room_beside_running = engine_hold_places(engine, &n_held, 1, 1);
+    engine_submit_held(engine, &probe->follower, 1, end_probe, &n_held);
+    probe->has_room_beside_waiting = has_room(1);
+    probe->has_room_for_a_second = has_room(2);
+}
+
+static void test_a_sequence_counts_once_while_it_waits_and_not_at_all_once_it_runs(void **state)
+{
+    (void)state;
+    static const int32_t prompt[] = {1, 2, 3};
+    queue_probe probe = {.follower = {.request = glim_request_defaults(engine), .user = &probe}};
+    sem_init(&probe.has_ended, 0, 0);
+    probe.follower.request.prompt = prompt;
+    probe.follower.request.n_prompt = COUNT_OF(prompt);
+    probe.follower.request.max_tokens = 2;
+    probe.follower.request.ignore_eos = true;
+    glim_submission leader = probe.follower;
+    size_t n_held = 0;
+    assert_true(engine_hold_places(engine, &n_held, 1, 1));
+    engine_submit_held(engine, &leader, 1, probe_queue, &n_held);
+    sem_wait(&probe.has_ended);
+    assert_true(probe.has_room_beside_running);
+    assert_false(probe.has_room_beside_waiting);
+    assert_true(probe.has_room_for_a_second);
+    assert_true(n_held == 0 && has_room(1));
+}
+
 static void expect_refusal(const glim_request *asked, const char *words)
 {
     glim_error err;
@@ -359,6 +424,8 @@ int main(void)
         cmocka_unit_test(test_two_engines_sample_alike_only_if_they_are_given_a_seed),
         cmocka_unit_test(test_closing_cancels_what_is_unfinished),
         cmocka_unit_test(test_every_request_of_a_long_queue_can_be_cancelled_at_once),
+        cmocka_unit_test(test_others_fill_the_queue_and_a_request_may_itself_pass_the_limit),
+        cmocka_unit_test(test_a_sequence_counts_once_while_it_waits_and_not_at_all_once_it_runs),
         cmocka_unit_test(test_invalid_requests_are_refused_by_name),
     };
     return cmocka_run_group_tests(tests, open_engine, close_engine);

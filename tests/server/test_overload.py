@@ -54,9 +54,7 @@ def assert_turned_away(connection, flag):
 def test_a_full_queue_refuses_with_429_until_it_has_room(glim):
     chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
     with glim.serve(TINY / "tiny-dsa", *ONE_AT_A_TIME, "--max-num-queued-seqs", 1) as server:
-        blocker = send(server, encode(ENDLESS | {"stream": True}))
-        # A request that has just started to run may still count as being prepared, but not once its reply begins.
-        assert blocker.recv(12) == b"HTTP/1.1 200"
+        blocker = send(server, encode(ENDLESS))
         wait_for_state(server, lambda state: state["running"] == 1)
         with blocker, send(server, encode(SUM)) as queued:
             wait_for_state(server, lambda state: state["waiting"] == 1)
@@ -68,6 +66,15 @@ def test_a_full_queue_refuses_with_429_until_it_has_room(glim):
             blocker.close()
             assert read_json(queued)["choices"][0]["text"] == "4"
         assert server.post(ROUTE, **SUM)["choices"][0]["text"] == "4"
+
+
+def test_a_request_with_more_choices_than_the_queue_holds_is_served_while_the_queue_has_room(glim):
+    with glim.serve(TINY / "tiny-dsa", *ONE_AT_A_TIME, "--max-num-queued-seqs", 2) as server:
+        assert [choice["text"] for choice in server.post(ROUTE, **SUM, n=5)["choices"]] == ["4"] * 5
+        with send(server, encode(ENDLESS | {"n": 5})):
+            wait_for_state(server, lambda state: (state["running"], state["waiting"]) == (1, 4))
+            assert server.http.post(ROUTE, json=SUM).status_code == 429
+        assert_serves(server)
 
 
 def test_too_many_requests_under_way_refuse_the_next_but_no_probe(cramped):

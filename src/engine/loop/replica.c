@@ -162,12 +162,14 @@ static void cancel_all(replica *rep, glim_request_id *ids, size_t n_ids)
 
 void replica_read_input(replica *rep, pending_input *input)
 {
+    /* A final event publishes the queue's length, so all that will wait are added first. */
+    for (request *r = input->first; r; r = r->next_submitted)
+        if (!r->finish)
+            scheduler_add(&rep->scheduler, &r->seq);
     for (request *r = input->first, *next; r; r = next) {
         next = r->next_submitted;
         if (r->finish)
             send_final_event(rep, r);
-        else
-            scheduler_add(&rep->scheduler, &r->seq);
     }
     if (input->cancelled.length > 0)
         cancel_all(rep, (glim_request_id *)input->cancelled.data,

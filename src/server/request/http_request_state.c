@@ -181,8 +181,8 @@ static bool submit(http_request_state *state, api_error *why)
             s->lookahead = reply_parser_new(&gen->parsing);
         s->clock = (sequence_timing){.arrived_at = state->started_at, .n_prompt = group[i].request.n_prompt};
     }
-    bool is_valid = glim_submit_group(engine, group, gen->n_choices, on_event, &cause);
-    INVARIANT(is_valid); /* generation_create_choices() has validated every choice */
+    /* generation_create_choices() has validated them. */
+    engine_submit_held(engine, group, gen->n_choices, on_event, &state->preparation.n_queued);
     for (size_t i = 0; i < gen->n_choices; i++)
         state->submissions[i].id = group[i].id;
     state->first_id = group[0].id;
@@ -443,7 +443,6 @@ bool active_requests_open(active_requests *set, const service *s, memory_budget 
     set->service = s;
     set->memory = memory;
     set->traces = traces;
-    set->queue = (admission){.service = s, .lock = PTHREAD_MUTEX_INITIALIZER};
     set->eviction = (loop_task){.run = evict_largest, .owner = set};
     set->loop_queue = loop_queue_open(loop, err);
     set->workers = set->loop_queue ? thread_pool_open(n_slots, MAX_LONG_TASKS, err) : NULL;
@@ -471,8 +470,7 @@ void active_requests_add(active_requests *set, const service *s, connection *fro
         .wake = {.run = advance, .owner = state},
         .preparation = {.dialect = d,
                         .generation = &state->generation,
-                        .work = &state->work,
-                        .queue = &set->queue},
+                        .work = &state->work},
     };
     pthread_mutex_init(&state->lock, NULL);
     request_work_init(&state->work, set->workers, set->memory, leave_worker, state);

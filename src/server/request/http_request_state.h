@@ -9,7 +9,6 @@
 #include "server/http/access_log.h"
 #include "server/http/connections.h"
 #include "server/memory_budget.h"
-#include "server/request/admission.h"
 #include "server/request/loop_queue.h"
 #include "server/request/thread_pool.h"
 #include "server/tracing/span_exporter.h"
@@ -23,7 +22,6 @@ typedef struct {
     span_exporter *traces; /* may be null */
     thread_pool *workers;
     loop_queue *loop_queue;
-    admission queue;
     loop_task eviction; /* ends the largest request when output has filled the memory budget */
     atomic_bool is_eviction_posted;
     LIST_HEAD(, http_request_state) open;

@@ -1,6 +1,7 @@
 #include "server/request/preparation.h"
 
 #include "base/common.h"
+#include "engine/engine.h"
 #include "server/api/kv_transfer_params.h"
 #include "server/request/constraint.h"
 #include "server/request/memory_estimate.h"
@@ -20,9 +21,20 @@ static bool generates(const preparation *p)
     return p->dialect->write_update != NULL;
 }
 
+/* Enforces --max-num-queued-seqs. A request counts as one sequence until its body has been read. */
+static bool hold_places(preparation *p, size_t n_sequences, api_error *why)
+{
+    const service *s = p->generation->service;
+    int32_t limit = s->options.max_queued;
+    if (limit == 0 || engine_hold_places(s->engine, &p->n_queued, n_sequences, (size_t)limit))
+        return true;
+    *why = (api_error){.status = STATUS_TOO_MANY};
+    return fail(&why->cause, "the queue is full (--max-num-queued-seqs is %d); try again later", limit);
+}
+
 bool preparation_begin(preparation *p, struct evbuffer *body, api_error *why)
 {
-    if (generates(p) && !admission_count(p->queue, &p->n_queued, 1, why))
+    if (generates(p) && !hold_places(p, 1, why))
         return false;
     if (!request_work_reserve(p->work, REQUEST_BYTES + evbuffer_get_length(body), &why->cause)) {
         *why = p->work->failure;
@@ -76,7 +88,7 @@ static bool read_request(preparation *p, api_error *why)
     if (!kv_transfer_params_read(gen, p->parsed_body, why) || !generation_create_choices(gen, why))
         return false;
     set_cache_tenant(gen);
-    return admission_count(p->queue, &p->n_queued, gen->n_choices, why);
+    return hold_places(p, gen->n_choices, why);
 }
 
 static bool compile_grammar(preparation *p, api_error *why)
@@ -109,7 +121,7 @@ static void return_freed_memory(const memory_account *memory)
 
 void preparation_end(preparation *p)
 {
-    admission_end(p->queue, &p->n_queued);
+    engine_hold_places(p->generation->service->engine, &p->n_queued, 0, 0);
     if (p->body)
         evbuffer_free(p->body);
     json_object_put(p->parsed_body);

@@ -3,7 +3,6 @@
 #pragma once
 
 #include "server/api/dialect.h"
-#include "server/request/admission.h"
 #include "server/request/request_work.h"
 
 struct evbuffer;
@@ -12,13 +11,12 @@ typedef struct {
     const dialect *dialect;
     generation_request *generation;
     request_work *work;
-    admission *queue;
 
     /* These start zeroed. */
     struct evbuffer *body;    /* until it has been parsed */
     json_object *parsed_body; /* the generation request borrows from it until it has been submitted */
     size_t body_bytes;        /* reserved for the body */
-    size_t n_queued;          /* the sequences that `queue` counts for this request */
+    size_t n_queued;          /* the places that it holds in the engine's queue, until it is submitted */
 } preparation;
 
 /* Takes the body's data, if there is room for another request. It is quick, and runs on the HTTP thread, so
