@@ -16,7 +16,7 @@ enum {
 
 /* The search of a schema is bounded, because references may form cycles and other streams wait while it runs.
  */
-enum { MAX_VISITS = 1024, MAX_DEPTH = 16, MAX_REFERENCE_BYTES = 1024 };
+enum { MAX_VISITS = 2048, MAX_DEPTH = 16, MAX_REFERENCE_BYTES = 1024 };
 
 static const struct {
     const char *name;
@@ -70,11 +70,12 @@ static bool next_item(search *s, const json_object *schema, const char *field, s
     return true;
 }
 
-static const json_object *follow_reference(const search *s, const json_object *schema)
+static const json_object *follow_reference(search *s, const json_object *schema)
 {
     span reference = json_span(json_field(schema, "$ref"));
     json_object *target = NULL;
     bool is_found = reference.length <= MAX_REFERENCE_BYTES && reference.data[0] == '#' &&
+                    s->n_visits_left-- > 0 &&
                     json_pointer_get((json_object *)s->root, reference.data + 1, &target) == 0;
     return is_found ? target : NULL;
 }

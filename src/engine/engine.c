@@ -29,6 +29,12 @@ static bool open_publishers(glim_engine *e, const deployment *where, error *err)
     return true;
 }
 
+static void *run_loop(void *loop)
+{
+    pthread_setname_np(pthread_self(), "glim-engine");
+    return engine_loop_run(loop);
+}
+
 static bool start_loops(glim_engine *e, const glim_options *options, error *err)
 {
     const glim_model *model = &e->worker.model_info;
@@ -54,10 +60,8 @@ static bool start_loops(glim_engine *e, const glim_options *options, error *err)
         engine_loop *loop = &e->loops[i];
         *loop = (engine_loop){
             .sync = &e->sync, .replicas = &e->replicas[i], .n_replicas = e->n_replicas / e->n_loops};
-        code = pthread_create(&loop->thread, NULL, engine_loop_run, loop);
+        code = pthread_create(&loop->thread, NULL, run_loop, loop);
         loop->has_thread = code == 0;
-        if (loop->has_thread)
-            pthread_setname_np(loop->thread, "glim-engine");
     }
     return code == 0 || fail(err, "cannot start the engine's thread: %s", strerror(code));
 }

@@ -22,9 +22,10 @@ glim_stats engine_read_replica_stats(glim_engine *engine, int32_t first, int32_t
  * A request that is still being prepared holds places in the queue. They count like waiting sequences, and
  * submitting turns them into such in one step, so a sequence never counts twice or not at all. */
 
-/* Sets one request's places, *n_held, which starts at 0, to n_wanted. Fails, changing nothing, if that is more
- * than it has and other requests have `limit` places or waiting sequences already. Its own number is not
- * compared, since its sequences may all start at once, and a request larger than the limit could never run. */
+/* Sets one request's places, *n_held, which starts at 0, to n_wanted. Fails, changing nothing, if that is
+ * more than it has and other requests have `limit` places or waiting sequences already. Its own number is not
+ * compared, since its sequences may all start at once, and a request larger than the limit could never run.
+ */
 bool engine_hold_places(glim_engine *engine, size_t *n_held, size_t n_wanted, size_t limit);
 /* glim_submit_group() for submissions that are known to be valid. It sets *n_held to 0. */
 void engine_submit_held(glim_engine *engine, glim_submission *submissions, size_t count,
@@ -43,8 +44,8 @@ typedef struct {
  * copies between tiers that are under way, so it must not be called from a callback. */
 bool engine_reset_prefix_cache(glim_engine *engine, cache_reset_options options);
 
-/* Gives a callback the ownership of its event's prompt_scores, which can take too long to copy on the engine's
- * thread. `event` must be the very pointer that the callback got. */
+/* Gives a callback the ownership of its event's prompt_scores, which can take too long to copy on the
+ * engine's thread. `event` must be the very pointer that the callback got. */
 glim_token *engine_take_prompt_scores(const glim_event *event);
 
 /* The worker's dispatcher and runner belong to the engine's thread, so only callbacks may use them. */

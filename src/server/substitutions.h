@@ -27,7 +27,8 @@ typedef struct {
     _Atomic uint64_t counts[N_SUBSTITUTIONS];
 } substitution_stats;
 
-/* The first substitution of each kind is also logged, with `detail`, which names its type or its cause. */
+/* The first substitution of each kind is also logged, with `detail`, which names its type or its cause.
+ * It must not quote the conversation. */
 void substitution_count(substitution_stats *stats, substitution_kind kind, const char *detail);
 
 /* Appends the Prometheus counter. */

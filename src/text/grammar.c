@@ -131,6 +131,9 @@ static grammar *take_cached(grammar_compiler *c, size_t index)
  * none, that is `fresh`, which may be null; the caller gives up its reference to that. */
 static grammar *use_cache(grammar_compiler *c, span key, grammar *fresh)
 {
+    /* Freeing a large grammar is slow, so these are released once other requests can use the cache again. */
+    grammar *dropped[MAX_CACHED + 1];
+    size_t n_dropped = 0;
     pthread_mutex_lock(&c->cache_lock);
     size_t index = 0;
     while (index < c->n_cached && !span_equal(buffer_span(&c->cached[index]->key), key))
@@ -138,17 +141,19 @@ static grammar *use_cache(grammar_compiler *c, span key, grammar *fresh)
     grammar *g = fresh;
     if (index < c->n_cached) {
         g = take_cached(c, index);
-        grammar_release(fresh); /* another thread was quicker */
+        dropped[n_dropped++] = fresh; /* if it is not null, another thread was quicker */
     }
     if (g) {
         g->n_bytes = g->key.length + xgrammar_compiled_bytes(g->compiled); /* it grows as it is used */
         while (c->n_cached == MAX_CACHED ||
                (c->n_cached > 0 && c->cached_bytes + g->n_bytes > MAX_CACHED_BYTES))
-            grammar_release(take_cached(c, 0));
+            dropped[n_dropped++] = take_cached(c, 0);
         c->cached[c->n_cached++] = grammar_retain(g);
         c->cached_bytes += g->n_bytes;
     }
     pthread_mutex_unlock(&c->cache_lock);
+    while (n_dropped > 0)
+        grammar_release(dropped[--n_dropped]);
     return g;
 }
 

@@ -5,6 +5,7 @@ import random
 import socket
 import subprocess
 import sys
+import tempfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import httpx
 import pytest
 
 from support import ROOT, Glim
+from support.certificates import write_certificate
 from support.handovers import FLASH, NEEDLES, SIZES, assert_right, redeem, ticket_for
 from support.layouts import JOINING, transfer_flags, wait_until
 from support.namespaces import in_namespaces
@@ -27,7 +29,14 @@ getattr(test_listening_sockets, sys.argv[1])(Glim([sys.argv[2]], "cpu"))
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("scenario", ["tensor_parallel_across_hosts", "prefill_and_decode"])
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        "tensor_parallel_across_hosts",
+        "prefill_and_decode",
+        pytest.param("a_pipeline_with_every_optional_service", marks=pytest.mark.extended),
+    ],
+)
 def test_each_socket_is_where_it_was_asked_for_and_needs_proof(glim, scenario):
     if glim.device != "cpu":
         pytest.skip("NCCL has sockets of its own")
@@ -118,6 +127,18 @@ def tensor_parallel_across_hosts(glim):
                 leader.port = 8000
                 assert_right(redeem(at(leader, "127.0.0.1"), None), is_fetched=False)
                 assert leader.stop() == second.process.wait(30) == 0
+
+
+def a_pipeline_with_every_optional_service(glim):
+    """No request is traced, so the collector's address is never used."""
+    with second_host(), tempfile.TemporaryDirectory() as folder:
+        certificate, key = write_certificate(Path(folder), "server")
+        flags = [*SIZES, "-pp", 2, "-tp", 2, "--ssl-certfile", certificate, "--ssl-keyfile", key]
+        flags += ["--otlp-traces-endpoint", "http://127.0.0.1:4317", "--server-dev-mode"]
+        flags += ["--kv-events-config.enable_kv_cache_events", "true"]
+        flags += ["--kv-events-config.replay_endpoint", f"tcp://{NEAR}:5600"]
+        with glim.serve(FLASH, *flags) as server:
+            assert listening() == tcp(("127.0.0.1", server.port), ("127.0.0.1", 5557), (NEAR, 5600))
 
 
 def prefill_and_decode(glim):

@@ -296,7 +296,8 @@ static void test_others_fill_the_queue_and_a_request_may_itself_pass_the_limit(v
     assert_true(engine_hold_places(engine, &third, 1, 1) && engine_hold_places(engine, &third, 0, 1));
 }
 
-/* What a request's callback finds. The engine's thread is in that callback, so it admits nothing meanwhile. */
+/* What a request's callback finds. The engine's thread is in that callback, so it admits nothing meanwhile.
+ */
 typedef struct {
     glim_submission follower;
     bool has_room_beside_running, has_room_beside_waiting, has_room_for_a_second;

@@ -54,10 +54,12 @@ static void answer(const dialect *d, generation_request *gen, span text, buffer 
                 output_text_end(&written);
             glim_token token = {.id = i < tokens.count ? tokens.ids[i] : 0, .text_length = n_added};
             glim_finish finish = tokens.count % 2 ? GLIM_FINISH_STOP : GLIM_FINISH_LENGTH;
-            choice_output_append(&c->unsent, &(glim_event){.tokens = &token,
-                                                           .n_tokens = i < tokens.count,
-                                                           .text = output_text_take(&written),
-                                                           .finish = is_last ? finish : GLIM_UNFINISHED});
+            choice_output_append(&c->unsent,
+                                 &(glim_event){.tokens = &token,
+                                               .n_tokens = i < tokens.count,
+                                               .text = output_text_take(&written),
+                                               .finish = is_last ? finish : GLIM_UNFINISHED},
+                                 NULL);
             c->n_generated += i < tokens.count;
             if (gen->is_streamed || is_last)
                 choice_parse(c);

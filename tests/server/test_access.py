@@ -1,8 +1,10 @@
 """Requests from web pages and through proxies, and keys or origin lists that were left blank."""
 
+import re
+
 import pytest
 
-from support import TINY
+from support import ROOT, TINY
 from support.connections import ROUTE, SUM
 
 MODEL = TINY / "tiny-dsa"
@@ -76,6 +78,32 @@ def test_a_key_alone_or_a_wildcard_admits_every_origin_and_host(glim, flags):
     with glim.serve(MODEL, *SMALL, *flags) as server:
         server.http.headers["x-api-key"] = "secret"
         assert outcome(server, Origin=STRANGER, Host="proxy.example") == (200, "*")
+
+
+def every_route():
+    """They are read from the table of routes, so that a new one cannot be left out."""
+    routes = re.findall(r'^    {"(/[^"]*)", \.', (ROOT / "src/server/http/routes.c").read_text(), re.M)
+    assert {"/health", "/v1/responses/render", "/reset_prefix_cache"} <= set(routes)
+    return routes
+
+
+def test_every_route_checks_the_origin_and_the_host(server):
+    for route in [*every_route(), "/"]:
+        for method in ["GET", "POST"]:
+            for headers in [{"Origin": STRANGER}, {"Host": "stranger.example"}]:
+                assert server.http.request(method, route, headers=headers).status_code == 403, route
+
+
+def test_only_the_routes_for_probes_answer_without_the_key(glim):
+    with glim.serve(MODEL, *SMALL, "--api-key", "secret", "--server-dev-mode", "--root-path", "/a") as server:
+        for root in ["", "/a"]:
+            public = {
+                route
+                for route in every_route()
+                for method in ["GET", "POST"]
+                if server.http.request(method, root + route).status_code != 401
+            }
+            assert public == {"/health", "/ready", "/readyz", "/ping", "/version", "/metrics"}
 
 
 def start_up_error(glim, *flags):

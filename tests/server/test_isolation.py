@@ -3,13 +3,25 @@
 Each slow request first fetches the image /started, which shows that the server is working on it."""
 
 import signal
+import struct
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 from PIL import Image
 
-from support import TINY
-from support.connections import ROUTE, SUM, encode, has_reply, read_status, send
+from support import TINY, Glim
+from support.connections import (
+    ENDLESS,
+    ROUTE,
+    SUM,
+    encode,
+    has_reply,
+    is_idle,
+    read_status,
+    send,
+    wait_for_state,
+)
 from support.image_host import ALLOW_HOST, ImageHost
 from support.images import encoded, image_part
 from support.schemas import slow_schema
@@ -88,6 +100,54 @@ def test_the_shutdown_deadline_stops_preparation(glim, host):
         for status, body in map(read_status, slow):
             assert status == 503 and "shutting down" in body
     assert "/finished" not in host.events
+
+
+def test_neither_the_http_thread_nor_the_engines_frees_what_a_request_has_become(glim, tmp_path):
+    if glim.is_sanitized or glim.device != "cpu":
+        pytest.skip("it needs glibc's allocator, and no other library's work on those threads")
+    counters = tmp_path / "freed"
+    counters.write_bytes(bytes(16))
+    library = Path(glim.command[-1]).parent / "tests/server/libcount_frees.so"
+    counted = Glim(
+        ["env", f"LD_PRELOAD={library}", f"GLIM_FREED_BYTES_FILE={counters}", *glim.command], "cpu"
+    )
+    images = user([image_part(encoded(Image.new("1", (224, 224))))] * 60)
+    tools = [{"function": {"name": "f", "parameters": {"unknown": [{}] * 8000}}}]
+    # Each of these holds 5 MB or more.
+    abandoned = [
+        encode({"messages": images}, route=CHAT),
+        encode({"messages": user("Hi"), "tools": tools}, route=CHAT),
+        encode(ENDLESS | {"n": 100}),
+    ]
+    with counted.serve(FLASH, *FLAGS, "--max-num-seqs", 1) as server:
+
+        def freed_bytes():
+            return struct.unpack("2Q", counters.read_bytes())
+
+        before = freed_bytes()
+        with send(server, encode(ENDLESS)):
+            wait_for_state(server, lambda state: state["running"] == 1)
+            for request in abandoned:
+                start = len(server.log)
+                with send(server, request):
+                    wait_for_state(server, lambda state: state["waiting"] > 0)
+                server.wait_for_log("abandoned", start)
+        wait_for_state(server, is_idle)
+        scored = server.http.post(ROUTE, json={"prompt": [5] * 300, "n": 12, "prompt_logprobs": 20})
+        assert len(scored.content) > 4 << 20
+        assert server.post(ROUTE, **SUM)["choices"][0]["text"] == "4"
+        for earlier, later in zip(before, freed_bytes(), strict=True):
+            assert 0 < later - earlier < 2 << 20
+
+
+def test_only_the_last_event_of_a_response_repeats_huge_settings(shared):
+    def metadata_in_events(metadata):
+        events = shared.named_events("/v1/responses", input="Hi", metadata=metadata, max_output_tokens=1)
+        return [event["response"].get("metadata") for event in events if "response" in event]
+
+    small, huge = {"k": "x"}, {"k": "x" * (1 << 20)}
+    assert metadata_in_events(small) == [small] * 3
+    assert metadata_in_events(huge) == [None, None, huge]
 
 
 def test_the_queue_limit_counts_requests_that_are_being_prepared(glim, host):

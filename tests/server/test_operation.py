@@ -126,9 +126,9 @@ def test_the_log_holds_no_prompt_answer_or_secret(guarded):
     ]
     for fields in spoiled:
         assert guarded.http.post(CHAT, json=request | fields).status_code == 400
-    # A history with a broken call is accepted, and the substitution is logged.
-    broken_call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": secret}}]}
-    guarded.post(CHAT, **request | {"messages": [broken_call], "max_tokens": 1})
+    # A history with a bad image and a broken call is accepted, and the substitutions are logged.
+    broken_call = {"role": "assistant", "tool_calls": [{"function": {"name": secret, "arguments": secret}}]}
+    guarded.post(CHAT, **request | {"messages": [*spoiled[1]["messages"], broken_call], "max_tokens": 1})
     assert guarded.http.post(CHAT, content=f'{{"messages": {secret}').status_code == 400
     guarded.http.get(f"/v1/models?key={secret}", headers={"Authorization": f"Bearer {secret}"})
     guarded.wait_for_log(f"(?s)(POST {CHAT} .*){{{len(spoiled) + 3}}}", start)

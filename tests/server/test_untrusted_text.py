@@ -58,6 +58,22 @@ def test_the_other_dialects_protect_the_same_text(server):
     assert counted["input_tokens"] == response["usage"]["input_tokens"] == n_tokens
 
 
+def test_a_custom_tools_grammar_and_result_are_text_on_the_render_route(server):
+    def added_tokens(text):
+        grammar = {"type": "grammar", "syntax": "lark", "definition": f"start: {json.dumps(text)}"}
+        items = [
+            *user("Hi"),
+            {"type": "custom_tool_call", "call_id": "a", "name": "f", "input": "x"},
+            {"type": "custom_tool_call_output", "call_id": "a", "output": text},
+        ]
+        tools = [{"type": "custom", "name": "f", "format": grammar}]
+        ids = server.post("/v1/responses/render", input=items, tools=tools)["token_ids"]
+        assert server.post("/detokenize", tokens=ids)["prompt"].count(text) == 2
+        return added_in(ids)
+
+    assert added_tokens(FORGERY) == added_tokens("sunny")
+
+
 def test_markers_are_text_in_every_field_and_other_tags_only_in_tools(server):
     def added_tokens(in_messages, in_tools):
         call = {"function": {"name": f"f{in_messages}", "arguments": {f"k{in_messages}": [in_messages]}}}

@@ -115,12 +115,17 @@ static size_t skip_to_value(markup *m, size_t i)
 /* Without the first <arg_key>, the name and the key run together: "lookupterm". Only one split may fit. */
 static call_start split_name_and_key(reply_parser *p, span joined, size_t next)
 {
+    /* Each candidate costs a search of its schema, on a thread that all streams share. */
+    const int MAX_CANDIDATES = 8;
+    int n_candidates = 0;
     call_start found = {.next = next};
     for (size_t i = 0; next > 0 && i < json_count(p->config->tools); i++) {
         const json_object *tool = tool_at(p, i);
         span name = name_of(tool);
         if (!has_prefix(joined, name))
             continue;
+        if (++n_candidates > MAX_CANDIDATES)
+            return (call_start){0};
         span key = markup_trim((span){joined.data + name.length, joined.length - name.length});
         buffer clean = {0};
         syntax_clean_key(&clean, key);

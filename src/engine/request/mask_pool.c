@@ -182,6 +182,7 @@ static void *run_thread(void *argument)
     mask_thread *self = argument;
     mask_pool *pool = self->pool;
     self->id = gettid();
+    pthread_setname_np(pthread_self(), "glim-masks");
     pthread_getcpuclockid(pthread_self(), &self->cpu_clock);
     if (self->role == BACKGROUND)
         lower_priority(self);

@@ -205,7 +205,7 @@ static bool read_image(chat_request *chat, const json_object *part, error *err)
     bool is_from_user = !chat->is_in_history && !has_role(chat, "tool");
     if (is_from_user || chat->why->status != HTTP_BADREQUEST)
         return false;
-    add_placeholder(chat, SUBSTITUTED_IMAGE, "image", err->message);
+    add_placeholder(chat, SUBSTITUTED_IMAGE, "image", "it cannot be fetched or decoded");
     return true;
 }
 
@@ -303,7 +303,7 @@ void chat_add_call(chat_request *chat, span id, span name, json_object *argument
     chat_continue_assistant(chat);
     conversation_add_call(&chat->conversation, id, name, arguments_as_object(arguments, &is_repaired));
     if (is_repaired)
-        chat_count_substitution(chat, SUBSTITUTED_ARGUMENTS, name.data);
+        chat_count_substitution(chat, SUBSTITUTED_ARGUMENTS, "in an earlier turn");
 }
 
 void chat_add_custom_call(chat_request *chat, span id, span name, span input)

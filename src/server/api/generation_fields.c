@@ -78,6 +78,21 @@ static bool read_cache_salt(glim_request *r, fields f)
            fail(set_error_param(f, "cache_salt"), "cache_salt must not be empty");
 }
 
+/* Every choice goes through the list, so it must not be longer than the vocabulary. */
+static void remove_repeats(token_list *list, int32_t vocab_size)
+{
+    bool *is_listed = xcalloc((size_t)vocab_size, sizeof *is_listed);
+    size_t count = 0;
+    for (size_t i = 0; i < list->count; i++) {
+        int32_t id = list->ids[i];
+        if (!is_listed[id])
+            list->ids[count++] = id;
+        is_listed[id] = true;
+    }
+    list->count = count;
+    free(is_listed);
+}
+
 static bool read_allowed_token_ids(generation_request *gen, fields f)
 {
     static const char key[] = "allowed_token_ids";
@@ -85,6 +100,8 @@ static bool read_allowed_token_ids(generation_request *gen, fields f)
     if (!field_read_array(f, key, &ids) ||
         (ids && !field_read_token_ids(f, key, ids, gen, &gen->allowed_token_ids)))
         return false;
+    if (ids)
+        remove_repeats(&gen->allowed_token_ids, glim_describe(gen->service->engine)->vocab_size);
     gen->request.allowed_token_ids = gen->allowed_token_ids.ids;
     gen->request.n_allowed_token_ids = gen->allowed_token_ids.count;
     return !ids || json_count(ids) > 0 || fail(set_error_param(f, key), "%s must not be empty", key);

@@ -109,20 +109,21 @@ static void write_item(buffer *out, const generation_request *gen, size_t index,
 }
 
 /* Writes a response up to its first item. */
-static void open_response(buffer *out, const generation_request *gen, const char *status)
+static void open_response(buffer *out, const generation_request *gen, const char *status, bool has_settings)
 {
     buffer_printf(out,
                   "{\"id\":\"resp_%s\",\"object\":\"response\",\"created_at\":%" PRId64
                   ",\"status\":\"%s\",\"store\":false",
                   gen->id, gen->created, status);
     response_write_text_field(out, ",\"model\":", service_name(gen->service));
-    buffer_append(out, gen->settings.data, gen->settings.length);
+    if (has_settings)
+        buffer_append(out, gen->settings.data, gen->settings.length);
     buffer_append_text(out, ",\"output\":[");
 }
 
 static void write_reply(buffer *out, generation_request *gen)
 {
-    open_response(out, gen, was_truncated(gen) ? "incomplete" : "completed");
+    open_response(out, gen, was_truncated(gen) ? "incomplete" : "completed", true);
     for (size_t i = 0; i < reply_of(gen)->n_blocks; i++) {
         if (i > 0)
             buffer_append_byte(out, ',');
@@ -140,6 +141,10 @@ static void write_reply(buffer *out, generation_request *gen)
 }
 
 /* ---- Streams ---- */
+
+/* The HTTP thread writes keep-alives and failures itself, so larger settings go only into the whole response.
+ */
+enum { MAX_REPEATED_SETTINGS_BYTES = 256 << 10 };
 
 static void open_numbered_event(buffer *out, generation_request *gen, const char *type)
 {
@@ -241,7 +246,7 @@ static void open_status_event(buffer *out, generation_request *gen, const char *
 {
     open_numbered_event(out, gen, type);
     buffer_append_text(out, ",\"response\":");
-    open_response(out, gen, status);
+    open_response(out, gen, status, gen->settings.length <= MAX_REPEATED_SETTINGS_BYTES);
     buffer_append_byte(out, ']');
 }
 

@@ -1,4 +1,5 @@
 /* vLLM's /tokenize and /detokenize. */
+#include "base/work_monitor.h"
 #include "server/api/dialect.h"
 #include "server/api/generation_fields.h"
 #include "server/api/openai.h"
@@ -27,7 +28,7 @@ static void write_tokens(buffer *out, generation_request *gen)
     response_write_ids_field(out, ",\"tokens\":", ids);
     if (gen->returns_token_texts) {
         buffer_append_text(out, ",\"token_strs\":[");
-        for (size_t i = 0; i < ids->count; i++)
+        for (size_t i = 0; i < ids->count && work_may_continue(); i++)
             response_write_text_field(out, i ? "," : "", tokenizer_bytes(gen->tokenizer, ids->ids[i]));
         buffer_append_byte(out, ']');
     }

@@ -1,6 +1,7 @@
 #include "server/request/generation_request.h"
 
 #include "base/common.h"
+#include "base/work_monitor.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -165,6 +166,8 @@ static bool validate_prompts(const generation_request *gen, api_error *why)
     for (size_t i = 0; i < gen->n_prompts; i++) {
         glim_request request = generation_engine_request(gen, &(choice){.prompt = &gen->prompts[i]});
         glim_error cause = {0};
+        if (!work_checkpoint(&why->cause))
+            return false;
         if (!glim_validate(gen->service->engine, &request, &cause)) {
             why->param = field_name(gen, cause.field);
             fail(&why->cause, "%s", cause.message);

@@ -468,9 +468,7 @@ void active_requests_add(active_requests *set, const service *s, connection *fro
         .trace = request_span_begin(set->traces, request),
         .started_at = monotonic_seconds(),
         .wake = {.run = advance, .owner = state},
-        .preparation = {.dialect = d,
-                        .generation = &state->generation,
-                        .work = &state->work},
+        .preparation = {.dialect = d, .generation = &state->generation, .work = &state->work},
     };
     pthread_mutex_init(&state->lock, NULL);
     request_work_init(&state->work, set->workers, set->memory, leave_worker, state);

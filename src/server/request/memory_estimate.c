@@ -19,6 +19,7 @@ enum {
     LOGPROB_JSON_BYTES = 160,
     /* Text is kept by the engine and the output parser, and /v1/responses repeats it in several events. */
     TEXT_COPIES = 8,
+    TOKEN_TEXT_BYTES = 4, /* of a typical token */
 };
 
 static size_t logprobs_json_bytes(int32_t n_alternatives)
@@ -80,8 +81,9 @@ static size_t prompt_bytes(const generation_request *gen, const token_list *prom
 
 size_t estimate_request_bytes(const generation_request *gen)
 {
-    size_t total =
-        gen->n_choices * sequence_bytes(gen) + gen->settings.length + gen->n_tickets * sizeof *gen->tickets;
+    /* The settings are saved, and then copied into the reply. */
+    size_t total = gen->n_choices * sequence_bytes(gen) + 2 * gen->settings.length +
+                   gen->n_tickets * sizeof *gen->tickets;
     for (const token_list *prompt = gen->prompts; prompt < gen->prompts + gen->n_prompts; prompt++) {
         total += prompt->count * sizeof *prompt->ids;
         /* A request without choices, such as /tokenize, replies with the prompt's ids or its text. */
@@ -107,6 +109,8 @@ output_bytes estimate_output_bytes(const generation_request *gen, const glim_eve
 size_t estimate_unsent_json_bytes(const generation_request *gen)
 {
     size_t total = 0;
+    for (size_t i = 0; gen->n_choices == 0 && i < gen->n_prompts; i++)
+        total += gen->prompts[i].count * ID_JSON_BYTES;
     for (const choice *c = gen->choices; c < gen->choices + gen->n_choices; c++) {
         const choice_output *unsent = &c->unsent;
         if (choice_output_is_empty(unsent))
@@ -114,8 +118,11 @@ size_t estimate_unsent_json_bytes(const generation_request *gen)
         total += CHOICE_JSON_BYTES + unsent->text.length +
                  unsent->tokens.count * (ID_JSON_BYTES + logprobs_json_bytes(gen->request.logprobs)) +
                  unsent->prompt_scores.count * logprobs_json_bytes(gen->request.prompt_logprobs);
-        if (!c->has_begun && (gen->echoes_prompt || gen->returns_token_ids))
+        if (!c->has_begun && (gen->echoes_prompt || gen->returns_token_ids || gen->returns_prompt_text))
             total += c->prompt->count * ID_JSON_BYTES;
+        /* The last events of /v1/responses repeat the request's settings and the whole output. */
+        if (unsent->finish != GLIM_UNFINISHED && gen->settings.length > 0)
+            total += gen->settings.length + c->n_generated * TOKEN_TEXT_BYTES * TEXT_COPIES;
     }
     return total;
 }

@@ -16,5 +16,6 @@ typedef struct {
 
 output_bytes estimate_output_bytes(const generation_request *gen, const glim_event *event);
 
-/* Roughly the length of the JSON for the choices' unsent output, as a measure of the work of writing it. */
+/* Roughly the length of the JSON for the choices' unsent output, or of the reply to a request without
+ * choices, as a measure of the work of writing it. */
 size_t estimate_unsent_json_bytes(const generation_request *gen);

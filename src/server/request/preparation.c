@@ -102,10 +102,19 @@ static bool compile_grammar(preparation *p, api_error *why)
     return ok && request_work_reserve(p->work, grammar_bytes(gen->request.grammar), &why->cause);
 }
 
+/* A small body can ask for thousands of sequences. The engine creates them without a checkpoint, in a time
+ * that follows their memory. */
+static bool reserve_sequences(preparation *p, error *err)
+{
+    const size_t MAX_SHORT_BYTES = 2 << 20;
+    size_t n_bytes = estimate_request_bytes(p->generation);
+    return request_work_reserve(p->work, n_bytes, err) &&
+           (n_bytes <= MAX_SHORT_BYTES || work_expect_long(err));
+}
+
 bool preparation_run(preparation *p, api_error *why)
 {
-    return parse_body(p, &why->cause) && read_request(p, why) &&
-           request_work_reserve(p->work, estimate_request_bytes(p->generation), &why->cause) &&
+    return parse_body(p, &why->cause) && read_request(p, why) && reserve_sequences(p, &why->cause) &&
            compile_grammar(p, why) && work_checkpoint(&why->cause);
 }
 

@@ -166,6 +166,7 @@ static bool run_task(thread_pool *pool, pool_task *task)
 static void *run_thread(void *argument)
 {
     thread_pool *pool = argument;
+    pthread_setname_np(pthread_self(), "glim-requests");
     bool was_long = false;
     pthread_mutex_lock(&pool->lock);
     for (pool_task *task; !was_long && (task = wait_for_task(pool));) {
