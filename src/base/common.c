@@ -2,10 +2,13 @@
 
 #include "base/error.h"
 
+#include <malloc.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/random.h>
 #include <time.h>
+#include <unistd.h>
 
 static void *checked(void *memory)
 {
@@ -32,6 +35,19 @@ void *xrealloc(void *old, size_t count, size_t item_bytes)
 char *xstrdup(const char *text)
 {
     return checked(strdup(text));
+}
+
+void free_large(void *block)
+{
+    const size_t MIN_BYTES = 32 << 10, SLICE_BYTES = 2 << 20;
+    size_t n_bytes = malloc_usable_size(block), page_bytes = (size_t)sysconf(_SC_PAGESIZE);
+    if (n_bytes >= MAX(MIN_BYTES, page_bytes)) {
+        size_t first = (page_bytes - (uintptr_t)block % page_bytes) % page_bytes;
+        size_t end = first + (n_bytes - first) / page_bytes * page_bytes;
+        for (size_t at = first; at < end; at += SLICE_BYTES)
+            madvise((char *)block + at, MIN(end - at, SLICE_BYTES), MADV_DONTNEED);
+    }
+    free(block);
 }
 
 double monotonic_seconds(void)

@@ -3,6 +3,11 @@
 #include "base/buffer.h"
 #include "base/threads.h"
 
+#include <sys/resource.h>
+
+/* Like the threads that prepare large requests, this one gives way to those that every client waits for. */
+enum { NICENESS = 5 };
+
 typedef struct {
     void (*destroy)(void *object);
     void *object;
@@ -21,6 +26,7 @@ static struct {
 static void *run_reclaimer(void *unused)
 {
     pthread_setname_np(pthread_self(), "glim-reclaimer");
+    setpriority(PRIO_PROCESS, 0, getpriority(PRIO_PROCESS, 0) + NICENESS);
     buffer spare = {0};
     pthread_mutex_lock(&queue.lock);
     while (queue.posted.length > 0 || !queue.is_draining) {

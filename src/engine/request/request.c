@@ -132,7 +132,7 @@ static void destroy(void *object)
     output_text_destroy(&r->text);
     free(r->stop_ids);
     free(r->transfer);
-    free(r->prompt_scores);
+    free_large(r->prompt_scores);
     free(r);
 }
 
@@ -242,7 +242,7 @@ void request_send_event(request *r)
     r->callback(r->user, &r->event);
     r->has_token = false;
     if (r->prompt_scores)
-        reclaimer_post(free, r->prompt_scores);
+        reclaimer_post(free_large, r->prompt_scores);
     r->prompt_scores = NULL;
 }
 

@@ -84,5 +84,5 @@ vision_image *vision_image_retain(vision_image *p)
 void vision_image_release(vision_image *p)
 {
     if (p && atomic_fetch_sub(&p->n_references, 1) == 1)
-        free(p);
+        free_large(p);
 }

@@ -28,7 +28,7 @@ static void free_outgoing(const void *data, size_t length, void *argument)
     outgoing *sent = argument;
     if (sent->memory.budget)
         memory_account_release(&sent->memory, length);
-    reclaimer_post(free, sent->data.data);
+    reclaimer_post(free_large, sent->data.data);
     free(sent);
 }
 
@@ -70,11 +70,6 @@ static void send_reply(struct evhttp_request *request, int status, const char *c
     evhttp_add_header(evhttp_request_get_output_headers(request), "Content-Type", content_type);
     if (evhttp_request_get_command(request) != EVHTTP_REQ_HEAD)
         add_output(request, body, memory);
-    if (body->capacity > MAX_COPIED_BYTES)
-        reclaimer_post(free, body->data);
-    else
-        free(body->data);
-    *body = (buffer){0};
     struct bufferevent *socket = begin_last_output(request);
     evhttp_send_reply(request, status, NULL, NULL);
     end_last_output(socket);
@@ -83,6 +78,7 @@ static void send_reply(struct evhttp_request *request, int status, const char *c
 void client_reply_now(struct evhttp_request *request, int status, const char *content_type, buffer *body)
 {
     send_reply(request, status, content_type, body, NULL);
+    buffer_free(body);
 }
 
 peer_address client_address(struct evhttp_request *request)

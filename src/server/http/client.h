@@ -40,7 +40,7 @@ void client_hold(client *c, connection *from, struct evhttp_request *request, vo
                  void *user);
 bool client_is_done(const client *c);
 
-/* As client_reply_now(), for JSON. */
+/* Ends the request with a reply in JSON. Leaves the buffer empty, but the caller still has to free it. */
 void client_reply(client *c, int status, buffer *body);
 
 /* Sends server-sent events, after the headers if those are still to be sent. Leaves the buffer empty. */

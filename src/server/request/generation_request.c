@@ -44,8 +44,8 @@ bool choice_output_is_empty(const choice_output *o)
 
 void choice_output_free(choice_output *o)
 {
-    free(o->prompt_scores.items);
-    free(o->tokens.items);
+    free_large(o->prompt_scores.items);
+    free_large(o->tokens.items);
     free(o->ticket);
     buffer_free(&o->text);
     buffer_free(&o->stop_string);

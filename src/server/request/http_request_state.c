@@ -360,7 +360,7 @@ static void destroy(void *object)
     free(state->submissions);
     kv_transfer_params_release(&state->generation);
     generation_request_free(&state->generation);
-    buffer_free(&state->reply);
+    free_large(state->reply.data);
     pthread_mutex_destroy(&state->lock);
     free(state);
 }

@@ -105,7 +105,7 @@ static glim_picture *decode_and_resize(const glim_engine *engine, span file, ima
         work_reserve_memory(half_resized_bytes, err) && image_decode(file, &decoded, err)) {
         glim_error size_was_checked;
         resized = glim_picture_create(engine, decoded.rgb, decoded.width, decoded.height, &size_was_checked);
-        free(decoded.rgb);
+        free_large(decoded.rgb);
     }
     request_work_release(RESOURCE_DECODE);
     /* Resizing stops early, and leaves a partial result, if the request is cancelled. */
