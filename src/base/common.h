@@ -28,8 +28,8 @@ void *xcalloc(size_t count, size_t item_bytes);
 void *xrealloc(void *old, size_t count, size_t item_bytes);
 char *xstrdup(const char *text);
 /* free() for a block that may be large. It first returns the block's pages to the system, a few at a time.
- * free() would keep them, or return hundreds of megabytes at once while it holds the locks of its arena and of
- * the address space, which other threads need. */
+ * free() would keep them, or return hundreds of megabytes at once while it holds the locks of its arena and
+ * of the address space, which other threads need. */
 void free_large(void *block);
 
 /* Writes up to 256 cryptographically secure random bytes. */

@@ -28,6 +28,8 @@ json_object *json_parse_object_counting(span text, size_t *n_lone_surrogates, er
 json_object *json_field(const json_object *object, const char *key);
 /* An array's length. 0 for any other value. */
 size_t json_count(const json_object *value);
+/* An estimate of the memory that a value takes, with all that it holds. */
+size_t json_tree_bytes(const json_object *value);
 /* A string's bytes, which may hold NULs and are followed by one. Empty for any other value. */
 span json_span(const json_object *value);
 /* Whether the value is this string. */

@@ -255,6 +255,18 @@ static bool read_value(reader *r, int depth, json_object **value)
     return ok;
 }
 
+size_t json_tree_bytes(const json_object *value)
+{
+    bool is_object = json_object_is_type(value, json_type_object);
+    size_t total = (is_object ? OBJECT_BYTES : VALUE_BYTES) + json_span(value).length;
+    for (size_t i = 0; i < json_count(value); i++)
+        total += json_tree_bytes(json_object_array_get_idx(value, i));
+    for (const struct lh_entry *field = is_object ? json_object_get_object(value)->head : NULL; field;
+         field = field->next)
+        total += strlen(field->k) + json_tree_bytes(field->v);
+    return total;
+}
+
 static bool parse(span text, json_object **value, size_t *n_lone_surrogates, error *err)
 {
     *value = NULL;

@@ -1,13 +1,24 @@
 #include "chat/conversation.h"
 
 #include "base/common.h"
+#include "base/work_monitor.h"
 
 #include <stdio.h>
 #include <string.h>
 
+/* An object with its few fields, and perhaps an array. Four bytes of a request, as in "a", can make one. */
+enum { ITEM_BYTES = 1280 };
+
+/* After a failure, the next checkpoint fails too, and the conversation is discarded. */
+static bool reserve(size_t n_bytes)
+{
+    error recorded_by_monitor;
+    return work_reserve_memory(n_bytes, &recorded_by_monitor);
+}
+
 static json_object *new_text(span text)
 {
-    return json_object_new_string_len(text.data, (int)text.length);
+    return json_object_new_string_len(text.data, reserve(text.length) ? (int)text.length : 0);
 }
 
 /* Moves `value` into a field of `object`, and returns it as a borrowed pointer. */
@@ -26,6 +37,7 @@ static void set_if_given(json_object *object, const char *key, span text)
 /* Appends to the array an object with one string field, and returns that object. */
 static json_object *append_object(json_object *array, const char *key, const char *value)
 {
+    reserve(ITEM_BYTES);
     json_object *item = json_object_new_object();
     json_object_array_add(array, item);
     set(item, key, json_object_new_string(value));
@@ -170,6 +182,7 @@ static json_object *append_function(json_object *array, span id, span name)
 {
     json_object *item = append_object(array, "type", "function");
     set_if_given(item, "id", id);
+    reserve(ITEM_BYTES);
     json_object *function = set(item, "function", json_object_new_object());
     set(function, "name", new_text(name));
     return function;

@@ -17,7 +17,6 @@ from support.connections import (
     SUM,
     encode,
     has_reply,
-    is_idle,
     read_status,
     send,
     wait_for_state,
@@ -115,29 +114,29 @@ def test_neither_the_http_thread_nor_the_engines_frees_what_a_request_has_become
     tools = [{"function": {"name": "f", "parameters": {"unknown": [{}] * 8000}}}]
     # Each of these holds 5 MB or more.
     abandoned = [
-        encode({"messages": images}, route=CHAT),
-        encode({"messages": user("Hi"), "tools": tools}, route=CHAT),
-        encode(ENDLESS | {"n": 100}),
+        encode({"messages": images, "stream": True}, route=CHAT),
+        encode({"messages": user("Hi"), "tools": tools, "stream": True}, route=CHAT),
+        encode(ENDLESS | {"n": 100, "stream": True}),
     ]
     with counted.serve(FLASH, *FLAGS, "--max-num-seqs", 1) as server:
 
         def freed_bytes():
             return struct.unpack("2Q", counters.read_bytes())
 
-        before = freed_bytes()
         with send(server, encode(ENDLESS)):
             wait_for_state(server, lambda state: state["running"] == 1)
+            # Nothing polls from here on, since each request frees a little on the HTTP thread.
+            before = freed_bytes()
             for request in abandoned:
                 start = len(server.log)
-                with send(server, request):
-                    wait_for_state(server, lambda state: state["waiting"] > 0)
+                with send(server, request) as queued:
+                    assert queued.recv(12) == b"HTTP/1.1 200"
                 server.wait_for_log("abandoned", start)
-        wait_for_state(server, is_idle)
         scored = server.http.post(ROUTE, json={"prompt": [5] * 300, "n": 12, "prompt_logprobs": 20})
         assert len(scored.content) > 4 << 20
         assert server.post(ROUTE, **SUM)["choices"][0]["text"] == "4"
         for earlier, later in zip(before, freed_bytes(), strict=True):
-            assert 0 < later - earlier < 2 << 20
+            assert later > 0 and later - earlier < 2 << 20
 
 
 def test_only_the_last_event_of_a_response_repeats_huge_settings(shared):

@@ -61,6 +61,40 @@ def test_thousands_of_images_stay_within_the_limit(glim):
         assert glim.is_sanitized or server.peak_megabytes() - before < 64
 
 
+SMALL_BODIES_WITH_LARGE_CONVERSATIONS = [
+    (CHAT, {"messages": user(["a"] * 60_000)}),
+    (CHAT, {"messages": user([{"type": "file"}] * 10_000)}),
+    (CHAT, {"messages": [{"role": "tool", "content": {"k": [{}] * 16_000}}]}),
+    (
+        CHAT,
+        {
+            "messages": [
+                {
+                    "role": "assistant",
+                    "tool_calls": [{"function": {"name": "f", "arguments": json.dumps({"k": [{}] * 19})}}]
+                    * 3000,
+                }
+            ]
+        },
+    ),
+    ("/v1/responses", {"input": [{"type": "other_call"}] * 10_000}),
+    ("/v1/responses/render", {"input": "Hi", "tools": [{"type": "custom", "name": "f"}] * 4096}),
+]
+
+
+@pytest.mark.parametrize("index", range(len(SMALL_BODIES_WITH_LARGE_CONVERSATIONS)))
+def test_a_conversation_that_is_far_larger_than_its_body_stays_within_the_limit(glim, index):
+    """Each has a server of its own, whose peak no earlier request has raised."""
+    if glim.is_sanitized:
+        pytest.skip("sanitizers have allocators of their own")
+    flags = ["--max-num-seqs", 1, "--max-model-len", 256, "--max-request-gb", LIMIT_MIB / 1024]
+    with glim.serve(TINY / "tiny-dsa", *flags) as server:
+        assert_serves(server)
+        before = server.peak_megabytes()
+        assert_refused(server, *SMALL_BODIES_WITH_LARGE_CONVERSATIONS[index], 400)
+        assert server.peak_megabytes() - before < LIMIT_MIB
+
+
 def test_prompt_logprobs_times_n_cannot_exhaust_a_default_server(glim):
     with glim.serve(FLASH, "--max-model-len", 4096, "--max-num-seqs", 4) as server:
         if not glim.is_sanitized:

@@ -109,6 +109,9 @@ static json_object *readable_copy(const json_object *value)
 
 void chat_add_readable_json(chat_request *chat, const json_object *value)
 {
+    error recorded_by_monitor;
+    if (!work_reserve_memory(json_tree_bytes(value), &recorded_by_monitor))
+        return;
     json_object *readable = readable_copy(value);
     buffer text = {0};
     json_write(&text, readable, &(json_style){.item_separator = ", ", .key_separator = ": "});
@@ -301,7 +304,11 @@ void chat_add_call(chat_request *chat, span id, span name, json_object *argument
 {
     bool is_repaired;
     chat_continue_assistant(chat);
-    conversation_add_call(&chat->conversation, id, name, arguments_as_object(arguments, &is_repaired));
+    json_object *object = arguments_as_object(arguments, &is_repaired);
+    /* The parser reports only large trees, and a history may have any number of small ones. */
+    error recorded_by_monitor;
+    work_reserve_memory(json_tree_bytes(object), &recorded_by_monitor);
+    conversation_add_call(&chat->conversation, id, name, object);
     if (is_repaired)
         chat_count_substitution(chat, SUBSTITUTED_ARGUMENTS, "in an earlier turn");
 }
@@ -469,6 +476,8 @@ bool chat_read_content(chat_request *chat, const json_object *holder, const char
     }
     for (size_t i = 0; i < json_count(content); i++) {
         const json_object *part = json_object_array_get_idx(content, i);
+        if (!work_checkpoint(err))
+            return false;
         if (json_object_is_type(part, json_type_string))
             add_text(chat, json_span(part));
         else if (!json_object_is_type(part, json_type_object))

@@ -10,6 +10,7 @@
 enum {
     MAX_TOOLS = 4096,          /* agents that defer loading list several hundred */
     MAX_NAMESPACE_BYTES = 256, /* it is repeated in the name of each of its tools */
+    TOOL_INFO_BYTES = 1024,    /* of its entry in tool_info */
 };
 
 /* Where a request declares a tool. */
@@ -70,6 +71,11 @@ static bool add_tool(chat_request *chat, const tool_definition *tool, const tool
     conversation *c = &chat->conversation;
     if (tool->name.length == 0 || strlen(tool->name.data) != tool->name.length)
         return fail(err, "name must not be empty or hold U+0000");
+    /* A function's schema is shared with the body, but the other kinds get one of their own. */
+    size_t n_bytes = TOOL_INFO_BYTES + (tool->type ? json_tree_bytes(tool->parameters) : 0) +
+                     (tool->grammar ? json_tree_bytes(tool->grammar) : 0);
+    if (!work_reserve_memory(n_bytes, err))
+        return false;
     buffer full_name = {0};
     tool_append_full_name(&full_name, context->space, tool->name);
     span name = buffer_span(&full_name);

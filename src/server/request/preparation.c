@@ -135,9 +135,11 @@ void preparation_end(preparation *p)
         evbuffer_free(p->body);
     json_object_put(p->parsed_body);
     return_freed_memory(&p->work->memory);
-    /* The output parser keeps the tools' schemas, which may be most of the tree. */
-    if (p->generation->parsing.tools)
-        return;
+    /* The request keeps its tools, whose schemas may be most of the tree. */
+    const generation_request *gen = p->generation;
+    if (gen->tool_info)
+        memory_account_add(&p->work->memory,
+                           json_tree_bytes(gen->tool_info) + json_tree_bytes(gen->parsing.tools));
     memory_account_release(&p->work->memory, p->body_bytes + p->work->temporary_bytes);
     p->work->temporary_bytes = 0;
 }

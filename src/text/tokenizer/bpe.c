@@ -1,6 +1,7 @@
 #include "text/tokenizer/bpe.h"
 
 #include "base/common.h"
+#include "base/work_monitor.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -187,6 +188,9 @@ static void merge_all(const bpe *b, bpe_scratch *s)
 static bool merge_window(const bpe *b, span bytes, bpe_scratch *s, error *err)
 {
     if (bytes.length > s->capacity) {
+        if (bytes.length > FIRST_WINDOW &&
+            !work_reserve_memory(bytes.length * (sizeof *s->symbols + 2 * sizeof *s->heap), err))
+            return false;
         /* The heap starts below one key a byte, and each merge takes one key and gives at most two. */
         s->capacity = MAX(bytes.length, 64);
         s->symbols = xrealloc(s->symbols, s->capacity, sizeof *s->symbols);
@@ -243,6 +247,8 @@ bool bpe_encode(const bpe *b, span word, bpe_scratch *s, token_list *out, error 
             token_list_append(out, shared_id);
             return true;
         }
+        if (!work_checkpoint(err) || !work_reserve_memory((size_t)n_done * sizeof *out->ids, err))
+            return false;
         start += (size_t)n_done;
         if ((size_t)n_done < width / 2) { /* no join, or tokens too long for such windows to get far */
             out->count = old_count;
