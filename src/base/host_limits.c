@@ -93,10 +93,10 @@ static bool lists_controller(char *names, const char *controller)
     return false;
 }
 
-/* Each line of /proc/PID/cgroup reads ID:CONTROLLERS:PATH. The caller frees the path, which may be null. */
-static char *find_cgroup(const char *process_folder, const hierarchy *h)
+/* Each line of /proc/self/cgroup reads ID:CONTROLLERS:PATH. The caller frees the path, which may be null. */
+static char *find_cgroup(const hierarchy *h)
 {
-    buffer text = read_text(process_folder, "cgroup");
+    buffer text = read_text("/proc/self", "cgroup");
     char *path = NULL;
     for (char *rest = text.data, *line; !path && (line = strsep(&rest, "\n"));) {
         strsep(&line, ":");
@@ -150,16 +150,16 @@ static void read_mount(host_limits *limits, char *line, const hierarchy *h, cons
     buffer_free(&folder);
 }
 
-host_limits cgroup_limits_read(const char *process_folder)
+static host_limits read_cgroups(void)
 {
     static const hierarchy hierarchies[] = {
         {"cgroup2", "", read_v2}, {"cgroup", "memory", read_v1_memory}, {"cgroup", "cpu", read_v1_cpu}};
     host_limits limits = {.memory_bytes = SIZE_MAX, .available_memory_bytes = SIZE_MAX, .n_cpus = INT32_MAX};
     for (const hierarchy *h = hierarchies; h < hierarchies + COUNT_OF(hierarchies); h++) {
-        char *cgroup = find_cgroup(process_folder, h);
+        char *cgroup = find_cgroup(h);
         if (!cgroup)
             continue;
-        buffer mounts = read_text(process_folder, "mountinfo");
+        buffer mounts = read_text("/proc/self", "mountinfo");
         for (char *rest = mounts.data, *line; (line = strsep(&rest, "\n"));)
             read_mount(&limits, line, h, cgroup);
         buffer_free(&mounts);
@@ -170,7 +170,7 @@ host_limits cgroup_limits_read(const char *process_folder)
 
 host_limits host_limits_read(void)
 {
-    host_limits limits = cgroup_limits_read("/proc/self");
+    host_limits limits = read_cgroups();
     size_t installed = (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE);
     size_t available = read_number("/proc", "meminfo", "MemAvailable:", installed / 1024) * 1024;
     limits.memory_bytes = MIN(limits.memory_bytes, installed);
@@ -189,6 +189,6 @@ int32_t host_usable_cpus(void)
 {
     cpu_set_t allowed;
     int32_t n_cpus = sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : CPU_SETSIZE;
-    int32_t quota = cgroup_limits_read("/proc/self").n_cpus;
+    int32_t quota = read_cgroups().n_cpus;
     return MIN(n_cpus, quota);
 }

@@ -18,8 +18,5 @@ host_limits host_limits_read(void);
 /* The processors that the calling thread may use, by its affinity mask and the CPU quota. */
 int32_t host_usable_cpus(void);
 
-/* The limits of cgroup v1 or v2 alone, for the process whose folder under /proc is given. */
-host_limits cgroup_limits_read(const char *process_folder);
-
 /* Raises the soft limit of a resource, such as RLIMIT_NOFILE, to its hard limit. */
 void host_raise_soft_limit(int resource);

@@ -84,7 +84,7 @@ bool chat_template_render(const chat_template *t, const conversation *c, buffer 
     json_object *context = new_context(t, c);
     variable_sources sources = {.context = context, .request_kwargs = c->template_kwargs};
     jinja_classifier classifier = {.classify = classify_field, .user = &sources};
-    bool ok = jinja_render_with_origins(t->jinja, context, &classifier, text, origins, err) ||
+    bool ok = jinja_render(t->jinja, context, &classifier, text, origins, err) ||
               error_prefix(err, "the chat template");
     json_object_put(context);
     return ok;

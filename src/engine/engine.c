@@ -81,11 +81,6 @@ glim_engine *engine_open_at(device *dev, const glim_options *options, const depl
     return NULL;
 }
 
-glim_engine *engine_open(device *dev, const glim_options *options, error *err)
-{
-    return engine_open_at(dev, options, &(deployment){0}, err);
-}
-
 device *engine_open_device(const glim_options *options, error *err)
 {
     static const device_kind kinds[] = {[GLIM_DEVICE_AUTO] = DEVICE_AUTO,

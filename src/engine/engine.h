@@ -6,7 +6,6 @@
 device *engine_open_device(const glim_options *options, error *err);
 
 /* glim_open() on a device that is already open, and must outlive the engine. Ignores options->device. */
-glim_engine *engine_open(device *dev, const glim_options *options, error *err);
 glim_engine *engine_open_at(device *dev, const glim_options *options, const deployment *where, error *err);
 
 /* The first is glim_open() for the leader of a cluster. The second runs any other rank until the leader shuts

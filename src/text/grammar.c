@@ -228,14 +228,6 @@ grammar *grammar_compile(grammar_compiler *c, const grammar_spec *spec, error *e
     return g;
 }
 
-grammar *grammar_of_regex(grammar_compiler *c, span pattern, error *err)
-{
-    json_object *value = json_object_new_string_len(pattern.data, (int)pattern.length);
-    grammar *g = grammar_compile(c, &(grammar_spec){.answer = ANSWER_REGEX, .value = value}, err);
-    json_object_put(value);
-    return g;
-}
-
 /* ---- Matching ---- */
 
 struct grammar_matcher {

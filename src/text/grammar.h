@@ -58,8 +58,6 @@ typedef struct {
  * keyword that cannot be enforced. Recent grammars are remembered. Others may take seconds, in which they
  * hold up no other call, so call this on a thread that nothing else waits for. */
 grammar *grammar_compile(grammar_compiler *c, const grammar_spec *spec, error *err);
-/* A shorthand for ANSWER_REGEX without tools. */
-grammar *grammar_of_regex(grammar_compiler *c, span pattern, error *err);
 
 /* Whether the output must be a tool call. */
 bool grammar_requires_call(const grammar *g);

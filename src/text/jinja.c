@@ -50,8 +50,8 @@ static void render(run *r, void *data)
     jinja_execute(r, job->template->body, jinja_as_dict(r, variables));
 }
 
-bool jinja_render_with_origins(const jinja_template *template, const json_object *context,
-                               const jinja_classifier *classifier, buffer *out, buffer *origins, error *err)
+bool jinja_render(const jinja_template *template, const json_object *context,
+                  const jinja_classifier *classifier, buffer *out, buffer *origins, error *err)
 {
     run r = {0};
     bool ok = jinja_attempt(&r, render, &(render_job){template, context, classifier}, err);
@@ -61,9 +61,4 @@ bool jinja_render_with_origins(const jinja_template *template, const json_object
         buffer_append(origins, r.origins.data, r.origins.length);
     jinja_run_free(&r);
     return ok;
-}
-
-bool jinja_render(const jinja_template *template, const json_object *context, buffer *out, error *err)
-{
-    return jinja_render_with_origins(template, context, NULL, out, NULL, err);
 }

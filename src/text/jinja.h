@@ -12,11 +12,6 @@ typedef struct jinja_template jinja_template;
 jinja_template *jinja_compile(span source, error *err);
 void jinja_free(jinja_template *template);
 
-/* Appends the output. The fields of `context`, an object that is only read, are the variables.
- * Recursion, work and memory are bounded. A failure, raise_exception() included, gives the line number
- * and leaves `out` as it was. */
-bool jinja_render(const jinja_template *template, const json_object *context, buffer *out, error *err);
-
 /* Says where the context's strings come from. `classify` is asked about each field of each object, given the
  * origin of the object itself, and its answer covers everything in that field's value. The context's own
  * origin is ORIGIN_TEMPLATE. */
@@ -26,6 +21,10 @@ typedef struct {
     const void *user;
 } jinja_classifier;
 
-/* As jinja_render(), and appends to `origins` one text_origin for each byte of the output. */
-bool jinja_render_with_origins(const jinja_template *template, const json_object *context,
-                               const jinja_classifier *classifier, buffer *out, buffer *origins, error *err);
+/* Appends the output. The fields of `context`, an object that is only read, are the variables. `origins` gets
+ * one text_origin for each byte of the output. It and `classifier` may be null.
+ *
+ * Recursion, work and memory are bounded. A failure, raise_exception() included, gives the line number and
+ * leaves `out` as it was. */
+bool jinja_render(const jinja_template *template, const json_object *context,
+                  const jinja_classifier *classifier, buffer *out, buffer *origins, error *err);

@@ -52,7 +52,7 @@ glim_engine *open_tiny(device *dev, glim_options options)
     options.max_num_batched_tokens = options.max_num_batched_tokens ? options.max_num_batched_tokens : 256;
     options.max_model_len = options.max_model_len || options.num_pages ? options.max_model_len : 512;
     error err;
-    glim_engine *engine = engine_open(dev, &options, &err);
+    glim_engine *engine = engine_open_at(dev, &options, &(deployment){0}, &err);
     if (!engine)
         die("%s", err.message);
     return engine;

@@ -2,6 +2,7 @@
 #include "fake_gpu.h"
 #include "replies.h"
 #include "text/grammar.h"
+#include "text/regex_grammar.h"
 
 static const char MODEL[] = "tiny/tiny-flash";
 static const char FRANCE[] = "[gMASK]<sop><|system|>Reasoning Effort: Max<|user|>"

@@ -290,7 +290,7 @@ static void test_a_model_too_large_is_refused_before_any_allocation(void **state
         .offload_bytes = (int64_t)100e9,
     };
     error err;
-    assert_null(engine_open(gpu, &options, &err));
+    assert_null(engine_open_at(gpu, &options, &(deployment){0}, &err));
     assert_non_null(strstr(err.message, "the model needs 74"));
     assert_non_null(strstr(err.message, "Fake GPU has 80.0 GB"));
     assert_int_equal(fake_gpu_read_counts(gpu).n_allocations, 0);

@@ -117,7 +117,7 @@ void fuzz_jinja(span input)
         return;
     json_object *context = json_parse_object(span_of(variables), &err);
     buffer text = {0};
-    jinja_render(template, context, &text, &err);
+    jinja_render(template, context, NULL, &text, NULL, &err);
     buffer_free(&text);
     json_object_put(context);
     jinja_free(template);

@@ -75,7 +75,7 @@ static bool render(const json_object *request, buffer *result, error *err)
 {
     buffer text = {0};
     jinja_template *template = jinja_compile(json_span(json_field(request, "template")), err);
-    bool ok = template && jinja_render(template, json_field(request, "variables"), &text, err);
+    bool ok = template && jinja_render(template, json_field(request, "variables"), NULL, &text, NULL, err);
     json_write_string(result, buffer_span(&text));
     jinja_free(template);
     buffer_free(&text);

@@ -1,6 +1,7 @@
 /* The contracts of grammars' matchers and of their cache. test_grammar.py checks what grammars allow. */
 #include "base/common.h"
 #include "text/grammar.h"
+#include "text/regex_grammar.h"
 
 #include <pthread.h>
 #include <setjmp.h>

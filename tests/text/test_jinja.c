@@ -16,7 +16,7 @@ static void assert_refused(const char *source, const char *cause)
     buffer_append_text(&out, "kept");
     json_object *context = json_object_new_object();
     jinja_template *template = jinja_compile(span_of(source), &err);
-    assert_false(template && jinja_render(template, context, &out, &err));
+    assert_false(template && jinja_render(template, context, NULL, &out, NULL, &err));
     if (!strstr(err.message, cause))
         fail_msg("\"%s\" lacks \"%s\"", err.message, cause);
     assert_string_equal(out.data, "kept");
@@ -109,7 +109,8 @@ static void *render_many(void *data)
     for (int i = 0; i < N_RENDERS; i++) {
         error err;
         buffer out = {0};
-        j->n_right += jinja_render(j->template, j->context, &out, &err) && strcmp(out.data, "[1, 2]3") == 0;
+        j->n_right +=
+            jinja_render(j->template, j->context, NULL, &out, NULL, &err) && strcmp(out.data, "[1, 2]3") == 0;
         buffer_free(&out);
     }
     return NULL;

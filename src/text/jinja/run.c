@@ -87,7 +87,7 @@ void jinja_spend_bytes(run *r, size_t n_bytes_scanned)
     jinja_spend(r, 1 + n_bytes_scanned / BYTES_A_STEP);
 }
 
-void jinja_count_memory(run *r, size_t n_bytes)
+static void count_memory(run *r, size_t n_bytes)
 {
     if (n_bytes > MAX_MEMORY_BYTES - r->memory_bytes)
         jinja_raise(r, "the template needs more than %d MiB of memory", MAX_MEMORY_BYTES >> 20);
@@ -114,7 +114,7 @@ void *jinja_allocate(run *r, size_t count, size_t item_bytes)
     chunk *c = r->chunks;
     if (!c || n_bytes > c->size - c->used) {
         size_t size = MAX(n_bytes, CHUNK_BYTES);
-        jinja_count_memory(r, size);
+        count_memory(r, size);
         c = xcalloc(1, sizeof *c + size);
         c->previous = r->chunks;
         c->size = size;
@@ -176,7 +176,7 @@ static span copy_tracked(run *r, span text, text_origin **origins)
     if (!c || text.length >= c->size - c->used) {
         /* Chunks grow geometrically, so that origins_of() has few to search. */
         size_t size = MAX(text.length + 1, MAX(CHUNK_BYTES, r->tracked_bytes / 4));
-        jinja_count_memory(r, 2 * size);
+        count_memory(r, 2 * size);
         c = xcalloc(1, sizeof *c + 2 * size);
         c->previous = r->tracked_chunks;
         c->size = size;

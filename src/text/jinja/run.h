@@ -44,7 +44,6 @@ __attribute__((noreturn)) void jinja_raise(run *r, const char *format, ...) PRIN
 /* Limits. A step is about the work of evaluating a name. Enter and leave bracket every recursion. */
 void jinja_spend(run *r, size_t n_steps);
 void jinja_spend_bytes(run *r, size_t n_bytes_scanned);
-void jinja_count_memory(run *r, size_t n_bytes);
 void jinja_enter(run *r);
 void jinja_leave(run *r);
 
