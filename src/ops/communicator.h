@@ -41,8 +41,8 @@ typedef struct communicator communicator;
 
 struct communicator {
     void (*run)(communicator *c, const collective *calls, int32_t n_calls, void *stream);
-    /* Aborts every wait for other ranks. Any thread may call it, and afterwards the communicator can only be
-     * freed. */
+    /* Aborts every wait for other ranks, and does not wait itself. Any thread may call it, and afterwards the
+     * communicator can only be freed. */
     void (*abandon)(communicator *c);
     void (*release)(communicator *c); /* may be null */
     int32_t rank, n_ranks;
@@ -50,7 +50,7 @@ struct communicator {
     void *user;
 };
 
-/* Accepts null. */
+/* Accepts null. The graphs that have captured its calls must be freed first. */
 void communicator_free(communicator *c);
 
 /* ---- NCCL, or RCCL on AMD's GPUs. The library is opened on first use. ---- */

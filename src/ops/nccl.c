@@ -1,8 +1,10 @@
 #include "base/shared_library.h"
 #include "ops/nccl_library.h"
 
+#include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <time.h>
 
 #define DEFINE_CONSTANT(name, value) name = (value),
 enum { FOR_EACH_NCCL_CONSTANT(DEFINE_CONSTANT) };
@@ -13,6 +15,8 @@ typedef struct {
     communicator base;
     void *handle;
     atomic_bool is_abandoned;
+    pthread_mutex_t calling; /* held while collectives are being queued */
+    pthread_t aborter;       /* exists once it is abandoned */
 } nccl_communicator;
 
 static bool open_library(device_kind kind, error *err)
@@ -66,25 +70,55 @@ static int queue(const nccl_communicator *c, const collective *call, void *strea
         call->in, call->out, count, type, ncclSum, handle, stream);
 }
 
-static void run(communicator *base, const collective *calls, int32_t n_calls, void *stream)
+static int queue_group(const nccl_communicator *c, const collective *calls, int32_t n_calls, void *stream)
 {
-    nccl_communicator *c = (nccl_communicator *)base;
-    if (c->is_abandoned)
-        return;
     int status = ncclGroupStart();
     for (int32_t i = 0; i < n_calls && status == ncclSuccess; i++)
         status = queue(c, &calls[i], stream);
     int ending = ncclGroupEnd();
+    return status == ncclSuccess ? ending : status;
+}
+
+static void run(communicator *base, const collective *calls, int32_t n_calls, void *stream)
+{
+    nccl_communicator *c = (nccl_communicator *)base;
+    pthread_mutex_lock(&c->calling);
+    int status = c->is_abandoned ? ncclSuccess : queue_group(c, calls, n_calls, stream);
+    pthread_mutex_unlock(&c->calling);
     error err;
-    if (!check(status == ncclSuccess ? ending : status, "run a collective", &err))
+    if (!check(status, "run a collective", &err))
         base->on_failure(base->user, err.message);
 }
 
+/* ncclCommAbort() frees the communicator, so a call that is using it gets time to return. One that does not
+ * is waiting for another rank, and only the abort can end it. */
+static void *abort_communicator(void *argument)
+{
+    enum { SECONDS_FOR_A_CALL = 2 };
+    nccl_communicator *c = argument;
+    struct timespec deadline = {.tv_sec = time(NULL) + SECONDS_FOR_A_CALL};
+    if (pthread_mutex_timedlock(&c->calling, &deadline) == 0)
+        pthread_mutex_unlock(&c->calling);
+    ncclCommAbort(c->handle);
+    return NULL;
+}
+
+/* ncclCommAbort() stops the communicator's kernels at once, but returns only when every CUDA graph that has
+ * captured one of its collectives is destroyed. The caller may own those graphs, or have other communicators
+ * to abandon before their owner can go on, so the abort gets a thread of its own. */
 static void abandon(communicator *base)
 {
     nccl_communicator *c = (nccl_communicator *)base;
-    if (!atomic_exchange(&c->is_abandoned, true))
-        ncclCommAbort(c->handle);
+    if (!atomic_exchange(&c->is_abandoned, true) &&
+        pthread_create(&c->aborter, NULL, abort_communicator, c) != 0)
+        die("cannot start a thread to close an NCCL communicator");
+}
+
+static void release(communicator *base)
+{
+    nccl_communicator *c = (nccl_communicator *)base;
+    pthread_join(c->aborter, NULL);
+    pthread_mutex_destroy(&c->calling);
 }
 
 bool nccl_make_id(device_kind kind, nccl_id *id, error *err)
@@ -99,8 +133,11 @@ communicator *nccl_join(device_kind kind, communicator setup, nccl_id id, error 
         !check(ncclCommInitRank(&handle, setup.n_ranks, id, setup.rank), "join a group", err))
         return NULL;
     nccl_communicator *c = xcalloc(1, sizeof *c);
-    setup.run = run, setup.abandon = abandon;
     c->base = setup;
+    c->base.run = run;
+    c->base.abandon = abandon;
+    c->base.release = release;
+    pthread_mutex_init(&c->calling, NULL);
     c->handle = handle;
     return &c->base;
 }

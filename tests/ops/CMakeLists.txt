@@ -44,7 +44,7 @@ if(GLIM_EMULATORS)
   add_emulator(emulated ${kernel_sources})
   # These kernels take other paths with 99 KB of shared memory, or without wide clusters.
   add_test(NAME kernel_tests_emulated_sm_120 COMMAND kernel_tests_emulated --emulate-arch sm_120 --kernels hopper
-                                                     *_stream_ *_direct_ *_mma_ mix_ moe_)
+                                                     *_stream_ *_direct_ *_mma_ mix_ sum_mix_ moe_)
 endif()
 
 # AMD's 64 lanes and MFMA. The sanitizers have seen the same sources above.
@@ -73,3 +73,6 @@ target_link_options(expert_speed PRIVATE LINKER:--wrap=best_int8_routines)
 add_library(mock_driver SHARED mock_driver.c)
 set_target_properties(mock_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY mock_driver)
 target_link_libraries(test_ops_device PRIVATE -Wl,--no-as-needed mock_driver)
+add_library(mock_nccl SHARED mock_nccl.c)
+set_target_properties(mock_nccl PROPERTIES OUTPUT_NAME nccl SOVERSION 2 LIBRARY_OUTPUT_DIRECTORY mock_nccl)
+target_link_libraries(test_ops_nccl PRIVATE mock_nccl)
