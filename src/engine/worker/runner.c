@@ -85,9 +85,11 @@ void runner_launch_step(runner *r, const step_message *message)
     if (r->context.is_last_stage)
         sampling_buffers_admit(r->dev, &r->context.sampling, &step->sampling, message);
     update_page_tables(r, step, message);
-    runner_upload_batch(r, step, counts);
+    /* A stage's first kernel reads the received streams before its PDL wait. No launch overlaps a copy, so
+     * the upload goes between the two. */
     if (!config_is_first_stage(r->config))
         runner_exchange_activations(r, counts.n_tokens, false);
+    runner_upload_batch(r, step, counts);
     device_event_record(r->dev, step->started);
     runner_launch_phase(r, step, PHASE_FORWARD);
     if (!r->context.is_last_stage)

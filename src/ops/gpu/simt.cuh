@@ -7,7 +7,8 @@
  * latest matrix operation (linear, mlp, experts) began, since each has a kernel that releases the next launch
  * only after its own wait. One thread's release counts for its whole block, so none of that kernel's may
  * release before it has waited. Kernels that are short and bound by latency call pdl_launch_dependents()
- * first of all, so that the next matrix starts streaming its weights. */
+ * first of all, so that the next matrix starts streaming its weights. No launch overlaps a copy or a memset,
+ * but NCCL's collectives are kernels like any other. */
 #pragma once
 
 #include "ops/kernel.h"
