@@ -104,11 +104,7 @@ struct multiplying_warp {
 
     DEVICE void start_ring(const work_item &item)
     {
-        ring.seek(item.first_stage, [&](int i) {
-            row_pair pair = row_pair::locate(p, item.row_tile, warp * 8 + i % 8);
-            return static_cast<const uint8_t *>(pair.matrix_of(p.product, item.tokens.expert, i / 8).data) +
-                   (int64_t)pair.row(p.product, i / 8) * p.ring.layout.row_bytes;
-        });
+        seek_item(ring, p, item, warp);
 #pragma unroll 1
         for (int i = 0; i < RING_STAGES; i++)
             ring.fetch(p.ring.code_bytes);

@@ -119,6 +119,16 @@ struct row_pair {
     }
 };
 
+/* Points a warp's ring at the first stage of its 16 rows of an item. */
+DEVICE void seek_item(weight_ring &ring, const large_m_tiling &p, const work_item &item, const int &warp)
+{
+    ring.seek(item.first_stage, [&](int i) {
+        row_pair pair = row_pair::locate(p, item.row_tile, warp * 8 + i % 8);
+        return static_cast<const uint8_t *>(pair.matrix_of(p.product, item.tokens.expert, i / 8).data) +
+               (int64_t)pair.row(p.product, i / 8) * p.ring.layout.row_bytes;
+    });
+}
+
 DEVICE uint16_t gated_result(const large_m_gemm &product, float gate, float up)
 {
     float value = swiglu(gate, up, product.limit);

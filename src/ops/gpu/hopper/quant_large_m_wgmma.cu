@@ -118,12 +118,7 @@ struct consumer {
             work_item item = work.at(fetched_item);
             fetched_item += work.step();
             n_fetchable = item.end_stage - item.first_stage;
-            ring.seek(item.first_stage, [&](int i) {
-                row_pair pair = row_pair::locate(p, item.row_tile, warp * 8 + i % 8);
-                return static_cast<const uint8_t *>(
-                           pair.matrix_of(p.product, item.tokens.expert, i / 8).data) +
-                       (int64_t)pair.row(p.product, i / 8) * p.ring.layout.row_bytes;
-            });
+            seek_item(ring, p, item, warp);
         } else if (n_fetchable == 0) {
             ring.seek_past_end();
             n_fetchable = INT32_MAX;

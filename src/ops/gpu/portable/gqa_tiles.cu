@@ -6,21 +6,16 @@
  * registers, and keys and values come through two stages of shared memory, 32 at a time. Scores never leave
  * registers. The positions of a draft block are more keys after the cached ones, so the two operations differ
  * only in where a key is found and in how many each query may see. */
+#include "ops/gpu/portable/attention_tile.cuh"
 #include "ops/gpu/portable/gqa_head.cuh"
 #include "ops/gpu/portable/gqa_splits.cuh"
-#include "ops/gpu/tile.cuh"
 
 namespace
 {
 
 constexpr int WARPS = 4, THREADS = WARPS * LANES;
 constexpr int TILE_QUERIES = WARPS * TILE;
-constexpr int KEYS = 32, KEY_TILES = KEYS / TILE;
-
-template <int WIDTH>
-struct key_stage {
-    bf16 keys[KEYS][WIDTH + TILE_PADDING], values[KEYS][WIDTH + TILE_PADDING];
-};
+constexpr int KEYS = 32;
 
 /* The queries that a block works on, and their keys. Query i is head i % n_heads of row i / n_heads. */
 struct query_set {
@@ -70,7 +65,7 @@ DEVICE query_set heads_of_block(const gqa_pass &p)
 
 /* Keys from end_key on may never have been written, and become zeros. */
 template <int WIDTH>
-DEVICE void request_keys(key_stage<WIDTH> &stage, const gqa_args &args, const query_set &set, int first)
+DEVICE void request_keys(key_stage<WIDTH, KEYS> &stage, const gqa_args &args, const query_set &set, int first)
 {
     constexpr int VECTORS = WIDTH / 8;
 #pragma unroll
@@ -84,16 +79,14 @@ DEVICE void request_keys(key_stage<WIDTH> &stage, const gqa_args &args, const qu
     cp_async_commit();
 }
 
-/* A warp's sixteen queries. A lane's softmax denominators cover only its own columns. */
+/* A warp's sixteen queries. */
 template <int WIDTH>
 struct warp_queries {
-    static constexpr int CHANNEL_TILES = WIDTH / TILE, STRIDE = WIDTH + TILE_PADDING;
+    static constexpr int CHANNEL_TILES = WIDTH / TILE, KEY_TILES = KEYS / TILE;
 
     int first; /* among the set's queries */
-    tile channels[CHANNEL_TILES];
-    tile_sums sums[CHANNEL_TILES];
     int limit[LANE_ROWS];
-    float greatest[LANE_ROWS], mass[LANE_ROWS];
+    attention_tile<WIDTH, KEYS> held;
 
     /* Rows past the set's last query repeat it, and are not stored. */
     DEVICE void load(const gqa_args &args, const query_set &set)
@@ -105,71 +98,43 @@ struct warp_queries {
             const bf16 *head = static_cast<const bf16 *>(args.queries) + set.index_of(query, args) * WIDTH;
 #pragma unroll
             for (int i = 0; i < 2 * CHANNEL_TILES; i++)
-                channels[i / 2].pairs[r][i % 2] =
+                held.channels[i / 2].pairs[r][i % 2] =
                     *reinterpret_cast<const uint32_t *>(head + i / 2 * TILE + tile_column(i % 2 * 2));
             limit[r] = set.first_limit + query / set.n_heads * set.limit_step;
-            greatest[r] = NO_SCORE;
+            held.greatest[r] = NO_SCORE;
         }
     }
 
-    /* Turns scores into weights, and rescales what earlier keys added. */
-    DEVICE void weigh(tile_sums (&scores)[KEY_TILES], int first_key, float scale)
+    /* Scores are scaled as they are masked, since merge_splits() compares the greatest of each split. */
+    DEVICE void attend(const key_stage<WIDTH, KEYS> &stage, int first_key, float scale)
     {
+        tile_sums scores[KEY_TILES] = {};
+        held.score(scores, stage);
 #pragma unroll
         for (int r = 0; r < LANE_ROWS; r++) {
-            float top = greatest[r];
+            float top = held.greatest[r];
 #pragma unroll
             for (int i = 0; i < 4 * KEY_TILES; i++) {
                 float &score = scores[i / 4].values[r][i % 4];
                 score = first_key + i / 4 * TILE + tile_column(i % 4) < limit[r] ? score * scale : -INFINITY;
                 top = fmaxf(top, score);
             }
-            top = tile_row_max(top);
-            float kept = __expf(greatest[r] - top);
-            greatest[r] = top;
-            mass[r] *= kept;
-#pragma unroll
-            for (int i = 0; i < 4 * CHANNEL_TILES; i++)
-                sums[i / 4].values[r][i % 4] *= kept;
-#pragma unroll
-            for (int i = 0; i < 4 * KEY_TILES; i++) {
-                float &score = scores[i / 4].values[r][i % 4];
-                score = __expf(score - top);
-                mass[r] += score;
-            }
+            held.weigh(scores, r, top, 1.0F);
         }
-    }
-
-    DEVICE void attend(const key_stage<WIDTH> &stage, int first_key, float scale)
-    {
-        tile_sums scores[KEY_TILES] = {};
-#pragma unroll
-        for (int c = 0; c < CHANNEL_TILES; c++)
-#pragma unroll
-            for (int k = 0; k < KEY_TILES; k++)
-                multiply_tiles(scores[k], channels[c], load_tile(&stage.keys[k * TILE][c * TILE], STRIDE));
-        weigh(scores, first_key, scale);
-#pragma unroll
-        for (int k = 0; k < KEY_TILES; k++) {
-            tile weights = round_to_tile(scores[k]);
-#pragma unroll
-            for (int c = 0; c < CHANNEL_TILES; c++)
-                multiply_tiles(sums[c], weights,
-                               load_tile_transposed(&stage.values[k * TILE][c * TILE], STRIDE));
-        }
+        held.add_values(scores, stage);
     }
 
     DEVICE void store(const gqa_pass &p, const query_set &set, int split) const
     {
 #pragma unroll
         for (int r = 0; r < LANE_ROWS; r++) {
-            float total = tile_row_sum(mass[r]), factor = over_mass(1.0F, total);
+            float total = tile_row_sum(held.mass[r]), factor = over_mass(1.0F, total);
             if (first + tile_row(r) >= set.n_queries())
                 continue;
             int64_t index = set.index_of(first + tile_row(r), p.args);
 #pragma unroll
             for (int i = 0; i < 4 * CHANNEL_TILES; i += 2) {
-                const float *pair = &sums[i / 4].values[r][i % 4];
+                const float *pair = &held.sums[i / 4].values[r][i % 4];
                 int channel = i / 4 * TILE + tile_column(i % 4);
                 if (p.n_splits > 1)
                     *reinterpret_cast<float2 *>(partials_of(p, index, split) + channel) =
@@ -180,7 +145,7 @@ struct warp_queries {
             }
             if (p.n_splits > 1 && tile_quarter() == 0)
                 *reinterpret_cast<float2 *>(partials_of(p, index, split) + WIDTH) =
-                    make_float2(greatest[r], total);
+                    make_float2(held.greatest[r], total);
         }
     }
 };
@@ -188,7 +153,7 @@ struct warp_queries {
 template <int WIDTH>
 DEVICE void attend_set(const gqa_pass &p, const query_set &set, int split)
 {
-    auto *stages = shared_memory<key_stage<WIDTH>>();
+    auto *stages = shared_memory<key_stage<WIDTH, KEYS>>();
     int n_steps = CEIL_DIV(set.end_key - set.first_key, KEYS);
     int step = n_steps * split / p.n_splits, end = n_steps * (split + 1) / p.n_splits;
     if (step < end)
@@ -259,7 +224,7 @@ launch_shape split_tiles(gqa_pass &p, int n_row_tiles, int max_keys, const op_co
     int n_head_tiles = p.args.n_kv_heads * CEIL_DIV(p.args.n_heads / p.args.n_kv_heads, p.tile_heads);
     p.n_splits = count_splits(n_row_tiles, n_head_tiles, max_keys, context);
     return {dim3(n_row_tiles * p.n_splits, n_head_tiles), THREADS,
-            2 * (p.args.head_dim == 64 ? sizeof(key_stage<64>) : sizeof(key_stage<128>))};
+            2 * (p.args.head_dim == 64 ? sizeof(key_stage<64, KEYS>) : sizeof(key_stage<128, KEYS>))};
 }
 
 void merge(const gqa_pass &p, const op_context *context)

@@ -5,7 +5,7 @@
  * place. */
 #include "ops/gpu/portable/vision_attention.cuh"
 
-#include "ops/gpu/tile.cuh"
+#include "ops/gpu/portable/attention_tile.cuh"
 
 namespace
 {
@@ -13,7 +13,7 @@ namespace
 constexpr int HEAD_DIM = PATCH_HEAD_DIM, PAIRS = HEAD_DIM / 2, AXIS_PAIRS = PAIRS / 2;
 constexpr int THREADS = 256, BLOCK_QUERIES = 128, KEYS = 64;
 constexpr int QUERY_TILES = BLOCK_QUERIES / TILE / (THREADS / LANES); /* of a warp */
-constexpr int CHANNEL_TILES = HEAD_DIM / TILE, KEY_TILES = KEYS / TILE;
+constexpr int CHANNEL_TILES = HEAD_DIM / TILE;
 constexpr int STRIDE = HEAD_DIM + TILE_PADDING;
 
 struct attend_params {
@@ -50,9 +50,7 @@ __global__ void __launch_bounds__(THREADS) prepare_heads(const __grid_constant__
     }
 }
 
-struct key_memory {
-    bf16 keys[KEYS][STRIDE], values[KEYS][STRIDE];
-};
+using key_memory = key_stage<HEAD_DIM, KEYS>;
 
 /* Rows past the last become zeros. */
 template <int N_ROWS>
@@ -69,14 +67,8 @@ DEVICE void copy_head(bf16 (*to)[STRIDE], const patch_attend_args &args, int fir
     }
 }
 
-/* Sixteen queries. A lane's softmax denominators cover only its own columns. */
-struct query_tile {
-    tile channels[CHANNEL_TILES];
-    tile_sums sums[CHANNEL_TILES];
-    float greatest[LANE_ROWS], mass[LANE_ROWS];
-
-    /* Turns scores into weights, and rescales what earlier keys added. */
-    DEVICE void weigh(tile_sums (&scores)[KEY_TILES], int n_keys)
+struct query_tile : attention_tile<HEAD_DIM, KEYS> {
+    DEVICE void mask_and_weigh(key_scores &scores, int n_keys)
     {
         const float SCALE = 0.125F; /* 1 / sqrt(HEAD_DIM) */
 #pragma unroll
@@ -89,38 +81,16 @@ struct query_tile {
                     score = -INFINITY;
                 top = fmaxf(top, score);
             }
-            top = fmaxf(top, shuffle_xor(top, QUARTER_LANES));
-            top = fmaxf(top, shuffle_xor(top, 2 * QUARTER_LANES));
-            float kept = __expf(SCALE * (greatest[r] - top));
-            greatest[r] = top;
-            mass[r] *= kept;
-#pragma unroll
-            for (int i = 0; i < 4 * CHANNEL_TILES; i++)
-                sums[i / 4].values[r][i % 4] *= kept;
-#pragma unroll
-            for (int i = 0; i < 4 * KEY_TILES; i++) {
-                float &score = scores[i / 4].values[r][i % 4];
-                mass[r] += score = __expf(SCALE * score - SCALE * top);
-            }
+            weigh(scores, r, top, SCALE);
         }
     }
 
-    DEVICE void attend(const key_memory &m, int n_keys)
+    DEVICE void attend(const key_memory &stage, int n_keys)
     {
-        tile_sums scores[KEY_TILES] = {};
-#pragma unroll
-        for (int c = 0; c < CHANNEL_TILES; c++)
-#pragma unroll
-            for (int k = 0; k < KEY_TILES; k++)
-                multiply_tiles(scores[k], channels[c], load_tile(&m.keys[k * TILE][c * TILE], STRIDE));
-        weigh(scores, n_keys);
-#pragma unroll
-        for (int k = 0; k < KEY_TILES; k++) {
-            tile weights = round_to_tile(scores[k]);
-#pragma unroll
-            for (int c = 0; c < CHANNEL_TILES; c++)
-                multiply_tiles(sums[c], weights, load_tile_transposed(&m.values[k * TILE][c * TILE], STRIDE));
-        }
+        key_scores scores = {};
+        score(scores, stage);
+        mask_and_weigh(scores, n_keys);
+        add_values(scores, stage);
     }
 
     DEVICE void store(const patch_attend_args &args, int first_row) const
@@ -128,8 +98,7 @@ struct query_tile {
 #pragma unroll
         for (int r = 0; r < LANE_ROWS; r++) {
             int64_t row = first_row + tile_row(r);
-            float total = mass[r] + shuffle_xor(mass[r], QUARTER_LANES);
-            float factor = 1.0F / (total + shuffle_xor(total, 2 * QUARTER_LANES));
+            float factor = 1.0F / tile_row_sum(mass[r]);
             bf16 *out = static_cast<bf16 *>(args.out) + (row * args.n_heads + blockIdx.y) * HEAD_DIM;
 #pragma unroll
             for (int i = 0; i < 4 * CHANNEL_TILES && row < args.n_tokens; i += 2) {
