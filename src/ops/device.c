@@ -80,7 +80,7 @@ device *device_open_sibling(device *d, error *err)
     if (d->backend->open_sibling)
         return d->backend->open_sibling(d);
     device *sibling = device_open(d->info.kind, err);
-    if (sibling && d->info.kind == DEVICE_CUDA)
+    if (sibling)
         sibling->info = d->info; /* which device_emulate_arch() may have changed */
     return sibling;
 }
