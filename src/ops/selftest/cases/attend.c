@@ -9,6 +9,7 @@ enum { RANK = 512, NOPE = 192 };
 typedef struct {
     int32_t n_heads, rope_width, top_k;
     bool is_fp8, has_lse;
+    kv_shard shard;
 } attend_shape;
 
 /* One position from each of `count` equal stretches: rising, distinct and spread over the context. */
@@ -17,6 +18,27 @@ static void list_positions(selftest_context *t, int32_t *positions, int32_t coun
     for (int64_t i = 0; i < count; i++) {
         int32_t start = (int32_t)(i * length / count), end = (int32_t)((i + 1) * length / count);
         positions[i] = start + selftest_below(t, end - start);
+    }
+}
+
+/* Keeps the positions that a rank holds, as merge_topk lists them, and returns their number. */
+static int32_t keep_own_positions(int32_t *positions, int32_t count, kv_shard shard)
+{
+    int32_t own_rows = PAGE_TOKENS / shard.size, n_kept = 0;
+    for (int32_t i = 0; i < count; i++)
+        if (shard_holds(shard, own_rows, positions[i]))
+            positions[n_kept++] = positions[i] - shard.rank * own_rows;
+    return n_kept;
+}
+
+/* A rank's pages end after its own rows. */
+static void poison_other_rows(const attend_args *args, kv_shard shard)
+{
+    for (const batch_seq *seq = args->batch.seqs; seq < args->batch.seqs + args->batch.n_seqs; seq++) {
+        const int32_t *pages = args->batch.pages + args->batch.token_info[seq->first_row].first_page;
+        for (int32_t row = 0; seq->slot != NO_SLOT && row < seq->position + seq->n_tokens; row++)
+            if (row % PAGE_TOKENS >= PAGE_TOKENS / shard.size)
+                memset(paged_row(args->cache, pages, row), 0xFF, (size_t)args->cache.row_bytes);
     }
 }
 
@@ -38,6 +60,8 @@ static void check_attend(selftest_context *t, batch_view batch, attend_shape sha
         int32_t length = batch.token_info[row].slot == NO_SLOT ? 0 : batch.token_info[row].position + 1;
         n_listed += counts[row] = MIN(length, shape.top_k);
         list_positions(t, positions + row * max_selected, counts[row], length);
+        if (shape.shard.size > 1)
+            counts[row] = keep_own_positions(positions + row * max_selected, counts[row], shape.shard);
     }
     attend_args args = {.batch = batch,
                         .positions = positions,
@@ -55,6 +79,8 @@ static void check_attend(selftest_context *t, batch_view batch, attend_shape sha
     args.out = selftest_blank(t, FORMAT_BF16, n_queries * RANK);
     args.cache = shape.is_fp8 ? selftest_fp8_latents(t, &batch, SELFTEST_AFTER_BATCH, RANK, shape.rope_width)
                               : selftest_pages(t, &batch, SELFTEST_AFTER_BATCH, width, 1);
+    if (shape.shard.size > 1)
+        poison_other_rows(&args, shape.shard);
     args.has_lse = shape.has_lse;
     args.lse = shape.has_lse ? selftest_blank(t, FORMAT_F32, n_queries) : NULL;
     selftest_set_work(t, (double)n_listed * args.cache.row_bytes,
@@ -105,6 +131,21 @@ SELFTEST_CASE(attend_with_lse_in_splits, SELFTEST_SMALL)
 SELFTEST_CASE(attend_with_lse_from_fp8, SELFTEST_SMALL)
 {
     check_attend(t, short_batch(t), (attend_shape){19, 0, 37, .is_fp8 = true, .has_lse = true});
+}
+
+/* Rank 0 holds all of the shortest contexts, and the last rank none of them. */
+SELFTEST_CASE(attend_on_a_shard, SELFTEST_SMALL)
+{
+    batch_view batch = SELFTEST_BATCH(t, {700, 1, SELFTEST_DECODE}, {0, 1, SELFTEST_PADDING}, {6, 3});
+    check_attend(t, batch, (attend_shape){3, 64, 600, .has_lse = true, .shard = {0, 8}});
+    check_attend(t, batch, (attend_shape){3, 0, 150, .is_fp8 = true, .has_lse = true, .shard = {1, 2}});
+}
+
+SELFTEST_CASE(attend_on_real_shards, SELFTEST_REAL)
+{
+    batch_view batch = ragged_batch(t);
+    check_attend(t, batch, (attend_shape){64, 64, 2048, .is_fp8 = true, .has_lse = true, .shard = {7, 8}});
+    check_attend(t, batch, (attend_shape){16, 0, 2051, .has_lse = true, .shard = {0, 2}});
 }
 
 SELFTEST_CASE(attend_flash_in_splits, SELFTEST_REAL)

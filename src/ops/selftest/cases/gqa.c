@@ -146,6 +146,18 @@ SELFTEST_CASE(gqa_of_a_verify_step, SELFTEST_SMALL)
     check(t, selftest_verify_batch(t, seqs, COUNT_OF(seqs), 5), (gqa_shape){8, 2, 128});
 }
 
+/* A tile has 12 rows, so tiles straddle sequences and their padding. */
+SELFTEST_CASE(gqa_of_the_widest_verify_step, SELFTEST_SMALL)
+{
+    const selftest_seq seqs[] = {{113, MAX_DRAFTS + 1}, {0, 1, SELFTEST_PADDING}, {0, 13}, {31, 2}};
+    check(t, selftest_verify_batch(t, seqs, COUNT_OF(seqs), MAX_DRAFTS + 1), (gqa_shape){5, 1, 64});
+}
+
+SELFTEST_CASE(gqa_with_a_group_in_two_tiles, SELFTEST_SMALL)
+{
+    check(t, SELFTEST_BATCH(t, {33, 1, SELFTEST_DECODE}, {63, 2, SELFTEST_PREFILL}), (gqa_shape){134, 2, 64});
+}
+
 /* There are too many tiles for any to be split. */
 SELFTEST_CASE(gqa_of_a_long_piece, SELFTEST_SMALL)
 {
@@ -251,6 +263,15 @@ SELFTEST_CASE(block_attend_causally_in_several_tiles, SELFTEST_SMALL)
 {
     check_block(t, ragged_contexts(t), (gqa_shape){7, 1, 64},
                 (block_shape){.size = 16, .window = 130, .is_causal = true});
+}
+
+/* The block's keys span several stages, and the first causal queries see none in the last split. */
+SELFTEST_CASE(block_attend_with_the_largest_block_and_the_least, SELFTEST_SMALL)
+{
+    batch_view batch = SELFTEST_BATCH(t, {70, 1, SELFTEST_DECODE}, {0, 1, SELFTEST_DECODE});
+    check_block(t, batch, (gqa_shape){3, 1, 64}, (block_shape){.size = MAX_BLOCK_SIZE, .is_causal = true});
+    check_block(t, batch, (gqa_shape){1, 1, 128}, (block_shape){.size = MAX_BLOCK_SIZE - 1, .window = 1});
+    check_block(t, batch, (gqa_shape){2, 2, 64}, (block_shape){.size = 1, .window = 71});
 }
 
 SELFTEST_CASE(block_attend_real_heads, SELFTEST_REAL)

@@ -207,6 +207,21 @@ SELFTEST_CASE(kda_takes_the_longest_round, SELFTEST_SMALL)
     check(t, &args, RECURRENT);
 }
 
+/* In these widths only some warps write a second token. Sequences end on both sides of the eighth token. */
+SELFTEST_CASE(kda_verifies_and_commits_more_tokens_than_warps, SELFTEST_SMALL)
+{
+    selftest_reserve(t, 5, 128);
+    for (int32_t width = 9; width <= MAX_DRAFTS; width += MAX_DRAFTS - 9) {
+        const selftest_seq seqs[] = {{0, width}, {0, 1, SELFTEST_PADDING}, {2, 8}, {63, 9}, {1, 1}};
+        kda_args args = make_kda(t, selftest_verify_batch(t, seqs, COUNT_OF(seqs), width), 1);
+        args.skips_state_update = true;
+        check(t, &args, RECURRENT);
+        args.skips_state_update = false;
+        args.out = NULL;
+        check(t, &args, RECURRENT);
+    }
+}
+
 SELFTEST_CASE(kda_real_round, SELFTEST_REAL)
 {
     check_round(t, 64);

@@ -176,6 +176,45 @@ SELFTEST_CASE(sample_adjusted, SELFTEST_SMALL)
     check_random_settings(t, 16, 12001, true);
 }
 
+/* The drafts and the scored ids lie at the ends of the row and of its first chunk, and they alone can win. A
+ * draft's penalty decides which does. The last row may choose only one token, which is banned. */
+SELFTEST_CASE(sample_penalises_drafts_at_the_ends_of_chunks, SELFTEST_SMALL)
+{
+    enum { VOCAB = 4098, N_WORDS = CEIL_DIV(VOCAB, 32), N_ENDS = 4, N_ROWS = N_ENDS + 1 };
+    static const int32_t ends[N_ENDS] = {0, 4095, 4096, VOCAB - 1};
+    sample_request like = {
+        .token = SAMPLE_TOKEN, .top_k = 1, .top_p = 1, .temperature = 1, .n_scored = N_ENDS};
+    sample_args args = new_args(t, N_ROWS, VOCAB, EQUAL, like);
+    sample_request *requests = (sample_request *)args.requests;
+    logit_bias *biases = (logit_bias *)selftest_blank_ints(t, 2LL * N_ENDS);
+    int32_t *drafts = selftest_blank_ints(t, (int64_t)N_ENDS * MAX_DRAFTS);
+    for (int32_t row = 0; row < N_ENDS; row++) {
+        biases[row] = (logit_bias){ends[row], -INFINITY};
+        for (int32_t i = 0; i < N_ENDS; i++)
+            ((float *)args.logits)[row * VOCAB + ends[i]] = 5;
+        for (int32_t i = 0; i < MAX_DRAFTS;
+             i++) /* The row's own end is drafted three times, and the others four. */
+            drafts[row * MAX_DRAFTS + i] = ends[(row + 1 + i) % N_ENDS];
+        requests[row].first_draft = row * MAX_DRAFTS;
+        requests[row].n_drafts = MAX_DRAFTS;
+        requests[row].frequency_penalty = 0.5F;
+    }
+    uint32_t *mask = memset(selftest_blank_ints(t, N_WORDS), 0, sizeof(uint32_t[N_WORDS]));
+    mask[N_WORDS - 1] = ~1U; /* This also sets the bits beyond the vocabulary. */
+    requests[N_ENDS].mask = 1;
+    requests[N_ENDS].n_biases = N_ENDS;
+    args.masks = mask;
+    args.biases = biases;
+    args.drafts = drafts;
+    args.draft_stride = 1;
+    args.token_counts =
+        memset(selftest_blank_ints(t, N_ENDS * VOCAB / 2), 0, sizeof(token_count[N_ENDS][VOCAB]));
+    check_sample(t, args);
+    for (int32_t row = 0; row < N_ROWS; row++)
+        selftest_expect(t, args.results[row].token == ends[MIN(row, N_ENDS - 1)],
+                        "row %d chose %d on both sides", row, args.results[row].token);
+}
+
 SELFTEST_CASE(sample_adjusted_real_vocabulary, SELFTEST_LARGE)
 {
     check_random_settings(t, 32, REAL_VOCAB, true);

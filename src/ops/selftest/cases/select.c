@@ -451,6 +451,61 @@ SELFTEST_CASE(select_tokens_at_the_context_limit, SELFTEST_LARGE)
     check_exact(t, batch, 32, 1, 2048);
 }
 
+/* ---- Context parallelism ---- */
+
+/* `args` has pools of n tokens, and so pages of 64 / n keys. This searches them as a rank does its shard. */
+static select_args on_a_shard(selftest_context *t, select_args args)
+{
+    batch_token *tokens = (batch_token *)selftest_blank_ints(
+        t, args.batch.n_tokens * (int64_t)(sizeof *tokens / sizeof(int32_t)));
+    for (int32_t row = 0; row < args.batch.n_tokens; row++) {
+        int32_t n_keys = count_visible_keys(args.batch.token_info[row], args.pool);
+        tokens[row] = args.batch.token_info[row];
+        tokens[row].position = MAX(n_keys - 1, 0);
+        tokens[row].slot = n_keys > 0 ? tokens[row].slot : NO_SLOT;
+    }
+    args.batch.token_info = tokens;
+    args.batch.max_length /= args.pool;
+    args.pool = 1;
+    args.has_logits = true;
+    args.logits = selftest_blank(t, FORMAT_F32, (int64_t)args.batch.n_tokens * args.max_selected);
+    return args;
+}
+
+static void check_shard(selftest_context *t, batch_view batch, int32_t page_keys, int32_t top_k)
+{
+    select_args args =
+        on_a_shard(t, with_exact_scores(make_args(t, batch, 32, PAGE_TOKENS / page_keys, top_k)));
+    check_identical(t, args);
+    selftest_expect_close(t, "logits", args.logits, 0);
+}
+
+/* Tokens see from none to many more keys than they select. A rank of 8 has 8 keys in a page, or 2 with
+ * GLM-5.3-Flash's pools, and a rank of 16 then has one. */
+SELFTEST_CASE(select_reports_the_logits_of_a_shard, SELFTEST_SMALL)
+{
+    batch_view batch = SELFTEST_BATCH(t, {2000, 1, SELFTEST_DECODE}, {40, 1, SELFTEST_DECODE},
+                                      {0, 1, SELFTEST_PADDING}, {5, 12}, {195, 9});
+    check_shard(t, batch, 8, 24);
+    check_shard(t, batch, 2, 5);
+    check_shard(t, batch, 1, 2);
+}
+
+/* The longest context is spread over a cluster, or cut into slices. */
+SELFTEST_CASE(select_reports_the_logits_of_a_long_shard, SELFTEST_LARGE)
+{
+    check_shard(t, SELFTEST_BATCH(t, {70001, 1, SELFTEST_DECODE}, {0, 21}, {4090, 37}), 32, 2048);
+}
+
+/* Every key is selected, so rounding cannot change the lists. */
+SELFTEST_CASE(select_on_a_shard_of_fp8_keys, SELFTEST_SMALL)
+{
+    batch_view batch = SELFTEST_BATCH(t, {2100, 1, SELFTEST_DECODE}, {0, 1, SELFTEST_PADDING}, {317, 6});
+    select_args args = on_a_shard(t, with_fp8_keys(t, make_args(t, batch, 32, PAGE_TOKENS / 2, 70)));
+    check_identical(t, args);
+    selftest_expect_close(t, "logits", args.logits, 1e-5);
+}
+
 /* ---- Timing ---- */
 
 static void time_generating(selftest_context *t, int32_t n_tokens, int32_t length, int32_t pool,
@@ -496,25 +551,3 @@ TIMED(prompt_up_to_128k_tokens_pooled, time_prompt(t, 131072 - 8192, 8192, 4))
 TIMED(fp8_1_row_of_1m_tokens, time_fp8(t, 1, (selftest_seq){CONTEXT_LIMIT - 1, 1, SELFTEST_DECODE}, 1))
 TIMED(fp8_128_rows_of_8k_tokens, time_fp8(t, 128, (selftest_seq){8191, 1, SELFTEST_DECODE}, 1))
 TIMED(fp8_prompt_of_8k_tokens, time_fp8(t, 1, (selftest_seq){0, 8192, SELFTEST_PREFILL}, 1))
-
-/* Searches pages of 8 keys, as one of 8 context-parallel ranks does. Tokens see from none to many more keys
- * than they select. */
-SELFTEST_CASE(select_reports_the_logits_of_a_shard, SELFTEST_SMALL)
-{
-    enum { N_SHARDS = 8, TOP_K = 24 };
-    batch_view batch = SELFTEST_BATCH(t, {2000, 1, SELFTEST_DECODE}, {40, 1, SELFTEST_DECODE},
-                                      {0, 1, SELFTEST_PADDING}, {5, 12}, {195, 9});
-    select_args args = with_exact_scores(make_args(t, batch, 32, N_SHARDS, TOP_K));
-    for (int32_t row = 0; row < batch.n_tokens; row++) {
-        batch_token *token = (batch_token *)&batch.token_info[row];
-        int32_t n_keys = count_visible_keys(*token, N_SHARDS);
-        token->position = MAX(n_keys - 1, 0);
-        token->slot = n_keys > 0 ? token->slot : NO_SLOT;
-    }
-    args.batch.max_length /= N_SHARDS;
-    args.pool = 1;
-    args.has_logits = true;
-    args.logits = selftest_blank(t, FORMAT_F32, (int64_t)batch.n_tokens * args.max_selected);
-    check_identical(t, args);
-    selftest_expect_close(t, "logits", args.logits, 0);
-}

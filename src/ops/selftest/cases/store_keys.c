@@ -71,6 +71,16 @@ SELFTEST_CASE(store_keys_keeps_only_its_shard, SELFTEST_SMALL)
     }
 }
 
+/* The rank has two pools of each page, and their scales follow those two rows. */
+SELFTEST_CASE(store_keys_keeps_only_its_shard_in_fp8, SELFTEST_SMALL)
+{
+    store_keys_args args = make_args(t, SELFTEST_BATCH(t, {0, 131, SELFTEST_PREFILL}), 4, 0, false);
+    args.cache = selftest_fp8_keys(t, &args.batch, SELFTEST_BEFORE_BATCH, WIDTH, args.pool);
+    args.shard = (kv_shard){.rank = 5, .size = 8};
+    args.cache.rows_per_page /= args.shard.size;
+    check(t, args);
+}
+
 SELFTEST_CASE(store_keys_rotates_halves, SELFTEST_SMALL)
 {
     check(t, make_args(t, ragged_batch(t), 1, 64, false));
