@@ -6,11 +6,21 @@
 
 #include <stdlib.h>
 
-void one_shot_close(one_shot *o, device *dev)
+static void unmap_other_buffers(one_shot *o, device *dev)
 {
     lamport_view *v = &o->view;
-    for (int32_t i = 0; i < v->n_ranks; i++)
-        device_unshare(dev, v->lamport_buffers[i], o->n_bytes, i == v->rank ? &o->handle : NULL);
+    for (int32_t i = 0; i < v->n_ranks; i++) {
+        if (i != v->rank) {
+            device_unshare(dev, v->lamport_buffers[i], o->n_bytes, NULL);
+            v->lamport_buffers[i] = NULL;
+        }
+    }
+}
+
+void one_shot_close(one_shot *o, device *dev)
+{
+    unmap_other_buffers(o, dev);
+    device_unshare(dev, o->view.lamport_buffers[o->view.rank], o->n_bytes, &o->handle);
     *o = (one_shot){0};
 }
 
@@ -19,10 +29,21 @@ static bool is_open(const one_shot *o)
     return o->view.n_ranks > 0;
 }
 
-static void give_way(one_shot *o, const one_shot_setup *setup, const char *reason)
+static bool wait_for_all_ranks(const one_shot_setup *setup, error *err)
+{
+    double unused = 0;
+    return cluster_max(setup->context->ranks, &unused, err);
+}
+
+/* CUDA leaves it undefined what happens if memory is freed while another process has it mapped. */
+static bool give_way(one_shot *o, const one_shot_setup *setup, const char *reason, error *err)
 {
     log_warning("NCCL takes the place of the one-shot all-reduce, since %s", reason);
+    unmap_other_buffers(o, setup->dev);
+    if (!wait_for_all_ranks(setup, err))
+        return false;
     one_shot_close(o, setup->dev);
+    return true;
 }
 
 /* ---- The buffers ---- */
@@ -45,7 +66,7 @@ static bool exchange_offers(one_shot *o, const one_shot_setup *setup, const rank
             continue;
         error reason;
         fail(&reason, "rank %d %s", rank, all[rank].cause.message);
-        give_way(o, setup, reason.message);
+        return give_way(o, setup, reason.message, err);
     }
     return true;
 }
@@ -123,10 +144,9 @@ static void report_times(buffer *report, const all_reduce_times *times)
 /* The buffers' layout depends on their capacity, so all ranks clear theirs before any uses them again. */
 static bool limit_to(one_shot *o, const one_shot_setup *setup, int32_t max_tokens, error *err)
 {
-    double unused = 0;
     o->view.n_vectors = count_vectors(setup, max_tokens);
     clear_own_buffer(o, setup->dev);
-    return device_wait(setup->dev, err) && cluster_max(setup->context->ranks, &unused, err);
+    return device_wait(setup->dev, err) && wait_for_all_ranks(setup, err);
 }
 
 bool one_shot_open(one_shot *o, const one_shot_setup *setup, buffer *report, error *err)
@@ -150,12 +170,11 @@ bool one_shot_open(one_shot *o, const one_shot_setup *setup, buffer *report, err
         return false;
     if (context->times_links)
         report_times(report, trial.times);
-    int32_t max_tokens = shares_device > 0 ? trial.max_tokens : one_shot_choose_max_tokens(trial.times);
-    if (trial.verdict != TRIAL_PASSED || max_tokens == 0) {
-        give_way(o, setup,
-                 trial.verdict != TRIAL_PASSED ? reasons[trial.verdict] : "NCCL was faster in a trial");
-        return true;
-    }
+    int32_t max_tokens = shares_device > 0 ? MAX_ONE_SHOT_TOKENS : one_shot_choose_max_tokens(trial.times);
+    if (trial.verdict != TRIAL_PASSED)
+        return give_way(o, setup, reasons[trial.verdict], err);
+    if (max_tokens == 0)
+        return give_way(o, setup, "NCCL was faster in a trial", err);
     if (max_tokens < MAX_ONE_SHOT_TOKENS)
         log_info("the one-shot all-reduce takes batches of up to %d tokens, and NCCL larger ones",
                  max_tokens);

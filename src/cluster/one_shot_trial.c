@@ -12,9 +12,8 @@ enum { RUNS_IN_A_TIMING = 8, N_TIMINGS = 3 };
 typedef struct {
     const one_shot_setup *setup;
     dispatcher *ops;
-    sum_mix_args args;  /* for the largest batch, with the model's own residual */
-    int32_t max_tokens; /* as in trial_result */
-    size_t n_bytes;     /* of the one allocation, which starts with the streams */
+    sum_mix_args args; /* for the largest batch, with the model's own residual */
+    size_t n_bytes;    /* of the one allocation, which starts with the streams */
 } trial;
 
 static size_t row_bytes_of(const trial *t)
@@ -54,30 +53,6 @@ static sum_mix_args args_for(const trial *t, int32_t n_tokens, bool is_plain)
         args.mix.scale = args.mix.base = NULL;
     }
     return args;
-}
-
-static bool fits_all_ranks(const trial *t, const sum_mix_args *args)
-{
-    return args->mix.n_tokens <= t->max_tokens && dispatcher_fits(t->ops, OP_SUM_MIX, args);
-}
-
-/* Two GPUs of one model can have room for different numbers of clusters, and so take different batches. Ranks
- * that disagreed on whether to use the one-shot all-reduce would wait for each other for ever. */
-static bool agree_on_max_tokens(trial *t, error *err)
-{
-    int32_t own = 0, all[MAX_RANKS];
-    for (int32_t n_tokens = 1; n_tokens <= MAX_ONE_SHOT_TOKENS; n_tokens++) {
-        sum_mix_args args = args_for(t, n_tokens, false);
-        own += dispatcher_fits(t->ops, OP_SUM_MIX, &args);
-    }
-    cluster *ranks = t->setup->context->ranks;
-    if (!cluster_all_gather(ranks, &own, sizeof own, all, err))
-        return false;
-    t->max_tokens = MAX_ONE_SHOT_TOKENS;
-    for (int32_t rank = 0; rank < cluster_size(ranks); rank++)
-        if (all[rank] != own)
-            t->max_tokens = MIN(t->max_tokens, MIN(all[rank], own));
-    return true;
 }
 
 static void queue_with_nccl(const trial *t, const sum_mix_args *args)
@@ -171,7 +146,7 @@ static bool check_all_sizes(const trial *t, const int32_t *gives_up, trial_verdi
     for (int32_t round = 0; round < 2 * N_ONE_SHOT_SIZES; round++) {
         sum_mix_args args = args_for(t, 1 << (round / 2), round % 2);
         args.ranks.is_abandoned = gives_up;
-        if (!fits_all_ranks(t, &args))
+        if (!dispatcher_fits(t->ops, OP_SUM_MIX, &args))
             continue;
         has_kernel = true;
         if (!check_sums(t, &args, round, &is_right, err))
@@ -252,10 +227,9 @@ static bool time_all_sizes(const trial *t, all_reduce_times *times, error *err)
 {
     for (int32_t i = 0; i < N_ONE_SHOT_SIZES; i++) {
         sum_mix_args args = args_for(t, 1 << i, false);
-        if (!fits_all_ranks(t, &args))
-            args = args_for(t, 1 << i, true);
-        if (fits_all_ranks(t, &args) && !(time_runs(t, &args, false, &times[i].one_shot_seconds, err) &&
-                                          time_runs(t, &args, true, &times[i].nccl_seconds, err)))
+        if (dispatcher_fits(t->ops, OP_SUM_MIX, &args) &&
+            !(time_runs(t, &args, false, &times[i].one_shot_seconds, err) &&
+              time_runs(t, &args, true, &times[i].nccl_seconds, err)))
             return false;
     }
     return true;
@@ -292,8 +266,7 @@ bool one_shot_trial_run(trial_result *result, const one_shot_setup *setup, lampo
     lay_out(&t, memory);
     device_set_bytes(setup->dev, memory, 0, t.n_bytes);
     t.ops = dispatcher_create(setup->dev, setup->activations);
-    bool ok = agree_on_max_tokens(&t, err) && check_and_time(&t, result, is_timed, err);
-    result->max_tokens = t.max_tokens;
+    bool ok = check_and_time(&t, result, is_timed, err);
     dispatcher_free(t.ops);
     device_free(setup->dev, memory);
     return ok;

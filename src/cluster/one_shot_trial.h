@@ -13,7 +13,6 @@ typedef enum {
 /* The worst verdict of any rank, and the slowest rank's times. */
 typedef struct {
     trial_verdict verdict;
-    int32_t max_tokens; /* up to this, all ranks choose alike whether a kernel takes a batch */
     all_reduce_times times[N_ONE_SHOT_SIZES]; /* only after a pass, and if asked for */
 } trial_result;
 

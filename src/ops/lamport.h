@@ -1,6 +1,7 @@
 /* The one-shot all-reduce, with Lamport-style synchronisation. Each rank writes its term straight into every
  * other rank's buffer, and a word has arrived once it differs from LAMPORT_SENTINEL. There are no flags,
- * fences or barriers.
+ * fences or barriers. Vectors move 16 bytes at a time, but only each 8-byte word is sure to arrive whole, so
+ * both are checked.
  *
  * Each 16-byte vector is an independent channel with two phases that it uses alternately, so all-reduces of
  * any sizes may follow each other. A rank resets the phase that it has just read to the sentinel. That is
@@ -21,9 +22,38 @@
 
 #define LAMPORT_SENTINEL UINT64_MAX
 
-typedef struct {
+typedef struct __attribute__((aligned(16))) {
     uint64_t words[2];
 } lamport_vector;
+
+/* The compiler would split a volatile vector into its words, and each would cross NVLink in a packet of its
+ * own. */
+HOST_DEVICE void lamport_store(lamport_vector *to, lamport_vector value)
+{
+#ifdef __CUDA_ARCH__
+    asm volatile("st.volatile.global.v2.u64 [%0], {%1, %2};" ::"l"(to), "l"(value.words[0]),
+                 "l"(value.words[1])
+                 : "memory");
+#else
+    for (int i = 0; i < 2; i++)
+        *(volatile uint64_t *)&to->words[i] = value.words[i];
+#endif
+}
+
+HOST_DEVICE lamport_vector lamport_load(const lamport_vector *from)
+{
+    lamport_vector value;
+#ifdef __CUDA_ARCH__
+    asm volatile("ld.volatile.global.v2.u64 {%0, %1}, [%2];"
+                 : "=l"(value.words[0]), "=l"(value.words[1])
+                 : "l"(from)
+                 : "memory");
+#else
+    for (int i = 0; i < 2; i++)
+        value.words[i] = *(const volatile uint64_t *)&from->words[i];
+#endif
+    return value;
+}
 
 HOST_DEVICE int64_t lamport_buffer_bytes(int32_t n_ranks, int32_t n_vectors)
 {
@@ -36,11 +66,12 @@ HOST_DEVICE uint8_t *lamport_phase(const lamport_view *v, int32_t index)
            index;
 }
 
-HOST_DEVICE volatile uint64_t *lamport_words(const lamport_view *v, int32_t owner, uint8_t phase,
-                                             int32_t sender, int32_t index)
+/* Where a sender's term lies in the owner's buffer. */
+HOST_DEVICE lamport_vector *lamport_slot(const lamport_view *v, int32_t owner, uint8_t phase, int32_t sender,
+                                         int32_t index)
 {
-    return (uint64_t *)v->lamport_buffers[owner] +
-           2 * ((int64_t)(phase % 2 * v->n_ranks + sender) * v->n_vectors + index);
+    return (lamport_vector *)v->lamport_buffers[owner] +
+           ((int64_t)(phase % 2 * v->n_ranks + sender) * v->n_vectors + index);
 }
 
 /* A word that equals the sentinel is all NaNs, in BF16 and in F32, so it is sent as other NaNs. Returns what
@@ -52,13 +83,19 @@ HOST_DEVICE lamport_vector lamport_send(const lamport_view *v, int32_t index, ui
         term.words[i] -= term.words[i] == LAMPORT_SENTINEL;
     FOR_EACH_SENDER
     {
-        if (sender < v->n_ranks && sender != v->rank) {
-            volatile uint64_t *to = lamport_words(v, sender, phase, v->rank, index);
-            to[0] = term.words[0];
-            to[1] = term.words[1];
-        }
+        if (sender < v->n_ranks && sender != v->rank)
+            lamport_store(lamport_slot(v, sender, phase, v->rank, index), term);
     }
     return term;
+}
+
+/* Sends every stride-th of the terms from `first` on, and leaves in each what was sent. It never waits. Once
+ * all of a rank's threads have done this, they may wait for the other ranks' terms in any order. */
+HOST_DEVICE void lamport_send_all(const lamport_view *v, lamport_vector *terms, int32_t first, int32_t stride,
+                                  int32_t n_terms)
+{
+    for (int32_t index = first; index < n_terms; index += stride)
+        terms[index] = lamport_send(v, index, *lamport_phase(v, index), terms[index]);
 }
 
 /* Fills in every rank's term, and returns whether they have all arrived. */
@@ -69,11 +106,8 @@ HOST_DEVICE bool lamport_poll(const lamport_view *v, int32_t index, uint8_t phas
     FOR_EACH_SENDER
     {
         terms[sender] = own;
-        if (sender < v->n_ranks && sender != v->rank) {
-            const volatile uint64_t *from = lamport_words(v, v->rank, phase, sender, index);
-            terms[sender].words[0] = from[0];
-            terms[sender].words[1] = from[1];
-        }
+        if (sender < v->n_ranks && sender != v->rank)
+            terms[sender] = lamport_load(lamport_slot(v, v->rank, phase, sender, index));
     }
     FOR_EACH_SENDER
     {
@@ -84,13 +118,11 @@ HOST_DEVICE bool lamport_poll(const lamport_view *v, int32_t index, uint8_t phas
 
 HOST_DEVICE void lamport_clear(const lamport_view *v, int32_t index, uint8_t phase)
 {
+    const lamport_vector empty = {{LAMPORT_SENTINEL, LAMPORT_SENTINEL}};
     FOR_EACH_SENDER
     {
-        if (sender < v->n_ranks && sender != v->rank) {
-            volatile uint64_t *read = lamport_words(v, v->rank, phase, sender, index);
-            read[0] = LAMPORT_SENTINEL;
-            read[1] = LAMPORT_SENTINEL;
-        }
+        if (sender < v->n_ranks && sender != v->rank)
+            lamport_store(lamport_slot(v, v->rank, phase, sender, index), empty);
     }
 }
 

@@ -5,6 +5,7 @@
 #include <pthread.h>
 #include <setjmp.h>
 #include <stdarg.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <sys/socket.h>
 
@@ -12,10 +13,12 @@
 
 enum { MAX_TEST_RANKS = 3 };
 
-/* The linker sends the calls of these two functions here. */
+/* The linker sends the calls of these three functions here. */
 static struct {
     bool lacks_nvlink;
-    bool loses_writes; /* a rank gets a private buffer in place of another's */
+    bool loses_writes;   /* a rank gets a private buffer in place of another's */
+    atomic_int n_mapped; /* buffers of other ranks, over all ranks */
+    atomic_int n_freed_while_mapped;
 } machine;
 
 bool fake_has_nvlink(device *d, int32_t other_gpu) __asm__("__wrap_device_has_nvlink");
@@ -23,6 +26,10 @@ void *real_map(device *d, size_t n_bytes, const memory_handle *handle,
                error *err) __asm__("__real_device_map_shared");
 void *fake_map(device *d, size_t n_bytes, const memory_handle *handle,
                error *err) __asm__("__wrap_device_map_shared");
+void real_unshare(device *d, void *memory, size_t n_bytes,
+                  const memory_handle *own) __asm__("__real_device_unshare");
+void fake_unshare(device *d, void *memory, size_t n_bytes,
+                  const memory_handle *own) __asm__("__wrap_device_unshare");
 
 bool fake_has_nvlink(device *d, int32_t other_gpu)
 {
@@ -32,12 +39,22 @@ bool fake_has_nvlink(device *d, int32_t other_gpu)
 
 void *fake_map(device *d, size_t n_bytes, const memory_handle *handle, error *err)
 {
+    machine.n_mapped++;
     if (!machine.loses_writes)
         return real_map(d, n_bytes, handle, err);
     memory_handle other;
     void *own = device_alloc_shared(d, n_bytes, &other, err), *mapped = real_map(d, n_bytes, &other, err);
-    device_unshare(d, own, n_bytes, &other);
+    real_unshare(d, own, n_bytes, &other);
     return mapped;
+}
+
+void fake_unshare(device *d, void *memory, size_t n_bytes, const memory_handle *own)
+{
+    if (memory && own)
+        machine.n_freed_while_mapped += machine.n_mapped > 0;
+    else if (memory)
+        machine.n_mapped--;
+    real_unshare(d, memory, n_bytes, own);
 }
 
 typedef struct {
@@ -107,7 +124,10 @@ static void test_writes_that_never_arrive_leave_it_to_nccl(void **state)
 {
     (void)state;
     machine.loses_writes = true;
+    machine.n_freed_while_mapped = 0;
     assert_false(is_used_by(2));
+    assert_int_equal(machine.n_freed_while_mapped, 0);
+    assert_int_equal(machine.n_mapped, 0);
 }
 
 static void test_it_takes_the_batches_below_its_first_loss(void **state)

@@ -75,8 +75,7 @@ static void run_sum_mix(const void *args, const op_context *context)
     lamport_vector *output = (lamport_vector *)a->mix.residual.output;
     int32_t n_vectors = a->mix.n_tokens * a->mix.residual.width * dtype_bytes(context->activations) / 16;
     atomic_thread_fence(memory_order_seq_cst); /* on a GPU, the end of a kernel is such a fence */
-    for (int32_t i = 0; i < n_vectors; i++)
-        output[i] = lamport_send(v, i, *lamport_phase(v, i), output[i]);
+    lamport_send_all(v, output, 0, 1, n_vectors);
     for (int32_t i = 0; i < n_vectors; i++)
         take_sum(v, i, &output[i], context->activations);
     cpu_mix.run(&a->mix, context);

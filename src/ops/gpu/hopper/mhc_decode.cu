@@ -1,5 +1,5 @@
 /* mHC in decode: `mix` for four streams and a few tokens, and `sum_mix`, which fuses the one-shot all-reduce
- * into it.
+ * into it, or for more tokens runs that first.
  *
  * Bound by latency. A cluster takes one token, and does all it can while the preceding block still runs: the
  * projection goes into registers, Sinkhorn iterates, and the old streams are combined. What remains after the
@@ -9,6 +9,8 @@
  * A lane holds 8 columns of one stream, and a warp 8 "strips": four streams of two runs of 32 columns. */
 #include "ops/gpu/hopper/mhc.cuh"
 #include "ops/gpu/one_shot_all_reduce.cuh"
+
+extern const kernel hopper_mix_row, hopper_mix_tiles;
 
 namespace
 {
@@ -142,8 +144,8 @@ DEVICE void mix_own_row(const mix_args &args, const lamport_view *ranks)
     if (threadIdx.x < PROJECTIONS)
         shared.terms[threadIdx.x] = term;
     int index = (row * residual.width + column) / 8;
-    bool exchanges = ranks && is_inside && stream == 0;
-    uint8_t turn = exchanges ? *lamport_phase(ranks, index) : 0;
+    bool exchanges = ranks && ranks->n_ranks > 0 && is_inside && stream == 0;
+    uint8_t phase = exchanges ? *lamport_phase(ranks, index) : 0;
     cluster_barrier();
     pdl_wait();
 
@@ -151,7 +153,7 @@ DEVICE void mix_own_row(const mix_args &args, const lamport_view *ranks)
     if constexpr (HAS_OUTPUT) {
         uint4 output = load_16_bytes_if(is_inside, output_at(residual, row, column));
         if (exchanges)
-            output = sum_over_ranks(*ranks, index, turn, output);
+            output = sum_over_ranks(*ranks, index, phase, post_term(*ranks, index, phase, output));
         if (int first = (int)threadIdx.x % LANES - 4 * stream; ranks)
             output = make_uint4(shuffle(output.x, first), shuffle(output.y, first), shuffle(output.z, first),
                                 shuffle(output.w, first));
@@ -190,6 +192,7 @@ __global__ void __launch_bounds__(THREADS<CLUSTER_BLOCKS>, CLUSTER_BLOCKS == WID
     mix_own_row<CLUSTER_BLOCKS, HAS_OUTPUT>(args, nullptr);
 }
 
+/* With no ranks, it takes the output as already summed. */
 __global__ void __launch_bounds__(THREADS<WIDE_CLUSTER_BLOCKS>, 2)
     sum_and_mix_row(const __grid_constant__ sum_mix_args args)
 {
@@ -227,25 +230,38 @@ void run(const void *untyped, const op_context *context)
         launch_mix<NARROW_CLUSTER_BLOCKS>(args, context);
 }
 
-/* Every cluster must be resident at once. One that waited for room could wait for ever, since those before it
- * are waiting for other ranks. */
-const char *unsupported_summing(const void *untyped, const op_context *context)
+const kernel &mix_kernel_for(const mix_args &args, const op_context *context)
 {
-    const int MAX_ROWS_AT_ONCE = 8;
-    const auto &args = *static_cast<const sum_mix_args *>(untyped);
-    if (const char *reason = unsupported_reason(&args.mix, context))
-        return reason;
-    if (args.mix.n_tokens > MAX_ROWS_AT_ONCE)
-        return "it takes up to 8 tokens";
-    if (args.mix.n_tokens > capabilities_of(context).n_wide_clusters)
-        return "it needs room for a cluster of 16 blocks for each token";
-    return require_lamport_room(&args, context->activations);
+    return unsupported_reason(&args, context) ? hopper_mix_tiles : hopper_mix_row;
 }
 
-void run_summing(const void *untyped, const op_context *context)
+const char *unsupported_summing(const void *untyped, const op_context *context)
 {
     const auto &args = *static_cast<const sum_mix_args *>(untyped);
-    launch(sum_and_mix_row, cluster_per_row<WIDE_CLUSTER_BLOCKS>(args.mix.n_tokens), args, context);
+    const char *reason = mix_kernel_for(args.mix, context).unsupported_reason(&args.mix, context);
+    return reason ? reason : require_lamport_room(&args, context->activations);
+}
+
+/* The all-reduce is fused only if every cluster is resident at once. One that waited for room could wait for
+ * ever, since those before it are waiting for other ranks. Two GPUs of one model can differ in that room, but
+ * must compute the same bits, so the room decides only where the all-reduce runs, and not which kernel mixes.
+ */
+void run_summing(const void *untyped, const op_context *context)
+{
+    const int MAX_FUSED_ROWS = 8;
+    sum_mix_args args = *static_cast<const sum_mix_args *>(untyped);
+    const kernel &mix = mix_kernel_for(args.mix, context);
+    int n_tokens = args.mix.n_tokens, n_resident = capabilities_of(context).n_wide_clusters;
+    if (&mix != &hopper_mix_row || n_tokens > MAX_FUSED_ROWS || n_resident == 0) {
+        launch_one_shot_all_reduce(args, context);
+        mix.run(&args.mix, context);
+        return;
+    }
+    if (n_tokens > n_resident) {
+        launch_one_shot_all_reduce(args, context);
+        args.ranks = {};
+    }
+    launch(sum_and_mix_row, cluster_per_row<WIDE_CLUSTER_BLOCKS>(n_tokens), args, context);
 }
 
 } // namespace

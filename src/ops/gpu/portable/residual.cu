@@ -1,10 +1,8 @@
-/* `mix` and `sum_mix` for one stream, `read_out`, `tap` and `join`: a weighted sum of rows, which all but
- * `tap` normalise.
+/* `mix` for one stream, `read_out`, `tap` and `join`: a weighted sum of rows, which all but `tap` normalise.
  *
  * Bound by latency for a few rows and by bandwidth for many. A block holds one row in registers between the
  * sum and the norm, so every value is read once, and the norm's weights are loaded before pdl_wait(). */
 #include "ops/gpu/mhc_streams.cuh"
-#include "ops/gpu/one_shot_all_reduce.cuh"
 #include "ops/gpu/portable/register_row.cuh"
 
 namespace
@@ -26,31 +24,6 @@ __global__ void __launch_bounds__(MAX_THREADS) add_and_norm(mix_args args)
     }
     normalise(sum, norm, residual.width, args.norm_eps);
     store_row(args.x, blockIdx.x, residual.width, sum);
-}
-
-__global__ void __launch_bounds__(MAX_THREADS / 2) sum_add_and_norm(const __grid_constant__ sum_mix_args all)
-{
-    pdl_launch_dependents();
-    const mix_args &args = all.mix;
-    int width = args.residual.width;
-    auto index_of = [&](int v) {
-        return (int)(blockIdx.x * width + min(column_of(v), width - VECTOR)) / VECTOR;
-    };
-    register_row norm = load_norm(args.norm, width), sum = {};
-    pdl_wait();
-
-    const uint8_t turns[VECTORS_PER_THREAD] = {*lamport_phase(&all.ranks, index_of(0)),
-                                               *lamport_phase(&all.ranks, index_of(1))};
-    add_row(sum, 1.0F, args.residual.streams, blockIdx.x, width);
-#pragma unroll
-    for (int v = 0; v < VECTORS_PER_THREAD; v++)
-        if (column_of(v) < width)
-            add_bf16x8(sum.values[v], 1.0F,
-                       sum_over_ranks(all.ranks, index_of(v), turns[v],
-                                      static_cast<const uint4 *>(args.residual.output)[index_of(v)]));
-    store_row(args.residual.streams, blockIdx.x, width, sum);
-    normalise(sum, norm, width, args.norm_eps);
-    store_row(args.x, blockIdx.x, width, sum);
 }
 
 /* The mean of the updated streams is itself a weighted sum of the old ones and the output. */
@@ -123,20 +96,6 @@ void run_mix(const void *untyped, const op_context *context)
     launch(add_and_norm, block_per_row(args.n_tokens, args.residual.width), args, context);
 }
 
-const char *unsupported_sum_mix(const void *untyped, const op_context *context)
-{
-    const auto &args = *static_cast<const sum_mix_args *>(untyped);
-    const char *reason = args.mix.residual.width > MAX_WIDTH / 2 ? "it needs a width up to 8192"
-                                                                 : unsupported_mix(&args.mix, context);
-    return reason ? reason : require_lamport_room(&args, context->activations);
-}
-
-void run_sum_mix(const void *untyped, const op_context *context)
-{
-    const auto &args = *static_cast<const sum_mix_args *>(untyped);
-    launch(sum_add_and_norm, block_per_row(args.mix.n_tokens, args.mix.residual.width), args, context);
-}
-
 template <typename Args>
 const char *unsupported_mean(const void *untyped, const op_context *context)
 {
@@ -178,5 +137,3 @@ extern const kernel portable_read_out = {OP_READ_OUT, "portable/read_out", 0, un
                                          nullptr,     run_read_out};
 extern const kernel portable_tap = {OP_TAP, "portable/tap", 0, unsupported_mean<tap_args>, nullptr, run_tap};
 extern const kernel portable_join = {OP_JOIN, "portable/join", 0, unsupported_join, nullptr, run_join};
-extern const kernel portable_sum_mix = {OP_SUM_MIX, "portable/one_shot", 0, unsupported_sum_mix,
-                                        nullptr,    run_sum_mix};

@@ -67,16 +67,16 @@ static lamport_view filled_lamport_buffers(selftest_context *t, int32_t n_ranks,
 {
     int32_t *is_abandoned = selftest_blank_ints(t, 1);
     *is_abandoned = 0;
-    lamport_view v = {{NULL}, n_ranks / 2, n_ranks, n_vectors + 4, is_abandoned};
+    lamport_view v = {{NULL}, n_ranks / 2, n_ranks, ROUND_UP(n_vectors, 4) + 4, is_abandoned};
     for (int32_t rank = 0; rank < n_ranks; rank++)
         v.lamport_buffers[rank] =
             (uint8_t *)selftest_blank_ints(t, lamport_buffer_bytes(n_ranks, v.n_vectors) / 4);
     const lamport_vector *terms = selftest_random(t, FORMAT_BF16, 8LL * n_ranks * n_vectors, -1, 1);
     for (int32_t i = 0; i < n_vectors; i++) {
-        uint8_t turn = *lamport_phase(&v, i) ^= (uint8_t)selftest_below(t, 2);
+        uint8_t phase = *lamport_phase(&v, i) ^= (uint8_t)selftest_below(t, 2);
         for (int32_t sender = 0; sender < n_ranks; sender++, terms++)
             if (sender != v.rank)
-                memcpy((void *)lamport_words(&v, v.rank, turn, sender, i), terms, sizeof *terms);
+                *lamport_slot(&v, v.rank, phase, sender, i) = *terms;
     }
     return v;
 }
@@ -102,6 +102,8 @@ static void check_sum_mix(selftest_context *t, const char *kernel_name, int32_t 
     selftest_run(t, OP_SUM_MIX, kernel_name, &args, sizeof args);
     selftest_expect_close(t, "streams", args.mix.residual.streams, 1e-3);
     selftest_expect_close(t, "x", args.mix.x, 4e-3);
+    if (n_streams > 1)
+        selftest_expect_close(t, "mix", args.mix.residual.mix, 1e-3);
     for (int32_t rank = 0; rank < n_ranks; rank++)
         selftest_expect_equal(t, "lamport buffer", args.ranks.lamport_buffers[rank]);
 }
@@ -112,10 +114,37 @@ SELFTEST_CASE(sum_mix_of_one_stream, SELFTEST_SMALL)
     check_sum_mix(t, "portable/one_shot", 8, 2, 1, 6144);
 }
 
+/* The first is too wide for the fused kernel, and the second has more tokens than any GPU has SMs. */
+SELFTEST_CASE(sum_mix_of_one_stream_in_two_launches, SELFTEST_SMALL)
+{
+    check_sum_mix(t, "portable/one_shot", 2, 1, 1, 8200);
+    check_sum_mix(t, "portable/one_shot", 3, 305, 1, 8);
+}
+
+#define FOUR_STREAMS SELFTEST_EACH(t, "hopper/one_shot", "portable/one_shot")
+
 SELFTEST_CASE(sum_mix_of_four_streams, SELFTEST_SMALL)
 {
-    check_sum_mix(t, "hopper/one_shot", 2, 3, 4, 256);
-    check_sum_mix(t, "hopper/one_shot", 8, 1, 4, 4096);
+    check_sum_mix(t, FOUR_STREAMS, 2, 3, 4, 256);
+    check_sum_mix(t, FOUR_STREAMS, 8, 1, 4, 4096);
+}
+
+/* These lie on both sides of the limits of the fused kernel and of hopper/row. */
+SELFTEST_CASE(sum_mix_of_four_streams_up_to_64_tokens, SELFTEST_SMALL)
+{
+    check_sum_mix(t, FOUR_STREAMS, 5, 8, 4, 72);
+    check_sum_mix(t, FOUR_STREAMS, 3, 9, 4, 72);
+    check_sum_mix(t, FOUR_STREAMS, 7, 17, 4, 136);
+    check_sum_mix(t, FOUR_STREAMS, 8, 64, 4, 40);
+    check_sum_mix(t, FOUR_STREAMS, 2, 1, 4, 4104);
+}
+
+/* In the second, some threads of the all-reduce have two vectors. */
+SELFTEST_CASE(sum_mix_real_shapes, SELFTEST_REAL)
+{
+    check_sum_mix(t, FOUR_STREAMS, 8, 64, 4, 4096);
+    check_sum_mix(t, FOUR_STREAMS, 4, 61, 4, 6144);
+    check_sum_mix(t, "portable/one_shot", 8, 64, 1, 6144);
 }
 
 SELFTEST_CASE(pack_and_unpack_from_the_middle_of_a_run, SELFTEST_SMALL)
