@@ -19,6 +19,7 @@ forward_pass model_begin_pass(const language_model *model, const forward_input *
         .max_tokens = model->max_tokens,
         .state = input->state,
         .snapshot = input->snapshot,
+        .contexts = input->contexts,
     };
 }
 
@@ -42,13 +43,18 @@ void model_embed(const language_model *model, const forward_input *input, void *
         vision_encoder_embed(input->images.encoder, input->images.runs[i], &embedding);
 }
 
+static bool drafter_reads_layers(const model_config *config)
+{
+    return drafter_of(config) && drafter_of(config)->save_hidden;
+}
+
 /* The residual has just had the previous block's output added. */
 static void show_to_drafter(const forward_pass *pass, int32_t layer, residual_view residual)
 {
-    const drafter *reader = drafter_of(pass->config);
     residual.output = NULL;
-    if (reader && reader->save_hidden)
-        reader->save_hidden(pass, layer, residual);
+    if (drafter_reads_layers(pass->config))
+        drafter_of(pass->config)
+            ->save_hidden(pass, layer, residual_own_part(pass, residual), residual_own_tokens(pass));
 }
 
 void model_forward(language_model *model, const forward_input *input)
@@ -61,10 +67,7 @@ void model_forward(language_model *model, const forward_input *input)
         pass.log = &model->log;
     }
 
-    /* A drafter that reads hidden states in mid-pass needs those of all tokens. */
-    const drafter *reader = drafter_of(config);
-    pass.splits_residual =
-        residual_is_worth_splitting(config, input->batch.n_tokens) && !(reader && reader->save_hidden);
+    pass.splits_residual = residual_is_worth_splitting(config, input->batch.n_tokens);
     const residual_view residual = model_residual(model);
     residual_view incoming = residual;
     if (config_is_first_stage(config)) {
@@ -89,4 +92,7 @@ void model_forward(language_model *model, const forward_input *input)
         is_partial = feed_forward->is_partial(config);
     }
     residual_all_reduce(&pass, is_partial);
+    if (pass.splits_residual && drafter_reads_layers(config))
+        residual_all_gather(&pass, model->buffers.hidden,
+                            block_bytes(&pass, drafter_of(config)->hidden_width(config)));
 }

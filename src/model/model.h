@@ -58,6 +58,15 @@ typedef struct {
     const state_copy *copies; /* [n_seqs], in host memory */
 } mid_chunk_snapshot;
 
+/* The pages that the prefill chunks attend to, which context parallelism may gather from its shards. */
+typedef struct {
+    int32_t n_pages;      /* up to config_max_context_pages(); if it is 0, nothing is gathered */
+    const int32_t *pages; /* [n_pages]: those of each chunk's sequence in turn, as far as the chunk's end */
+    /* These replace the batch's for a cache that holds just those pages, in that order. */
+    const batch_token *token_info; /* [n_tokens]; those of decode tokens are unused */
+    const int32_t *page_tables;    /* [n_pages]: 0, 1, 2... */
+} prefill_contexts;
+
 /* The batch's image tokens, listed in host memory. A batch that has any cannot be captured in a graph. */
 typedef struct {
     vision_encoder *encoder;
@@ -74,6 +83,7 @@ typedef struct {
     const int32_t *slot_tokens; /* as in embed_args */
     state_memory state;         /* laid out by model_state_layout() */
     mid_chunk_snapshot snapshot;
+    prefill_contexts contexts;
     batch_images images;
     int32_t
         n_dp_tokens; /* with data-parallel MoE, the largest batch of any replica; 0 if all are this size */

@@ -1,8 +1,10 @@
 """What is particular to -dcp, and to steps whose tokens the ranks divide. test_layouts.py has the answers of both."""
 
 import json
+import random
 import re
 
+import numpy as np
 import pytest
 
 from support import TINY, shared_path
@@ -121,6 +123,25 @@ def test_ranks_that_each_sample_some_tokens_give_the_samples_of_one_rank(glim, n
     assert len({tuple(tokens) for tokens in samples[0]}) > 16
     assert len({len(tokens) for tokens in samples[0]}) > 2
     assert samples[1] == samples[0]
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(("model", "cache"), [("tiny-flash", "auto"), ("tiny-dsa", "fp8")])
+def test_prompts_that_gather_the_shards_score_as_on_one_rank(glim, model, cache):
+    """The prompts arrive together, so steps have several contexts, and decode tokens that go to the shards."""
+    r = random.Random(0)
+    prompts = [r.choices(range(900), k=length) for length in (20, 130, 140, 150, 200)]
+    flags = [*EXACT, "--kv-cache-dtype", cache, "--max-num-batched-tokens", 290, "--target-step-ms", -1]
+    scores = []
+    for layout in (["-tp", 1], ["-tp", 4, "-dcp", 2]):
+        with glim.serve(TINY / model, *flags, *layout) as server:
+            reply = server.post(
+                "/v1/completions", prompt=prompts, echo=True, logprobs=0, max_tokens=3, temperature=0
+            )
+            scores.append(
+                [x for choice in reply["choices"] for x in choice["logprobs"]["token_logprobs"][1:]]
+            )
+    assert np.abs(np.subtract(*scores)).mean() <= 0.001
 
 
 @pytest.mark.extended

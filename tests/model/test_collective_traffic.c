@@ -15,7 +15,7 @@
 
 #include <cmocka.h>
 
-enum { MAX_TEST_RANKS = 8, CHUNK = 262, N_DECODES = 32, CONTEXT = 5 * PAGE_TOKENS };
+enum { MAX_TEST_RANKS = 8, CHUNK = 262, N_DECODES = 32, SHORT_PAGES = 5, LONG_PAGES = 100 };
 enum { N_LAYERS = 4, VOCAB = 8192, HIDDEN = 256, N_EXPERTS = 256, N_HEADS = 4, KV_RANK = 32, TOP_K = 128 };
 static const double ALLOWED_RATIO = 1.5;
 
@@ -33,16 +33,23 @@ typedef struct {
     int32_t tp_size, dp_size, dcp_size;
     bool prefills; /* the first replica does, while any others decode */
     bool is_tp_slow;
+    bool is_long; /* the context has LONG_PAGES, and not SHORT_PAGES */
 } layout;
 
 typedef struct {
     model_config config;
     bool is_dp_prefill, is_tp_slow;
+    int32_t n_pages;
     communicator *comm;
     void (*run)(communicator *c, const collective *calls, int32_t n_calls, void *stream);
     int64_t sent_bytes;
     int64_t n_remote_routes; /* pairs of a token and another rank that holds one of its experts */
 } rank;
+
+static int32_t count_pages(const layout *l)
+{
+    return l->is_long ? LONG_PAGES : SHORT_PAGES;
+}
 
 /* ---- Counting ---- */
 
@@ -86,26 +93,27 @@ static void count_routes(void *user, op_id op, const void *args)
 typedef struct {
     batch_seq seqs[N_DECODES];
     batch_token token_info[CHUNK];
-    int32_t tokens[CHUNK], pages[CONTEXT / PAGE_TOKENS], rows[N_DECODES];
+    int32_t tokens[CHUNK], pages[LONG_PAGES], rows[N_DECODES];
     sample_request requests[N_DECODES];
     sample_result results[N_DECODES];
 } step;
 
-/* Only sizes matter here, so all sequences share their pages. Each ends at CONTEXT. */
+/* Only sizes matter here, so all sequences share their pages. Each ends with the last page. */
 static batch_view write_batch(step *s, const rank *r)
 {
     bool prefills = r->is_dp_prefill && r->config.parallel.dp_rank == 0;
     int32_t n_seqs = prefills ? 1 : N_DECODES;
     int32_t length = prefills ? CHUNK : 1;
+    int32_t end = r->n_pages * PAGE_TOKENS;
     for (int32_t i = 0; i < n_seqs; i++) {
-        s->seqs[i] = (batch_seq){.first_row = i, .n_tokens = length, .position = CONTEXT - length, .slot = i};
+        s->seqs[i] = (batch_seq){.first_row = i, .n_tokens = length, .position = end - length, .slot = i};
         s->requests[i] =
             (sample_request){.slot = NO_SLOT, .token = SAMPLE_TOKEN, .n_top = NO_LOGPROBS, .top_p = 1};
         s->rows[i] = i;
     }
     for (int32_t i = 0; i < n_seqs * length; i++) {
         s->token_info[i] =
-            (batch_token){.seq = i / length, .position = CONTEXT - length + i % length, .slot = i / length};
+            (batch_token){.seq = i / length, .position = end - length + i % length, .slot = i / length};
         s->tokens[i] = r->config.parallel.dp_rank * CHUNK + i;
     }
     for (int32_t i = 0; i < (int32_t)COUNT_OF(s->pages); i++)
@@ -113,7 +121,7 @@ static batch_view write_batch(step *s, const rank *r)
     return (batch_view){.n_tokens = n_seqs * length,
                         .n_seqs = n_seqs,
                         .n_decode_tokens = prefills ? 0 : n_seqs,
-                        .max_length = CONTEXT,
+                        .max_length = end,
                         .seqs = s->seqs,
                         .token_info = s->token_info,
                         .pages = s->pages};
@@ -150,6 +158,10 @@ static void *run_rank(void *argument)
     forward_input input = {
         .batch = write_batch(&s, r),
         .tokens = s.tokens,
+        .contexts = {.n_pages = r->is_dp_prefill ? r->n_pages : 0,
+                     .pages = s.pages,
+                     .token_info = s.token_info,
+                     .page_tables = s.pages},
         .state = {shapes, xcalloc(COUNT_OF(s.pages), (size_t)shapes->page_bytes),
                   xcalloc(N_DECODES, (size_t)shapes->slot_bytes + 1), COUNT_OF(s.pages), N_DECODES},
         .n_dp_tokens = r->is_dp_prefill ? CHUNK : N_DECODES,
@@ -203,6 +215,7 @@ static void run_ranks(rank *ranks, const layout *l)
                                                .expert_parallel = true};
         r->is_dp_prefill = l->prefills;
         r->is_tp_slow = l->is_tp_slow;
+        r->n_pages = count_pages(l);
         r->comm = cpu_collectives_join(
             (communicator){.rank = i, .n_ranks = n_ranks, .on_failure = end_test, .user = r}, pair[0]);
         r->run = r->comm->run;
@@ -220,17 +233,26 @@ static void run_ranks(rank *ranks, const layout *l)
 /* ---- The least that all ranks together must send ---- */
 
 /* Attention needs each head's query where its token or its shard is, and the result back. Under context
- * parallelism, each rank must also learn the logits of the others' best keys. */
+ * parallelism, either each rank also learns the logits of the others' best keys, or a prefill brings the
+ * whole context to every rank. */
 static int64_t least_for_attention(const layout *l, const model_config *config, int32_t layer,
                                    int64_t n_tokens)
 {
     const checkpoint_config *c = &config->checkpoint;
     int64_t head_bytes = n_tokens * N_HEADS * (2 * KV_RANK + c->mla.rope_dim) * (int64_t)sizeof(bf16);
+    int64_t by_token = head_bytes * (l->tp_size - 1) / l->tp_size;
     if (l->dcp_size == 1)
-        return l->prefills && !l->is_tp_slow ? head_bytes * (l->tp_size - 1) / l->tp_size : 0;
-    int64_t n_candidates =
-        config_layer(config, layer).has_indexer ? MIN(TOP_K, CONTEXT / l->dcp_size) / c->indexer.pool : 0;
-    return (l->dcp_size - 1) * (head_bytes + l->tp_size * n_tokens * n_candidates * (int64_t)sizeof(float));
+        return l->prefills && !l->is_tp_slow ? by_token : 0;
+
+    bool has_indexer = config_layer(config, layer).has_indexer;
+    int64_t shard_tokens = count_pages(l) * PAGE_TOKENS / l->dcp_size;
+    int64_t n_candidates = has_indexer ? MIN(TOP_K, shard_tokens) / c->indexer.pool : 0;
+    int64_t by_shard =
+        (l->dcp_size - 1) * (head_bytes + l->tp_size * n_tokens * n_candidates * (int64_t)sizeof(float));
+    int64_t cached_values =
+        KV_RANK + c->mla.rope_dim + (has_indexer ? c->indexer.head_dim / c->indexer.pool : 0);
+    int64_t gathered = (l->dcp_size - 1) * shard_tokens * l->tp_size * cached_values * (int64_t)sizeof(bf16);
+    return l->prefills ? MIN(by_shard, gathered + by_token) : by_shard;
 }
 
 /* Each layer has two all-reduces, and each sampled token's logits must reach one rank. */
@@ -297,6 +319,8 @@ int main(void)
                     .prefills = true, .is_tp_slow = true),
         LAYOUT_TEST("tp4, decoding", DSA, .tp_size = 4, .dp_size = 1, .dcp_size = 1),
         LAYOUT_TEST("tp4-dcp4, prefilling", DSA, .tp_size = 4, .dp_size = 1, .dcp_size = 4, .prefills = true),
+        LAYOUT_TEST("tp4-dcp4, prefilling after a long context", DSA, .tp_size = 4, .dp_size = 1,
+                    .dcp_size = 4, .prefills = true, .is_long = true),
         LAYOUT_TEST("tp4-dcp4, decoding", DSA, .tp_size = 4, .dp_size = 1, .dcp_size = 4),
         LAYOUT_TEST("tp4-dcp2, decoding Flash", FLASH, .tp_size = 4, .dp_size = 1, .dcp_size = 2),
     };

@@ -239,6 +239,19 @@ def test_a_layout_makes_the_drafts_of_one_rank(glim, of_one_rank, name, layout):
         assert answer_and_drafts(servers[-1], request, front) == expected
 
 
+@pytest.mark.heavy
+def test_ranks_that_each_mix_some_of_a_prompt_make_the_drafts_of_one_rank(glim, of_one_rank):
+    """The prompt is one step of over 256 tokens, so each rank saves the hidden states of only its own."""
+    flags = [*of_one_rank("dspark")[0], "--max-num-batched-tokens", 512]
+    request = LONG | {"messages": user("The old fox ran to the river. " * 34 + "Tell me a story.")}
+    results = []
+    for layout in ("tp1", "tp2-pp2"):
+        with deployed(glim, FLASH, layout, flags) as (server, _):
+            results.append(answer_and_drafts(server, request))
+            assert 256 < server.metric("prompt_tokens_total") <= 512
+    assert results[1] == results[0]
+
+
 @pytest.mark.extended
 def test_ranks_that_each_sample_some_of_a_batch_make_the_drafts_of_one_rank(glim, of_one_rank):
     flags, request, (ids, counts) = of_one_rank("dflash2")

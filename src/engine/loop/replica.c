@@ -63,7 +63,8 @@ void replica_init(replica *rep, const worker *w, int32_t dp_rank, pthread_mutex_
         replica_open_pipeline(rep);
     rep->writer = (step_writer){.vocab_size = w->model_info.vocab_size,
                                 .max_drafts = w->model_info.max_model_drafts,
-                                .pages_per_slot = pages_for(plan->max_length)};
+                                .pages_per_slot = pages_for(plan->max_length),
+                                .max_context_pages = config_max_context_pages(&w->config)};
     scheduler_init(&rep->scheduler, &w->model_info, options,
                    (cache_sizes){.n_pages = plan->n_pages,
                                  .n_slots = plan->n_slots,

@@ -31,6 +31,9 @@ static void lay_out_prefill(batch *b, bump_allocator *memory)
     b->seqs_before_snapshots = take_array(memory, c->n_inner_snapshots > 0 ? n_seqs : 0, sizeof(batch_seq));
     b->seqs_after_snapshots = take_array(memory, c->n_inner_snapshots, sizeof(batch_seq));
     b->snapshot_copies = take_array(memory, c->n_inner_snapshots, sizeof(state_copy));
+    b->context_pages = take_array(memory, c->n_context_pages, sizeof(int32_t));
+    b->context_page_tables = take_array(memory, c->n_context_pages, sizeof(int32_t));
+    b->context_token_info = take_array(memory, c->n_context_pages > 0 ? c->n_tokens : 0, sizeof(batch_token));
 }
 
 static void lay_out_drafts(batch *b, bump_allocator *memory)
@@ -69,13 +72,14 @@ size_t batch_bytes(batch_counts counts)
     return batch_at(NULL, counts).n_bytes;
 }
 
-size_t batch_max_bytes(int32_t max_tokens, int32_t max_seqs, int32_t max_drafts)
+size_t batch_max_bytes(int32_t max_tokens, int32_t max_seqs, int32_t max_drafts, int32_t max_context_pages)
 {
     return batch_bytes((batch_counts){.n_tokens = max_tokens,
                                       .n_seqs = max_seqs,
                                       .verify_width = max_drafts > 0 ? 1 + max_drafts : 0,
                                       .n_outputs = max_tokens,
                                       .n_inner_snapshots = max_seqs,
+                                      .n_context_pages = max_context_pages,
                                       .max_drafts = max_drafts});
 }
 
@@ -136,6 +140,16 @@ mid_chunk_snapshot batch_mid_chunk_snapshot(const batch *b)
     };
 }
 
+prefill_contexts batch_prefill_contexts(const batch *b)
+{
+    return (prefill_contexts){
+        .n_pages = b->counts.n_context_pages,
+        .pages = b->context_pages,
+        .token_info = b->context_token_info,
+        .page_tables = b->context_page_tables,
+    };
+}
+
 /* ---- Counting ---- */
 
 /* The length that an item reaches. Each draft but the first takes one more position. */
@@ -172,6 +186,14 @@ batch_counts batch_count(const scheduler_output *step, int32_t n_padding, int32_
         counts.n_resumed_rows = end_row - counts.first_resumed_row;
     }
     return counts;
+}
+
+int32_t batch_count_context_pages(const scheduler_output *step, int32_t max_pages)
+{
+    int64_t n_pages = 0;
+    for (int32_t i = step->n_decodes; i < step->n_items; i++)
+        n_pages += pages_for(step->items[i].position + step->items[i].n_tokens);
+    return n_pages <= max_pages ? (int32_t)n_pages : 0;
 }
 
 /* ---- Writing ---- */
@@ -348,6 +370,20 @@ static void write_inner_snapshots(const batch *b, const scheduler_output *step)
     }
 }
 
+static void write_contexts(const batch *b, const scheduler_output *step)
+{
+    memcpy(b->context_token_info, b->token_info, (size_t)b->counts.n_tokens * sizeof *b->token_info);
+    for (int32_t i = step->n_decodes, n_listed = 0; i < step->n_items; i++) {
+        const scheduled_seq *item = &step->items[i];
+        for (int32_t token = 0; token < item->n_tokens; token++)
+            b->context_token_info[b->seqs[i].first_row + token].first_page = n_listed;
+        for (int32_t page = 0; page < pages_for(item->position + item->n_tokens); page++, n_listed++) {
+            b->context_pages[n_listed] = item->seq->pages[page];
+            b->context_page_tables[n_listed] = n_listed;
+        }
+    }
+}
+
 void batch_write(void *block, const scheduler_output *step, batch_counts counts, int32_t pages_per_slot)
 {
     INVARIANT(block != NULL);
@@ -360,4 +396,6 @@ void batch_write(void *block, const scheduler_output *step, batch_counts counts,
         write_prefill_view(&w.b);
     if (counts.n_inner_snapshots > 0)
         write_inner_snapshots(&w.b, step);
+    if (counts.n_context_pages > 0)
+        write_contexts(&w.b, step);
 }

@@ -14,6 +14,7 @@ typedef struct {
     int32_t n_outputs;                                                   /* tokens whose logits are wanted */
     int32_t n_inner_snapshots, first_resumed_row, n_resumed_rows;        /* as in mid_chunk_snapshot */
     int32_t max_drafts;                                                  /* the drafter's, or 0 */
+    int32_t n_context_pages;                                             /* as n_pages in prefill_contexts */
     /* Under expert parallelism, the most tokens and the most sequences that any replica has in this step. */
     int32_t n_dp_tokens, n_dp_seqs;
     bool is_dp_prefill; /* as in forward_input */
@@ -37,6 +38,10 @@ typedef struct {
     batch_seq *seqs_before_snapshots, *seqs_after_snapshots;
     state_copy *snapshot_copies;
 
+    /* The three arrays of prefill_contexts. */
+    int32_t *context_pages, *context_page_tables;
+    batch_token *context_token_info;
+
     /* These are empty in a step that has no commit. */
     int32_t *next_tokens, *all_rows; /* [n_tokens], as model_commit() takes them */
     int32_t *draft_tokens;           /* [n_seqs], all TOKEN_FROM_SLOT */
@@ -56,7 +61,7 @@ static inline bool batch_has_commit(const batch_counts *counts)
 batch batch_at(void *block, batch_counts counts);
 size_t batch_bytes(batch_counts counts);
 /* Enough for any step within these limits. */
-size_t batch_max_bytes(int32_t max_tokens, int32_t max_seqs, int32_t max_drafts);
+size_t batch_max_bytes(int32_t max_tokens, int32_t max_seqs, int32_t max_drafts, int32_t max_context_pages);
 
 batch_view batch_view_of(const batch *b);
 /* The tokens that advance their sequences' slots in the forward pass: all that are not being verified. */
@@ -65,9 +70,12 @@ batch_view batch_unverified_view(const batch *b);
 batch_view batch_draft_view(const batch *b, int32_t draft);
 /* The host reads the copies, so a batch on the device must borrow those of its original. */
 mid_chunk_snapshot batch_mid_chunk_snapshot(const batch *b);
+prefill_contexts batch_prefill_contexts(const batch *b);
 
 /* A step without prefill chunks may be followed by n_padding sequences, whose outputs are to be ignored. */
 batch_counts batch_count(const scheduler_output *step, int32_t n_padding, int32_t max_drafts);
+/* The value for n_context_pages, which is 0 if the step's prefill chunks attend to more than max_pages. */
+int32_t batch_count_context_pages(const scheduler_output *step, int32_t max_pages);
 /* Writes a step that has just been scheduled, with its outputs in the order of its items. A slot's page table
  * starts at entry slot * pages_per_slot. */
 void batch_write(void *block, const scheduler_output *step, batch_counts counts, int32_t pages_per_slot);

@@ -20,6 +20,10 @@ static void dry_run_step(runner *r, batch_counts counts)
     for (int32_t phase = 0; phase < MIN(end, step_phase_count(&counts)); phase++)
         if (runner_has_phase(r, phase, counts.verify_width))
             step_phase_queue(&r->context, &(batch){.counts = counts}, phase);
+    /* Under context parallelism, prefill chunks whose contexts are short enough take other operations. */
+    counts.n_context_pages = 1;
+    if (has_prefill && config_max_context_pages(r->config) > 0)
+        step_phase_queue(&r->context, &(batch){.counts = counts}, PHASE_FORWARD);
 }
 
 /* Runs a shape at the shortest context that it can have, and at the longest. */

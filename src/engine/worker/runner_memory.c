@@ -7,7 +7,8 @@
 
 static size_t block_bytes(const runner *r)
 {
-    return batch_max_bytes(r->limits.max_tokens, r->limits.max_seqs, r->max_verified_drafts);
+    return batch_max_bytes(r->limits.max_tokens, r->limits.max_seqs, r->max_verified_drafts,
+                           config_max_context_pages(r->config));
 }
 
 static size_t page_tables_bytes(const runner *r)

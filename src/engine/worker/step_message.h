@@ -53,10 +53,11 @@ typedef struct {
     size_t n_listed_bytes; /* up to the biases, counts and images that the last two lists point to */
 } step_message;
 
-/* One replica's writer. Set the first three fields and zero the last. */
+/* One replica's writer. Zero its last field, and set the others. */
 typedef struct {
     int32_t vocab_size, max_drafts;
-    int32_t pages_per_slot; /* the length of a row of the page tables */
+    int32_t pages_per_slot;    /* the length of a row of the page tables */
+    int32_t max_context_pages; /* config_max_context_pages() */
     block_hash latest_image;
 } step_writer;
 

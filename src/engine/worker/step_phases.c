@@ -18,6 +18,7 @@ static void queue_forward(const step_context *s, const batch *b)
         .slot_tokens = s->slot_tokens,
         .state = s->state,
         .snapshot = batch_mid_chunk_snapshot(b),
+        .contexts = batch_prefill_contexts(b),
         .images = s->images,
         .n_dp_tokens = b->counts.n_dp_tokens,
         .is_dp_prefill = b->counts.is_dp_prefill,

@@ -207,6 +207,13 @@ static inline kv_shard config_kv_shard(const model_config *config)
     return (kv_shard){.rank = config->parallel.tp_rank % size, .size = size};
 }
 
+/* The most pages that a step may gather from the shards: one full-length context, up to a million tokens. */
+static inline int32_t config_max_context_pages(const model_config *config)
+{
+    int32_t n_tokens = config_kv_shard(config).size > 1 ? MIN(config->checkpoint.max_positions, 1 << 20) : 0;
+    return CEIL_DIV(n_tokens, PAGE_TOKENS);
+}
+
 /* The routed experts of which this rank holds all, or a tensor-parallel slice. */
 index_range config_local_experts(const model_config *config);
 

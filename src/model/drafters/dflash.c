@@ -120,16 +120,17 @@ static void *activation_row(const draft_view *d, const void *rows, int64_t row, 
 
 /* ---- The context ---- */
 
-static void save_hidden(const forward_pass *pass, int32_t layer, residual_view residual)
+static void save_hidden(const forward_pass *pass, int32_t layer, residual_view residual, token_range tokens)
 {
     const draft_settings *s = &pass->config->draft.settings;
+    void *rows =
+        block_row(pass->buffers->hidden, tokens.first, block_bytes(pass, hidden_width(pass->config)));
     for (int64_t i = 0; i < s->n_taps; i++)
         if (s->taps[i] == layer)
-            op_tap(pass->ops,
-                   &(tap_args){.n_tokens = pass->batch.n_tokens,
-                               .residual = residual,
-                               .out = block_column(pass, pass->buffers->hidden, i * residual.width),
-                               .out_stride = hidden_width(pass->config)});
+            op_tap(pass->ops, &(tap_args){.n_tokens = tokens.count,
+                                          .residual = residual,
+                                          .out = block_column(pass, rows, i * residual.width),
+                                          .out_stride = hidden_width(pass->config)});
 }
 
 static void commit(const language_model *target, const forward_input *input, const int32_t *all_rows)
@@ -139,7 +140,8 @@ static void commit(const language_model *target, const forward_input *input, con
     view_draft_model(&d, target);
     const checkpoint_config *c = &d.config.checkpoint;
     const forward_pass pass = model_begin_pass(target, input);
-    save_hidden(&pass, target->config->checkpoint.n_layers, model_residual(target));
+    save_hidden(&pass, target->config->checkpoint.n_layers, model_residual(target),
+                (token_range){.count = input->batch.n_tokens});
 
     block_project(&pass, projection_of(d.weights.draft.fc, target->buffers.hidden, d.buffers->context));
     op_mix(pass.ops,

@@ -15,8 +15,9 @@ typedef struct {
     /* The width of the workspace's `hidden`, in which it keeps hidden states from one call to the next. */
     int32_t (*hidden_width)(const model_config *config);
     /* Null if it reads only the last layer's output. Otherwise the forward pass calls it for each layer, with
-     * the residual that enters that layer, so that it can copy those that it wants to `hidden`. */
-    void (*save_hidden)(const forward_pass *pass, int32_t layer, residual_view residual);
+     * the residual that enters that layer, so that it can copy those that it wants to `hidden`. `residual`
+     * starts at the first of `tokens`, which are those that this rank keeps up to date. */
+    void (*save_hidden)(const forward_pass *pass, int32_t layer, residual_view residual, token_range tokens);
 
     /* ---- What it keeps ---- */
 

@@ -22,6 +22,7 @@ typedef struct {
     bool splits_residual; /* each tensor-parallel rank keeps the residual of only its own tokens up to date */
     state_memory state;
     mid_chunk_snapshot snapshot;
+    prefill_contexts contexts;
     /* Mixers with state in the slots take the batch in two parts, either of which may be empty. The leading
      * tokens are being verified: they leave the state alone, and their inputs are saved in the log, from
      * which the commit reads them back. The remaining tokens update the state. */

@@ -47,6 +47,18 @@ typedef struct {
     int32_t *counts;            /* [1] */
 } candidate_buffers;
 
+/* Room for one layer's latents or index keys of the prefill chunks' contexts. Shapes here are not per token.
+ */
+typedef struct {
+    int32_t max_pages, tile_pages;
+    /* The bytes that gathering sends for each page, and that it saves for each token. */
+    int64_t page_cost, token_saving;
+    uint8_t *pages;     /* [max_pages] whole pages */
+    uint8_t *sent;      /* [tile_pages] of this rank's shards */
+    uint8_t *received;  /* [n_shards, tile_pages] */
+    uint64_t *checksum; /* which `pack` needs, and nothing reads */
+} gathered_cache_buffers;
+
 typedef struct {
     void *q_latent;  /* [q_rank] */
     void *kv;        /* [kv_rank + rope_dim] */
@@ -61,4 +73,5 @@ typedef struct {
 
     head_exchange_buffers exchange;
     candidate_buffers candidates;
+    gathered_cache_buffers gathered;
 } mla_buffers;

@@ -1,5 +1,6 @@
 #include "model/layers/parallel_attention.h"
 
+#include "model/layers/gathered_cache.h"
 #include "model/layers/token_split.h"
 #include "ops/communicator.h"
 
@@ -43,8 +44,12 @@ void parallel_attention_lay_out(mla_buffers *b, token_allocator *memory, const m
     if (!is_by_shard(config) && !selects_by_token(config, (int32_t)memory->n_tokens))
         return;
     b->exchange.own_rope = token_alloc(memory, n_heads * c->rope_dim);
-    if (is_by_shard(config))
+    if (is_by_shard(config)) {
+        gathered_cache_lay_out(&b->gathered, memory, config);
+        int64_t n_rows_by_token = b->gathered.max_pages > 0 ? memory->n_tokens : 0;
         lay_out_candidates(&b->candidates, memory, config);
+        memory->n_tokens = MAX(memory->n_tokens, n_rows_by_token);
+    }
     for (int i = 0; i < 2; i++) {
         b->exchange.latents[i] = token_alloc(memory, n_heads * c->kv_rank);
         b->exchange.ropes[i] = token_alloc(memory, n_heads * c->rope_dim);
@@ -63,12 +68,20 @@ typedef struct {
     token_range rows[MAX_GROUP_RANKS];   /* each rank's rows for this rank's tokens, in an exchange buffer */
 } exchange_group;
 
-static exchange_group group_by_token(const forward_pass *pass)
+static token_range part_of_rank(const model_config *config, token_range divided, int32_t tp_rank)
+{
+    token_range part = tokens_of_rank(config, divided.count, tp_rank);
+    part.first += divided.first;
+    return part;
+}
+
+static exchange_group group_by_token(const forward_pass *pass, token_range divided)
 {
     const model_config *config = pass->config;
-    exchange_group group = {.size = config->parallel.tp_size, .own = parallel_attention_indexed_tokens(pass)};
+    exchange_group group = {.size = config->parallel.tp_size,
+                            .own = part_of_rank(config, divided, config->parallel.tp_rank)};
     for (int32_t rank = 0; rank < group.size; rank++) {
-        group.tokens[rank] = tokens_of_rank(config, pass->batch.n_tokens, rank);
+        group.tokens[rank] = part_of_rank(config, divided, rank);
         group.rows[rank] = (token_range){.first = rank * group.own.count, .count = group.own.count};
     }
     return group;
@@ -132,9 +145,9 @@ static void transpose(const forward_pass *pass, const exchange_group *group, tra
                                   .parts = {transposed(group, way, first), transposed(group, way, second)}});
 }
 
-static token_range tile_from(const forward_pass *pass, int32_t first)
+static token_range tile_from(int32_t first, int32_t end)
 {
-    return (token_range){.first = first, .count = MIN(SHARD_TILE_TOKENS, pass->batch.n_tokens - first)};
+    return (token_range){.first = first, .count = MIN(SHARD_TILE_TOKENS, end - first)};
 }
 
 /* ---- Selecting ---- */
@@ -163,6 +176,15 @@ void parallel_attention_prepare_select(const forward_pass *pass)
                                                       .pool = pass->config->checkpoint.indexer.pool});
 }
 
+/* Narrows a selection to some of its tokens, whose queries it has among all the others. */
+static select_args select_only(const forward_pass *pass, select_args args, token_range tokens)
+{
+    args.batch = batch_slice(args.batch, tokens);
+    args.queries = block_row(args.queries, tokens.first, block_bytes(pass, args.n_heads * args.width));
+    args.weights = block_row(args.weights, tokens.first, args.n_heads * (int64_t)sizeof(float));
+    return args;
+}
+
 /* The best keys of all are among the best of each shard. This finds those, gives every rank all of them, and
  * returns how many each rank has room for. */
 static int32_t gather_candidates(const forward_pass *pass, select_args args, token_range tile)
@@ -170,9 +192,7 @@ static int32_t gather_candidates(const forward_pass *pass, select_args args, tok
     const candidate_buffers *b = &pass->buffers->mla.candidates;
     args.batch.token_info = b->own_info;
     args.batch.max_length = CEIL_DIV(args.batch.max_length, PAGE_TOKENS) * args.cache.rows_per_page;
-    args.batch = batch_slice(args.batch, tile);
-    args.queries = block_row(args.queries, tile.first, block_bytes(pass, args.n_heads * args.width));
-    args.weights = block_row(args.weights, tile.first, args.n_heads * (int64_t)sizeof(float));
+    args = select_only(pass, args, tile);
     args.top_k = MIN(args.top_k / args.pool, args.batch.max_length);
     args.pool = 1;
     args.max_selected = args.top_k;
@@ -215,6 +235,17 @@ static void select_by_shard(const forward_pass *pass, select_args whole, token_r
                                                 .max_selected = whole.max_selected});
 }
 
+/* A rank's selection for its own tokens follows that of the tokens that go by shard. */
+static void select_in_gathered_cache(const forward_pass *pass, select_args args, token_range divided)
+{
+    args.batch = gathered_cache_batch(pass);
+    args.cache = gathered_cache_index_keys(pass, args.cache);
+    args.positions = positions_from(pass, divided.first);
+    args.counts = counts_from(pass, divided.first);
+    args = select_only(pass, args, part_of_rank(pass->config, divided, pass->config->parallel.tp_rank));
+    op_select(pass->ops, &args);
+}
+
 /* Ranks that go on to attend for all tokens all-gather the selection. */
 static void select_by_token(const forward_pass *pass, select_args args)
 {
@@ -241,8 +272,11 @@ static void select_by_token(const forward_pass *pass, select_args args)
 void parallel_attention_select(const forward_pass *pass, select_args whole)
 {
     if (is_by_shard(pass->config)) {
-        for (int32_t first = 0; first < whole.batch.n_tokens; first += SHARD_TILE_TOKENS)
-            select_by_shard(pass, whole, tile_from(pass, first));
+        token_range gathering = gathered_cache_tokens(pass);
+        for (int32_t first = 0; first < gathering.first; first += SHARD_TILE_TOKENS)
+            select_by_shard(pass, whole, tile_from(first, gathering.first));
+        if (gathering.count > 0)
+            select_in_gathered_cache(pass, whole, gathering);
     } else if (attends_by_token(pass) ||
                (selects_by_token(pass->config, whole.batch.n_tokens) && needs_logits(pass))) {
         select_by_token(pass, whole);
@@ -300,12 +334,21 @@ static void attend_for_group(const forward_pass *pass, const exchange_group *gro
     transpose(pass, group, TO_RANK_MAJOR, latents, lse);
 }
 
-static void attend_by_token(const forward_pass *pass, attend_args whole)
+static void attend_by_token(const forward_pass *pass, attend_args whole, token_range divided)
 {
-    exchange_group group = group_by_token(pass);
+    exchange_group group = group_by_token(pass, divided);
+    whole.positions = positions_from(pass, divided.first);
+    whole.counts = counts_from(pass, divided.first);
     attend_for_group(pass, &group, whole);
     moved_rows results = {pass->buffers->mla.exchange.latents[1], whole.out, latent_row_bytes(pass, &whole)};
     exchange(pass, group.rows, group.tokens, results, (moved_rows){0});
+}
+
+static void attend_to_gathered_cache(const forward_pass *pass, attend_args args, token_range divided)
+{
+    args.batch = gathered_cache_batch(pass);
+    args.cache = gathered_cache_latents(pass, args.cache);
+    attend_by_token(pass, args, divided);
 }
 
 static void attend_by_shard(const forward_pass *pass, attend_args args, token_range tile)
@@ -335,11 +378,14 @@ void parallel_attention_attend(const forward_pass *pass, attend_args whole)
 {
     if (is_by_shard(pass->config)) {
         compact_rope(pass, &whole);
-        for (int32_t first = 0; first < whole.batch.n_tokens; first += SHARD_TILE_TOKENS)
-            attend_by_shard(pass, whole, tile_from(pass, first));
+        token_range gathering = gathered_cache_tokens(pass);
+        for (int32_t first = 0; first < gathering.first; first += SHARD_TILE_TOKENS)
+            attend_by_shard(pass, whole, tile_from(first, gathering.first));
+        if (gathering.count > 0)
+            attend_to_gathered_cache(pass, whole, gathering);
     } else if (attends_by_token(pass)) {
         compact_rope(pass, &whole);
-        attend_by_token(pass, whole);
+        attend_by_token(pass, whole, (token_range){.count = whole.batch.n_tokens});
     } else {
         op_attend(pass->ops, &whole);
     }

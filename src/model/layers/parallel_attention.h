@@ -7,7 +7,8 @@
  *   By token   In a large step, a rank selects and attends for only some of the tokens. Without
  *              NVLink the queries would take too long to move, so it only selects for them.
  *   By shard   Under context parallelism, a rank holds only a shard of the KV cache. It selects and attends
- *              there for every token, and the ranks merge their top-k and then their attention.
+ *              there for every token, and the ranks merge their top-k and then their attention. Where it
+ *              moves fewer bytes, prefill chunks gather the shards (gathered_cache.h) and go by token.
  *
  * The sizes of all exchanges follow from the batch's counts, so a CUDA graph can capture them. Callers pass
  * the arguments that a lone rank would. The workspace's selection then means something only to these

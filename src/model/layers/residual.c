@@ -62,7 +62,7 @@ static void *own_rows(const forward_pass *pass, const void *rows, int32_t row_by
     return block_row(rows, pass->config->parallel.tp_rank * n_rows, row_bytes);
 }
 
-static void all_gather_rows(const forward_pass *pass, void *rows, int32_t row_bytes)
+void residual_all_gather(const forward_pass *pass, void *rows, int32_t row_bytes)
 {
     op_gather(pass->ops, &(gather_args){.n_tokens = tokens_per_rank(pass->config, pass->batch.n_tokens),
                                         .n_parts = 1,
@@ -70,26 +70,40 @@ static void all_gather_rows(const forward_pass *pass, void *rows, int32_t row_by
                                         .parts = {{own_rows(pass, rows, row_bytes), rows, row_bytes}}});
 }
 
+token_range residual_own_tokens(const forward_pass *pass)
+{
+    int32_t n_tokens = pass->batch.n_tokens;
+    return pass->splits_residual ? tokens_of_rank(pass->config, n_tokens, pass->config->parallel.tp_rank)
+                                 : (token_range){.count = n_tokens};
+}
+
+residual_view residual_own_part(const forward_pass *pass, residual_view residual)
+{
+    int32_t first = residual_own_tokens(pass).first;
+    int64_t row_bytes = block_bytes(pass, residual.width);
+    residual.streams = block_row(residual.streams, first, residual.n_streams * row_bytes);
+    residual.mix = block_row(residual.mix, first, mix_row_bytes(residual.n_streams));
+    residual.output = block_row(residual.output, first, row_bytes);
+    return residual;
+}
+
 /* A reduce-scatter and an all-gather move as much as one all-reduce, and between them a rank mixes only its
  * own tokens. */
 static void mix_own_tokens(const forward_pass *pass, mix_args mix, bool is_partial)
 {
     const model_config *config = pass->config;
-    residual_view *residual = &mix.residual;
-    int32_t row_bytes = block_bytes(pass, residual->width);
+    int32_t row_bytes = block_bytes(pass, mix.residual.width);
     if (is_partial)
         op_sum(pass->ops, &(sum_args){.n_tokens = tokens_per_rank(config, mix.n_tokens),
-                                      .width = residual->width,
+                                      .width = mix.residual.width,
                                       .ranks = block_tp_group(config, pass->comms),
                                       .x = pass->buffers->output,
                                       .own = own_rows(pass, pass->buffers->output, row_bytes)});
-    mix.n_tokens = tokens_of_rank(config, mix.n_tokens, config->parallel.tp_rank).count;
+    mix.n_tokens = residual_own_tokens(pass).count;
     mix.x = own_rows(pass, mix.x, row_bytes);
-    residual->streams = own_rows(pass, residual->streams, residual->n_streams * row_bytes);
-    residual->mix = own_rows(pass, residual->mix, mix_row_bytes(residual->n_streams));
-    residual->output = own_rows(pass, residual->output, row_bytes);
+    mix.residual = residual_own_part(pass, mix.residual);
     op_mix(pass->ops, &mix);
-    all_gather_rows(pass, pass->buffers->x, row_bytes);
+    residual_all_gather(pass, pass->buffers->x, row_bytes);
 }
 
 /* ---- Between blocks ---- */
@@ -98,9 +112,9 @@ void residual_all_reduce(const forward_pass *pass, bool is_partial)
 {
     const checkpoint_config *c = &pass->config->checkpoint;
     if (pass->splits_residual) {
-        all_gather_rows(pass, pass->buffers->streams,
-                        block_bytes(pass, c->residual.n_streams * c->hidden_size));
-        all_gather_rows(pass, pass->buffers->mix, mix_row_bytes(c->residual.n_streams));
+        residual_all_gather(pass, pass->buffers->streams,
+                            block_bytes(pass, c->residual.n_streams * c->hidden_size));
+        residual_all_gather(pass, pass->buffers->mix, mix_row_bytes(c->residual.n_streams));
     }
     if (is_partial)
         op_sum(pass->ops, &(sum_args){pass->batch.n_tokens, c->hidden_size,

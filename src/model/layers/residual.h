@@ -14,6 +14,11 @@ residual_view residual_of(const model_config *config, const workspace *buffers, 
 /* The value for forward_pass.splits_residual. Only mHC's mixing costs enough to be divided among the ranks.
  */
 bool residual_is_worth_splitting(const model_config *config, int32_t n_tokens);
+/* The tokens whose residual this rank keeps up to date, and the part of a residual that starts with them. */
+token_range residual_own_tokens(const forward_pass *pass);
+residual_view residual_own_part(const forward_pass *pass, residual_view residual);
+/* With splits_residual, gives every rank the other ranks' rows of a buffer that has one for each token. */
+void residual_all_gather(const forward_pass *pass, void *rows, int32_t row_bytes);
 
 /* Adds the pending output to the residual, and writes the next block's normalised input to `x`. This is the
  * `mix` operation. An output that `is_partial` is first all-reduced over the tensor-parallel ranks. */
