@@ -1,6 +1,7 @@
 #include "state/kv_pack.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 enum { VECTOR_BYTES = 16 };
 
@@ -19,9 +20,12 @@ head_ranges state_layout_heads_within(const state_layout *layout, int32_t first_
     head_ranges held = {0};
     for (int32_t i = 0; i < count_components(layout); i++) {
         int32_t layer = i / N_STATE_KINDS;
-        if (component_at(layout, i)->bytes == 0 || layer < first_layer || layer >= end_layer)
+        const state_component *c = component_at(layout, i);
+        if (c->bytes == 0 || layer < first_layer || layer >= end_layer)
             continue;
-        held.of[i % N_STATE_KINDS] = component_at(layout, i)->heads;
+        head_range *heads = &held.of[c->head_set];
+        INVARIANT(heads->count == 0 || memcmp(heads, &c->heads, sizeof *heads) == 0);
+        *heads = c->heads;
         held.first_layer = held.end_layer == 0 ? layer : held.first_layer;
         held.end_layer = layer + 1;
     }
@@ -61,7 +65,7 @@ void state_layout_describe(const state_layout *layout, buffer *text)
 static int64_t count_vectors_of(const kv_pack *p, int32_t index, int64_t head_bytes)
 {
     const state_component *c = component_at(p->state->layout, index);
-    return head_bytes / VECTOR_BYTES * p->heads.of[index % N_STATE_KINDS].count * c->n_runs *
+    return head_bytes / VECTOR_BYTES * p->heads.of[c->head_set].count * c->n_runs *
            (c->is_paged ? p->n_pages : 1);
 }
 
@@ -87,7 +91,7 @@ static pack_args packing_of(const kv_pack *p, int64_t max_vectors)
     int32_t layer = p->component / N_STATE_KINDS;
     state_kind kind = (state_kind)(p->component % N_STATE_KINDS);
     const state_component *c = &p->state->layout->components[layer][kind];
-    head_range moved = p->heads.of[kind];
+    head_range moved = p->heads.of[c->head_set];
     uint8_t *base = c->is_paged ? state_paged_view(p->state, layer, kind).base
                                 : state_slot_view(p->state, layer, kind).base;
     int64_t tails_start = count_vectors_of(p, p->component, c->head_bytes);

@@ -7,9 +7,9 @@
 #include "ops/dispatch.h"
 #include "state/layout.h"
 
-/* A range of heads for each kind of state, in a range of layers. It is empty for a kind that is left out. */
+/* A range of heads for each head set, in a range of layers. It is empty for a set that is left out. */
 typedef struct {
-    head_range of[N_STATE_KINDS];
+    head_range of[N_HEAD_SETS];
     int32_t first_layer, end_layer;
 } head_ranges;
 

@@ -85,6 +85,8 @@ state_layout *state_layout_create(dtype type, cache_format cache, const layer_sh
         for (int kind = 0; kind < N_STATE_KINDS; kind++) {
             state_component *c = &layout->components[layer][kind];
             int64_t *total = c->is_paged ? &layout->page_bytes : &layout->slot_bytes;
+            c->head_set =
+                kind == STATE_KEYS_VALUES && layers[layer].is_of_draft_model ? DRAFT_MODEL_HEADS : kind;
             c->offset = *total;
             *total += c->bytes;
         }

@@ -15,6 +15,10 @@ typedef enum {
     N_STATE_KINDS
 } state_kind;
 
+/* A rank holds the same heads of all components in one head set. Each kind of state is a set, except that a
+ * draft model's keys and values have their own, since a dense target's have another number of heads. */
+enum { DRAFT_MODEL_HEADS = N_STATE_KINDS, N_HEAD_SETS };
+
 /* The number format of MLA's latents and of the indexer's keys. */
 typedef enum { CACHE_AS_ACTIVATIONS, CACHE_FP8, CACHE_BF16 } cache_format;
 
@@ -31,6 +35,7 @@ typedef struct {
     int32_t kv_width; /* of all key heads and value heads */
     head_range heads; /* of KDA, or of keys and values */
     kv_shard shard;   /* of the latents and the indexer's keys */
+    bool is_of_draft_model;
 } layer_shape;
 
 /* One kind of state of one layer, in one page or slot. */
@@ -44,7 +49,7 @@ typedef struct {
      * replicate counts as one head with one run, padding included. Where context parallelism can divide a
      * page, a few of its rows count as a head, and their FP8 scales as its tail. */
     head_range heads;
-    int32_t n_runs;
+    int32_t head_set, n_runs;
     int64_t head_bytes, tail_bytes;
 } state_component;
 

@@ -123,7 +123,7 @@ def test_strangers_learn_nothing_and_hold_nobody_up(servers):
             stranger.sendall(
                 (
                     noise.randbytes(32)
-                    + b"glim-kv3"
+                    + b"glim-kv4"
                     + bytes.fromhex(params["tickets"][0]["id"])
                     + bytes(8)
                     + noise.randbytes(80)

@@ -17,8 +17,10 @@ from support.checkpoints import Stored, fine_tuned, read_checkpoint, write_check
 from support.draft_models import DFLASH2, DSPARK, DraftModel, write_torch_vector
 from support.emulated import emulated
 from support.expected import all_cases
-from support.handovers import assert_fails, redeem, ticket_for
+from support.handovers import PREFILL, assert_fails, redeem, ticket_for
 from support.layouts import deployed, transfer_flags, wait_until
+from support.model_configs import dense
+from support.random_model import random_prompt, write_random_model
 from support.tools import user
 
 FLASH, DSA, TRAINED = TINY / "tiny-flash", TINY / "tiny-dsa", TINY / "tiny-flash-dflash"
@@ -298,6 +300,28 @@ def test_a_handover_needs_the_same_draft_model(glim, tmp_path):
         glim.serve(FLASH, *SIZES, *drafting(tuned), *transfer_flags("kv_consumer")) as decode,
     ):
         assert_fails(redeem(decode, ticket_for(prefill)), "need the same weights")
+
+
+@pytest.mark.heavy
+def test_a_handover_keeps_apart_the_heads_of_a_dense_target_and_of_its_draft_model(glim, tmp_path):
+    """Both cache keys and values, but the target's four heads are split, and the draft model's one is copied."""
+    config = dense("Llama", {"hidden_size": 64, "num_attention_heads": 4})
+    target = write_random_model(tmp_path / "target", config)
+    draft = DraftModel("dflash", (1, 2), heads=(2, 1, 16)).write(tmp_path / "draft", config)
+    flags = [*UNCACHED, "--device", "cpu", "--skip-tokenizer-init", *drafting(draft)]
+    request = {"prompt": random_prompt(config, 70), "temperature": 6, "seed": 1, "logprobs": 0}
+    with (
+        glim.serve(target, *flags, *transfer_flags("kv_producer")) as prefill,
+        glim.serve(target, *flags, "-tp", 2, *transfer_flags("kv_consumer")) as decode,
+    ):
+        ticket = prefill.post("/v1/completions", **request | PREFILL)["kv_transfer_params"]
+        replies = [
+            decode.post("/v1/completions", **request, kv_transfer_params=ticket),
+            prefill.post("/v1/completions", **request),
+        ]
+        assert counters(decode) == counters(prefill)
+    fetched, local = (reply["choices"][0]["logprobs"]["token_logprobs"] for reply in replies)
+    assert fetched == pytest.approx(local, abs=0.001)
 
 
 # ---- On the emulator, with graphs ----

@@ -50,8 +50,8 @@ bool kv_receive_signal(int socket, uint8_t *signal, error *err)
 
 bool kv_wants_any_head(const kv_request *request)
 {
-    for (int kind = 0; kind < N_STATE_KINDS; kind++)
-        if (request->wanted.of[kind].count > 0)
+    for (int set = 0; set < N_HEAD_SETS; set++)
+        if (request->wanted.of[set].count > 0)
             return true;
     return false;
 }

@@ -19,7 +19,7 @@
 #include "cluster/kv_transfer/handover.h"
 #include "state/kv_pack.h"
 
-#define KV_PROTOCOL "glim-kv3"
+#define KV_PROTOCOL "glim-kv4"
 
 enum { KV_TIMEOUT_SECONDS = 10, MAX_UCX_ADDRESS_BYTES = 16 << 10 };
 

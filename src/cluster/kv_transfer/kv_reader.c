@@ -43,16 +43,16 @@ static head_ranges take_heads(fetch *f, const head_ranges *held)
     head_ranges *wanted = &f->taken[f->n_asked++];
     wanted->first_layer = shared.first_layer;
     wanted->end_layer = shared.end_layer;
-    for (int kind = 0; kind < N_STATE_KINDS; kind++) {
-        head_range own = shared.of[kind], theirs = held->of[kind];
+    for (int set = 0; set < N_HEAD_SETS; set++) {
+        head_range own = shared.of[set], theirs = held->of[set];
         int64_t first = MAX(own.first, theirs.first);
         int64_t end = MIN(own.first + own.count, (int64_t)theirs.first + theirs.count);
         for (const head_ranges *earlier = f->taken; earlier < wanted; earlier++)
             if (earlier->first_layer < shared.end_layer && shared.first_layer < earlier->end_layer &&
-                earlier->of[kind].first < end && first < earlier->of[kind].first + earlier->of[kind].count)
+                earlier->of[set].first < end && first < earlier->of[set].first + earlier->of[set].count)
                 end = first;
         if (end > first)
-            wanted->of[kind] = (head_range){
+            wanted->of[set] = (head_range){
                 .first = (int32_t)first, .count = (int32_t)(end - first), .n_whole = own.n_whole};
     }
     return *wanted;

@@ -158,8 +158,8 @@ static bool is_valid_request(const kv_request *request, const kv_reply *reply)
     bool ok = request->chunk_bytes > 0 && request->chunk_bytes <= reply->chunk_bytes &&
               request->chunk_bytes % 16 == 0 && request->address_bytes >= 0 &&
               request->address_bytes <= MAX_UCX_ADDRESS_BYTES;
-    for (int kind = 0; kind < N_STATE_KINDS; kind++)
-        ok = ok && lies_within(request->wanted.of[kind], reply->held.of[kind]);
+    for (int set = 0; set < N_HEAD_SETS; set++)
+        ok = ok && lies_within(request->wanted.of[set], reply->held.of[set]);
     return ok;
 }
 

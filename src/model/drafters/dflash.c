@@ -27,8 +27,10 @@ static int32_t hidden_width(const model_config *target)
 static int32_t describe_state(layer_shape *shapes, const model_config *target)
 {
     const model_config config = config_of_draft_model(target);
-    for (int32_t layer = 0; layer < config.checkpoint.n_layers; layer++)
+    for (int32_t layer = 0; layer < config.checkpoint.n_layers; layer++) {
         GQA_BLOCK.describe_state(&shapes[layer], &config, layer);
+        shapes[layer].is_of_draft_model = true;
+    }
     return config.checkpoint.n_layers;
 }
 
