@@ -99,6 +99,9 @@ bool rank_settle_limits(worker *w, int32_t *max_graph_tokens, error *err)
         *max_graph_tokens = MIN(*max_graph_tokens, other->max_graph_tokens);
     }
     free(all);
+    if (own.plan.n_disk_pages > 0 && plan->n_disk_pages == 0)
+        log_warning("the disk cache is off, since another rank has none; give every host the same "
+                    "--kv-transfer-config");
     return ok;
 }
 

@@ -107,8 +107,9 @@ static int32_t count_host_gpus(void)
 static bool check_forced_experts(const worker *w, int32_t n_offloaded, error *err)
 {
     if (n_offloaded > w->needs.n_experts)
-        return fail(err, "host_experts is %d, but a layer has %d routed experts", n_offloaded,
-                    w->needs.n_experts);
+        return fail(err, "host_experts is %d, but a layer has %d routed experts%s", n_offloaded,
+                    w->needs.n_experts,
+                    w->needs.n_experts < w->config.checkpoint.moe.n_experts ? " on this rank" : "");
     if (w->supply.device.is_integrated)
         return fail(err, "%s has no memory but the host's, so host_experts would gain nothing",
                     w->supply.device.name);
