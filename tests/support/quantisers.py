@@ -224,7 +224,7 @@ def _compressed(preset: str, compressor: str = "PackedQuantizationCompressor", *
 _COMPRESSED = {"quant_method": "compressed-tensors"}
 _MODELOPT = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}
 
-# As UPLOADS. No library on PyPI writes W4AFP8.
+# As UPLOADS. No library that runs without a GPU writes W4AFP8.
 LIBRARY_UPLOADS: dict[str, Upload] = {
     "compressed-tensors-int4": (
         _COMPRESSED,
