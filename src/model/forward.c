@@ -20,6 +20,7 @@ forward_pass model_begin_pass(const language_model *model, const forward_input *
         .state = input->state,
         .snapshot = input->snapshot,
         .contexts = input->contexts,
+        .n_padding_tokens = input->n_padding_tokens,
     };
 }
 
@@ -57,42 +58,153 @@ static void show_to_drafter(const forward_pass *pass, int32_t layer, residual_vi
             ->save_hidden(pass, layer, residual_own_part(pass, residual), residual_own_tokens(pass));
 }
 
-void model_forward(language_model *model, const forward_input *input)
+/* ---- The parts of a pass ---- */
+
+static forward_pass begin_decoder_pass(const language_model *model, const forward_input *input)
 {
-    const model_config *config = model->config;
     forward_pass pass = model_begin_pass(model, input);
     if (is_verify_step(&input->batch)) {
         pass.verified = verified_part(&input->batch);
         pass.updating = input->unverified;
         pass.log = &model->log;
     }
+    pass.splits_residual = residual_is_worth_splitting(model->config, input->batch.n_tokens);
+    return pass;
+}
 
-    pass.splits_residual = residual_is_worth_splitting(config, input->batch.n_tokens);
+static void embed_tokens(const language_model *model, const forward_input *input)
+{
     const residual_view residual = model_residual(model);
-    residual_view incoming = residual;
-    if (config_is_first_stage(config)) {
+    if (config_is_first_stage(model->config))
         model_embed(model, input, residual.streams, residual.n_streams);
-        incoming.output = NULL; /* no block has run yet */
-    }
+}
 
-    bool is_partial = false; /* whether the pending output still needs an all-reduce */
-    index_range layers = config_local_layers(config);
+/* Whether the output of the layer before this one still needs an all-reduce. */
+static bool follows_partial_output(const model_config *config, int32_t layer)
+{
+    return layer > config_local_layers(config).first &&
+           block_feed_forward(config, layer - 1)->is_partial(config);
+}
+
+static bool reads_sequences(const model_config *config, int32_t layer)
+{
+    const layer_block *mixer = block_mixer(config, layer);
+    return !mixer->reads_sequences || mixer->reads_sequences(config, layer);
+}
+
+/* These three make up a layer. */
+
+static void begin_layer(const language_model *model, const forward_pass *pass, int32_t layer)
+{
+    const layer_weights *w = &model->weights->layers[layer];
+    residual_view residual = model_residual(model);
+    if (layer == 0)
+        residual.output = NULL; /* no block has run yet */
+    residual_add_and_norm(pass, residual, &w->before_mixer, follows_partial_output(model->config, layer));
+    show_to_drafter(pass, layer, residual);
+    block_mixer(model->config, layer)->begin(pass, layer, w);
+}
+
+static void run_sequences(const language_model *model, const forward_pass *pass, int32_t layer)
+{
+    if (reads_sequences(model->config, layer))
+        block_mixer(model->config, layer)->run_sequences(pass, layer, &model->weights->layers[layer]);
+}
+
+static void end_layer(const language_model *model, const forward_pass *pass, int32_t layer)
+{
+    const model_config *config = model->config;
+    const layer_weights *w = &model->weights->layers[layer];
+    const layer_block *mixer = block_mixer(config, layer);
+    mixer->end(pass, layer, w);
+    residual_add_and_norm(pass, model_residual(model), &w->before_feed_forward, mixer->is_partial(config));
+    block_feed_forward(config, layer)->forward(pass, layer, w);
+}
+
+/* Gives every rank the whole residual, and all the hidden states that the drafter reads. */
+static void end_decoder_pass(const forward_pass *pass)
+{
+    const model_config *config = pass->config;
+    residual_all_reduce(pass, follows_partial_output(config, config_local_layers(config).end));
+    if (pass->splits_residual && drafter_reads_layers(config))
+        residual_all_gather(pass, pass->buffers->hidden,
+                            block_bytes(pass, drafter_of(config)->hidden_width(config)));
+}
+
+/* ---- A whole pass ---- */
+
+void model_forward(language_model *model, const forward_input *input)
+{
+    const forward_pass pass = begin_decoder_pass(model, input);
+    index_range layers = config_local_layers(model->config);
+    embed_tokens(model, input);
     for (int32_t layer = layers.first; layer < layers.end; layer++) {
-        const layer_weights *w = &model->weights->layers[layer];
-        const layer_block *mixer = block_mixer(config, layer);
-        const layer_block *feed_forward = block_feed_forward(config, layer);
-
-        residual_add_and_norm(&pass, incoming, &w->before_mixer, is_partial);
-        show_to_drafter(&pass, layer, residual);
-        mixer->forward(&pass, layer, w);
-        residual_add_and_norm(&pass, residual, &w->before_feed_forward, mixer->is_partial(config));
-        feed_forward->forward(&pass, layer, w);
-
-        incoming = residual;
-        is_partial = feed_forward->is_partial(config);
+        begin_layer(model, &pass, layer);
+        run_sequences(model, &pass, layer);
+        end_layer(model, &pass, layer);
     }
-    residual_all_reduce(&pass, is_partial);
-    if (pass.splits_residual && drafter_reads_layers(config))
-        residual_all_gather(&pass, model->buffers.hidden,
-                            block_bytes(&pass, drafter_of(config)->hidden_width(config)));
+    end_decoder_pass(&pass);
+}
+
+/* ---- A pass in pieces ---- */
+
+/* The layer inside which a piece ends, or for the last piece the end of this rank's layers. */
+static int32_t last_layer_of(const model_config *config, int32_t piece)
+{
+    index_range layers = config_local_layers(config);
+    for (int32_t layer = layers.first; layer < layers.end; layer++)
+        if (reads_sequences(config, layer) && piece-- == 0)
+            return layer;
+    return layers.end;
+}
+
+/* When replicas that share their experts prefill, the host waits for the device in each MoE block. Attention
+ * that may gather the shards of the KV cache depends on the lengths of the contexts. */
+bool model_can_run_in_pieces(const language_model *model)
+{
+    return !config_has_dp_moe(model->config) && config_max_context_pages(model->config) == 0;
+}
+
+int32_t model_count_pieces(const language_model *model)
+{
+    index_range layers = config_local_layers(model->config);
+    int32_t n_pieces = 1;
+    for (int32_t layer = layers.first; layer < layers.end; layer++)
+        n_pieces += reads_sequences(model->config, layer);
+    return n_pieces;
+}
+
+void model_run_before_piece(language_model *model, const forward_input *input, int32_t piece)
+{
+    /* Without a prefill chunk, a verify step's mixers would take their inputs from the verify log. */
+    INVARIANT(input->batch.n_decode_tokens < input->batch.n_tokens);
+    const forward_pass pass = begin_decoder_pass(model, input);
+    if (piece == 0)
+        embed_tokens(model, input);
+    else
+        run_sequences(model, &pass, last_layer_of(model->config, piece - 1));
+}
+
+void model_run_piece(language_model *model, const piece_input *input, int32_t piece)
+{
+    const model_config *config = model->config;
+    INVARIANT(model_can_run_in_pieces(model));
+    const forward_input tokens_alone = {.batch = {.n_tokens = input->n_tokens,
+                                                  .max_length = input->max_length,
+                                                  .token_info = input->token_info,
+                                                  .pages = input->pages},
+                                        .state = input->state};
+    const forward_pass pass = begin_decoder_pass(model, &tokens_alone);
+    index_range layers = config_local_layers(config);
+    int32_t layer = piece == 0 ? layers.first : last_layer_of(config, piece - 1);
+    int32_t last = last_layer_of(config, piece);
+    if (piece == 0)
+        begin_layer(model, &pass, layer);
+    while (layer < last) {
+        end_layer(model, &pass, layer++);
+        if (layer < layers.end)
+            begin_layer(model, &pass, layer);
+    }
+    if (last == layers.end)
+        end_decoder_pass(&pass);
 }

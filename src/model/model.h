@@ -67,7 +67,7 @@ typedef struct {
     const int32_t *page_tables;    /* [n_pages]: 0, 1, 2... */
 } prefill_contexts;
 
-/* The batch's image tokens, listed in host memory. A batch that has any cannot be captured in a graph. */
+/* The batch's image tokens, listed in host memory. Their embedding cannot be captured in a graph. */
 typedef struct {
     vision_encoder *encoder;
     const image_span *runs;
@@ -79,6 +79,8 @@ typedef struct {
     /* Read only in a verify step: the prefill chunks that follow its verified sequences, as a batch of their
      * own. It may be empty. The rows of any mid-chunk snapshots are then counted from its start. */
     batch_view unverified;
+    int32_t n_padding_tokens;   /* the batch's last tokens, which follow its prefill chunks and are in no
+                                   sequence */
     const int32_t *tokens;      /* as in embed_args */
     const int32_t *slot_tokens; /* as in embed_args */
     state_memory state;         /* laid out by model_state_layout() */
@@ -95,6 +97,23 @@ typedef struct {
 /* Runs the batch through this rank's layers, which fills the KV cache and advances the recurrent state. A
  * verify step leaves the recurrent state to model_commit(). */
 void model_forward(language_model *model, const forward_input *input);
+
+/* All that a piece of a forward pass is told. It is the same for every batch with that many tokens. */
+typedef struct {
+    int32_t n_tokens;
+    int32_t max_length; /* these three are as in batch_view */
+    const batch_token *token_info;
+    const int32_t *pages;
+    state_memory state;
+} piece_input;
+
+/* For piecewise graphs: model_forward() of a batch that has a prefill chunk, as a series of pieces that can
+ * be captured once for each number of tokens. Before each piece come the operations that depend on the
+ * batch's sequences or images, which cannot. */
+bool model_can_run_in_pieces(const language_model *model);
+int32_t model_count_pieces(const language_model *model);
+void model_run_before_piece(language_model *model, const forward_input *input, int32_t piece);
+void model_run_piece(language_model *model, const piece_input *input, int32_t piece);
 
 /* The device memory that passes between pipeline stages. To continue a forward pass on the rank that has the
  * next layers, copy these buffers into that rank's before calling its model_forward(). Some may be empty. */

@@ -30,7 +30,8 @@ typedef struct {
 typedef struct {
     int32_t n_tokens, n_seqs;
     /* Decode tokens come first, and decode sequence i has token i. The other sequences are prefill chunks of
-     * one token or more, in order. A verify step is laid out differently, as described below. */
+     * one token or more, in order. Padding tokens of no sequence may follow the last chunk. A verify step is
+     * laid out differently, as described below. */
     int32_t n_decode_tokens;
     int32_t max_length;            /* an upper bound on position + 1; in a graph, the context limit */
     const batch_seq *seqs;         /* [n_seqs] */

@@ -83,12 +83,23 @@ static void run_command(fake_gpu *gpu, const command *c)
         gpu->counts.n_padding_rows += c->args.embed.batch.token_info[i].slot == NO_SLOT;
 }
 
+/* Start-up runs a prefill of padding before it captures each size, which would take most of a test's time. */
+static bool starts_prefill_of_padding(const command *c)
+{
+    const batch_view *batch = c->kernel && c->kernel->op == OP_EMBED ? &c->args.embed.batch : NULL;
+    bool is_padding = batch && batch->n_decode_tokens < batch->n_tokens;
+    for (int32_t i = 0; is_padding && i < batch->n_tokens; i++)
+        is_padding = batch->token_info[i].slot == NO_SLOT;
+    return is_padding;
+}
+
 static void run_first(fake_gpu *gpu, size_t count)
 {
     INVARIANT(!gpu->capture);
     if (count == 0)
         return;
-    for (size_t i = 0; i < count && !gpu->is_broken; i++)
+    for (size_t i = 0; i < count && !gpu->is_broken && !starts_prefill_of_padding(&gpu->queue.commands[i]);
+         i++)
         run_command(gpu, &gpu->queue.commands[i]);
     gpu->queue.count -= count;
     gpu->n_run += count;

@@ -1,6 +1,7 @@
 /* A device that runs the CPU's kernels but behaves as a GPU does, so that the engine's GPU paths are
  * tested everywhere. Work is only queued, and runs as late as the contract allows. A graph replays its
- * recorded arguments. New memory holds NaN. */
+ * recorded arguments. New memory holds NaN. The prefills of padding with which start-up warms up are skipped.
+ */
 #pragma once
 
 #include "ops/device.h"

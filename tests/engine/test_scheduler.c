@@ -37,8 +37,11 @@ typedef struct {
 static void run_step(world *w, const scheduler_output *step, toy_output *output)
 {
     step_writer writer = {.max_drafts = w->scheduler.drafting.max_drafts, .pages_per_slot = TOY_PAGES};
-    step_launch launch = {.n_padding = step->n_prefill_tokens == 0 ? TOY_SLOTS - step->n_items : 0,
-                          .n_drafts = step->n_drafts};
+    step_launch launch = {.n_drafts = step->n_drafts};
+    if (step->n_prefill_tokens == 0)
+        launch.padding.n_seqs = TOY_SLOTS - step->n_items;
+    else
+        launch.padding.n_tokens = (int32_t)(w->scheduler.n_steps % 4);
     buffer bytes = {0};
     step_message_write(&writer, &bytes, step, launch);
     step_message message = step_message_read(buffer_span(&bytes));
@@ -244,7 +247,7 @@ static void test_decodes_come_first_and_prefill_chunks_fill_the_step(void **stat
     assert_item(s, 1, b, 27, 36);
     s = run_iteration(w);
     assert_int_equal(s->n_decodes, 1);
-    assert_int_equal(batch_count(s, 0, 0).n_outputs, 2);
+    assert_int_equal(batch_count(s, (batch_padding){0}, 0).n_outputs, 2);
     assert_item(s, 1, b, 63, 7);
     assert_item(s, 2, c, 0, 29);
     world_finish(w);

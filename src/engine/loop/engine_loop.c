@@ -107,15 +107,20 @@ static void launch_step(engine_loop *loop, loop_step *next, bool collects)
         launch.n_dp_tokens = MAX(launch.n_dp_tokens, step_tokens(step));
         launch.n_dp_seqs = MAX(launch.n_dp_seqs, step->n_items);
     }
-    int32_t graph_size =
-        has_prefill ? 0 : runner_graph_size(loop->replicas->worker->runner, launch.n_dp_seqs, verify_width);
-    launch.uses_graphs = graph_size > 0;
+    const runner *leader = loop->replicas->worker->runner;
+    int32_t n_graph_seqs = has_prefill ? 0 : runner_graph_size(leader, launch.n_dp_seqs, verify_width);
+    int32_t n_graph_tokens = has_prefill ? runner_piecewise_size(leader, launch.n_dp_tokens) : 0;
+    launch.graphs = n_graph_seqs > 0 ? FULL_GRAPHS : n_graph_tokens > 0 ? PIECEWISE_GRAPHS : NO_GRAPHS;
     launch.is_dp_prefill = has_prefill;
     for (int32_t i = loop->n_replicas - 1; i >= 0; i--) {
         scheduler_output *step = &next->of_replica[i];
-        launch.n_padding = launch.uses_graphs ? graph_size - step->n_items : step->n_items == 0;
-        if (launch.uses_graphs)
+        launch.padding = (batch_padding){.n_seqs = step->n_items == 0};
+        if (launch.graphs == FULL_GRAPHS) {
+            launch.padding.n_seqs = n_graph_seqs - step->n_items;
             step->verify_width = verify_width;
+        } else if (launch.graphs == PIECEWISE_GRAPHS) {
+            launch.padding.n_tokens = n_graph_tokens - step_tokens(step);
+        }
         replica_launch_step(&loop->replicas[i], step, launch, collects);
     }
 }

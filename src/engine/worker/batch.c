@@ -56,10 +56,10 @@ batch batch_at(void *block, batch_counts counts)
 {
     bump_allocator memory = {.base = block};
     batch b = {.counts = counts};
+    b.token_info = take_array(&memory, counts.n_tokens, sizeof *b.token_info);
     b.requests = take_array(&memory, counts.n_outputs, sizeof *b.requests);
     b.output_rows = take_array(&memory, counts.n_outputs, sizeof *b.output_rows);
     b.seqs = take_array(&memory, counts.n_seqs, sizeof *b.seqs);
-    b.token_info = take_array(&memory, counts.n_tokens, sizeof *b.token_info);
     b.tokens = take_array(&memory, counts.n_tokens, sizeof *b.tokens);
     lay_out_prefill(&b, &memory);
     lay_out_drafts(&b, &memory);
@@ -158,13 +158,14 @@ static int32_t reach_of(const scheduled_seq *item)
     return item->position + item->n_tokens + MAX(item->n_drafts - 1, 0);
 }
 
-batch_counts batch_count(const scheduler_output *step, int32_t n_padding, int32_t max_drafts)
+batch_counts batch_count(const scheduler_output *step, batch_padding padding, int32_t max_drafts)
 {
-    INVARIANT(n_padding == 0 || step->n_prefill_tokens == 0);
-    int32_t n_decode_tokens = (step->n_decodes + n_padding) * step_decode_width(step);
+    INVARIANT(padding.n_seqs == 0 || step->n_prefill_tokens == 0);
+    int32_t n_decode_tokens = (step->n_decodes + padding.n_seqs) * step_decode_width(step);
     batch_counts counts = {
-        .n_tokens = n_decode_tokens + step->n_prefill_tokens,
-        .n_seqs = step->n_items + n_padding,
+        .n_tokens = n_decode_tokens + step->n_prefill_tokens + padding.n_tokens,
+        .n_seqs = step->n_items + padding.n_seqs,
+        .n_padding_tokens = padding.n_tokens,
         .n_decode_tokens = n_decode_tokens,
         .max_length = 1,
         .verify_width = step->verify_width,
@@ -392,6 +393,8 @@ void batch_write(void *block, const scheduler_output *step, batch_counts counts,
         write_item(&w, &step->items[i]);
     while (w.n_seqs < counts.n_seqs)
         write_padding_sequence(&w);
+    while (w.n_tokens < counts.n_tokens)
+        write_token(&w, (batch_token){.seq = counts.n_seqs - 1, .slot = NO_SLOT}, 0, 0);
     if (counts.verify_width > 0)
         write_prefill_view(&w.b);
     if (counts.n_inner_snapshots > 0)

@@ -2,7 +2,7 @@
  * that one copy takes it to the device.
  *
  * Its tokens are those of the decoding and verifying sequences, each padded to the same width, and then those
- * of the prefill chunks. */
+ * of the prefill chunks, which may be followed by padding. */
 #pragma once
 
 #include "engine/scheduler/scheduler_output.h"
@@ -11,6 +11,7 @@
 /* What the host needs to find a block's arrays and to queue its operations. */
 typedef struct {
     int32_t n_tokens, n_seqs, n_decode_tokens, max_length, verify_width; /* as in batch_view */
+    int32_t n_padding_tokens; /* as in forward_input */
     int32_t n_outputs;                                                   /* tokens whose logits are wanted */
     int32_t n_inner_snapshots, first_resumed_row, n_resumed_rows;        /* as in mid_chunk_snapshot */
     int32_t max_drafts;                                                  /* the drafter's, or 0 */
@@ -24,10 +25,10 @@ typedef struct {
 /* Where a block's arrays are. Equal counts give equal pointers, which is what lets a graph keep them. */
 typedef struct {
     batch_counts counts;
+    batch_token *token_info;  /* [n_tokens]; it starts the block whatever the counts, for piecewise graphs */
     sample_request *requests; /* [n_outputs] */
     int32_t *output_rows;     /* [n_outputs] */
     batch_seq *seqs;          /* [n_seqs] */
-    batch_token *token_info;  /* [n_tokens] */
     int32_t *tokens;          /* [n_tokens] */
 
     /* In a step that both verifies and prefills, its prefill chunks once more, as a batch of their own. */
@@ -72,8 +73,13 @@ batch_view batch_draft_view(const batch *b, int32_t draft);
 mid_chunk_snapshot batch_mid_chunk_snapshot(const batch *b);
 prefill_contexts batch_prefill_contexts(const batch *b);
 
-/* A step without prefill chunks may be followed by n_padding sequences, whose outputs are to be ignored. */
-batch_counts batch_count(const scheduler_output *step, int32_t n_padding, int32_t max_drafts);
+/* What fills a step up to the size of a graph. */
+typedef struct {
+    int32_t n_seqs;   /* only in a step without prefill chunks; their outputs are to be ignored */
+    int32_t n_tokens; /* for piecewise graphs; they have no outputs */
+} batch_padding;
+
+batch_counts batch_count(const scheduler_output *step, batch_padding padding, int32_t max_drafts);
 /* The value for n_context_pages, which is 0 if the step's prefill chunks attend to more than max_pages. */
 int32_t batch_count_context_pages(const scheduler_output *step, int32_t max_pages);
 /* Writes a step that has just been scheduled, with its outputs in the order of its items. A slot's page table

@@ -15,7 +15,10 @@ void runner_launch_phase(runner *r, const inflight_step *step, int32_t phase)
     }
     if (r->has_late_commits)
         model_use_verify_log(r->context.model, step->log);
-    step_phase_queue(&r->context, &step->on_device, phase);
+    if (step->pieces && phase == PHASE_FORWARD)
+        step_phase_queue_pieces(&r->context, &step->on_device, step->pieces->graphs);
+    else
+        step_phase_queue(&r->context, &step->on_device, phase);
 }
 
 void runner_copy_state(runner *r, const state_copy *copies, int32_t n_copies)
@@ -59,6 +62,20 @@ static void read_images(runner *r, const step_message *message)
     }
 }
 
+static void find_step_graphs(const runner *r, inflight_step *step)
+{
+    const batch_counts *counts = &step->header.counts;
+    step->graphs = NULL;
+    step->pieces = NULL;
+    if (step->header.graphs == FULL_GRAPHS) {
+        step->graphs = runner_find_graphs(r, counts->n_seqs, counts->verify_width, step->log);
+        INVARIANT(step->graphs && step->graphs->n_seqs == counts->n_seqs);
+    } else if (step->header.graphs == PIECEWISE_GRAPHS) {
+        step->pieces = runner_find_pieces(r, counts->n_tokens);
+        INVARIANT(step->pieces && step->pieces->n_tokens == counts->n_tokens);
+    }
+}
+
 void runner_launch_step(runner *r, const step_message *message)
 {
     /* An earlier stage collects nothing. The leader launches a step only once the last stage has finished the
@@ -71,9 +88,7 @@ void runner_launch_step(runner *r, const step_message *message)
     INVARIANT(!step->awaits_commit);
     step->header = *header;
     step->log = runner_commits_late(r, counts.verify_width) ? (int32_t)(step - r->inflight) : 0;
-    step->graphs =
-        header->uses_graphs ? runner_find_graphs(r, counts.n_seqs, counts.verify_width, step->log) : NULL;
-    INVARIANT(!header->uses_graphs || (step->graphs && step->graphs->n_seqs == counts.n_seqs));
+    find_step_graphs(r, step);
     memcpy(step->snapshots, message->snapshots, (size_t)header->n_snapshots * sizeof *step->snapshots);
     memcpy(step->block, message->batch_block, batch_bytes(counts));
     if (config_is_first_stage(r->config))

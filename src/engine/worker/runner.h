@@ -37,14 +37,15 @@ bool runner_allocate(runner *r, const memory_plan *plan, error *err);
 
 /* The most tokens that a step in a graph may have. */
 int32_t runner_max_graph_tokens(const runner *r);
-/* Captures decode and verify steps at a range of sizes up to max_tokens. It is for GPUs only, and the weights
- * must be loaded. */
+/* Captures steps at a range of sizes up to max_tokens. It is for GPUs only, and the weights must be loaded. */
 bool runner_capture_graphs(runner *r, int32_t max_tokens, error *err);
 /* While graphs are paused, every operation goes through the dispatcher again, where it can be observed. */
 void runner_pause_graphs(runner *r, bool is_paused);
 /* The sequences that a step without prefill must be padded to in order to replay a graph, or 0 if it has
  * none. Any thread may ask. */
 int32_t runner_graph_size(const runner *r, int32_t n_seqs, int32_t verify_width);
+/* Likewise, the tokens that a step with prefill must be padded to in order to replay piecewise graphs. */
+int32_t runner_piecewise_size(const runner *r, int32_t n_tokens);
 
 /* ---- Steps. No launch waits for the device. ---- */
 

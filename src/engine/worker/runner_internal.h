@@ -4,12 +4,18 @@
 #include "engine/worker/runner.h"
 #include "engine/worker/step_phases.h"
 
-/* The graphs of one size of step. */
+/* The full graphs of one size of step without prefill. */
 typedef struct {
     int32_t n_seqs, verify_width;
     int32_t log; /* the verify log that they use */
     device_graph *phases[MAX_PHASES];
 } captured_step;
+
+/* The piecewise graphs of one size of step with prefill. */
+typedef struct {
+    int32_t n_tokens;
+    device_graph **graphs; /* [model_count_pieces()] */
+} captured_pieces;
 
 /* The host's side of one step. What the device copies from or to is pinned, and must stay as it is until the
  * step has been collected. */
@@ -22,7 +28,8 @@ typedef struct {
     step_header header;
     state_copy *snapshots; /* [max_seqs] */
     batch on_host, on_device;
-    const captured_step *graphs; /* null if the step runs eagerly */
+    const captured_step *graphs; /* at least one of these two is null */
+    const captured_pieces *pieces;
 
     /* Only on a pipeline's earlier stages. */
     int32_t log;
@@ -54,8 +61,9 @@ struct runner {
     int32_t *slot_tokens; /* a copy in host memory, complete once `drafted` has passed */
     device_event *drafted;
 
-    captured_step *graphs; /* by rising size */
-    int32_t n_graphs;
+    captured_step *graphs; /* both by rising size */
+    captured_pieces *pieces;
+    int32_t n_graphs, n_piecewise_sizes;
     bool are_graphs_paused;
 };
 
@@ -86,13 +94,15 @@ static inline bool runner_has_phase(const runner *r, int32_t phase, int32_t veri
            (phase == PHASE_COMMIT && runner_commits_late(r, verify_width));
 }
 
-/* Replays the phase's graph, or queues its operations. */
+/* Replays the phase's graphs, or queues its operations. */
 void runner_launch_phase(runner *r, const inflight_step *step, int32_t phase);
 /* Queues the upload of the batch that `step->block` holds, and sets the step's two views of it. */
 void runner_upload_batch(runner *r, inflight_step *step, batch_counts counts);
 
 /* The smallest graphs that hold so many sequences, or null. */
 const captured_step *runner_find_graphs(const runner *r, int32_t n_seqs, int32_t verify_width, int32_t log);
+/* The same for so many tokens. */
+const captured_pieces *runner_find_pieces(const runner *r, int32_t n_tokens);
 void runner_free_graphs(runner *r);
 
 /* ---- runner_pipeline.c ---- */

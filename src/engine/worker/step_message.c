@@ -128,12 +128,12 @@ void step_message_write(step_writer *writer, buffer *out, const scheduler_output
     message_pass measuring = {.writer = *writer};
     write_items(&measuring, step);
     step_header header = measuring.counted;
-    header.counts = batch_count(step, launch.n_padding, writer->max_drafts);
+    header.counts = batch_count(step, launch.padding, writer->max_drafts);
     header.counts.n_context_pages = batch_count_context_pages(step, writer->max_context_pages);
     header.counts.n_dp_tokens = launch.n_dp_tokens;
     header.counts.n_dp_seqs = launch.n_dp_seqs;
     header.counts.is_dp_prefill = launch.is_dp_prefill;
-    header.uses_graphs = launch.uses_graphs;
+    header.graphs = launch.graphs;
     header.waits_for_masks = launch.waits_for_masks;
     header.n_drafts = launch.n_drafts;
     header.n_copies = step->n_copies;

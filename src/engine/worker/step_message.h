@@ -4,10 +4,16 @@
 
 #include "engine/worker/batch.h"
 
+typedef enum {
+    NO_GRAPHS,
+    FULL_GRAPHS,      /* each phase is a graph; for steps without prefill */
+    PIECEWISE_GRAPHS, /* the forward pass is graphs with eager operations between them */
+} step_graphs;
+
 /* What the engine loop adds to a replica's step, so that it fits a graph and the other replicas' steps. */
 typedef struct {
-    int32_t n_padding; /* sequences */
-    bool uses_graphs;
+    batch_padding padding;
+    step_graphs graphs;
     bool is_dp_prefill;   /* some replica prefills */
     bool waits_for_masks; /* sampling is launched by a second message, which brings the masks */
     int32_t n_drafts, n_dp_tokens, n_dp_seqs;
@@ -15,7 +21,8 @@ typedef struct {
 
 typedef struct {
     batch_counts counts;
-    bool uses_graphs, waits_for_masks;
+    step_graphs graphs;
+    bool waits_for_masks;
     int32_t n_drafts;
     int32_t n_copies, n_snapshots, n_page_updates, n_new_pages, n_admissions, n_image_runs;
     int32_t n_decode_snapshots; /* the leading snapshots, which are not those of prefill chunks */

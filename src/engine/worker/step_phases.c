@@ -9,11 +9,12 @@ static int32_t *tokens_after(const step_context *s, int32_t n_drafts)
     return FROM(s->slot_tokens, (int64_t)n_drafts * s->n_slots);
 }
 
-static void queue_forward(const step_context *s, const batch *b)
+static forward_input forward_input_of(const step_context *s, const batch *b)
 {
-    forward_input input = {
+    return (forward_input){
         .batch = batch_view_of(b),
         .unverified = batch_unverified_view(b),
+        .n_padding_tokens = b->counts.n_padding_tokens,
         .tokens = b->tokens,
         .slot_tokens = s->slot_tokens,
         .state = s->state,
@@ -23,12 +24,34 @@ static void queue_forward(const step_context *s, const batch *b)
         .n_dp_tokens = b->counts.n_dp_tokens,
         .is_dp_prefill = b->counts.is_dp_prefill,
     };
-    if (is_verify_step(&input.batch) && s->is_last_stage)
-        op_feed(s->ops, &(feed_args){.batch = verified_part(&input.batch),
+}
+
+static void queue_feed(const step_context *s, const batch *b)
+{
+    batch_view view = batch_view_of(b);
+    if (is_verify_step(&view) && s->is_last_stage)
+        op_feed(s->ops, &(feed_args){.batch = verified_part(&view),
                                      .tokens = b->tokens,
                                      .drafts = tokens_after(s, 1),
                                      .n_slots = s->n_slots});
+}
+
+static void queue_forward(const step_context *s, const batch *b)
+{
+    forward_input input = forward_input_of(s, b);
+    queue_feed(s, b);
     model_forward(s->model, &input);
+}
+
+void step_phase_queue_pieces(const step_context *s, const batch *b, device_graph *const *pieces)
+{
+    forward_input input = forward_input_of(s, b);
+    dispatcher_set_role(s->ops, b->counts.role);
+    queue_feed(s, b);
+    for (int32_t piece = 0, n_pieces = model_count_pieces(s->model); piece < n_pieces; piece++) {
+        model_run_before_piece(s->model, &input, piece);
+        device_graph_launch(dispatcher_device(s->ops), pieces[piece]);
+    }
 }
 
 static sample_args sampling_of(const step_context *s, int32_t n_tokens, const float *logits,

@@ -36,3 +36,5 @@ typedef struct {
 
 /* The batch is in device memory. */
 void step_phase_queue(const step_context *s, const batch *b, int32_t phase);
+/* Queues PHASE_FORWARD with a graph of each model_run_piece(), captured for the batch's number of tokens. */
+void step_phase_queue_pieces(const step_context *s, const batch *b, device_graph *const *pieces);

@@ -82,7 +82,7 @@ static const float *propose(const language_model *model, const forward_input *in
     else if (config->checkpoint.indexer.drafts_share_selection)
         mla_reuse_selection(&pass, layer, w);
     else
-        MLA_BLOCK.forward(&pass, layer, w);
+        mla_forward(&pass, layer, w);
     residual_add_and_norm(&pass, mtp_residual(model), &w->before_feed_forward, MLA_BLOCK.is_partial(config));
     MOE_BLOCK.forward(&pass, layer, w);
     residual_all_reduce(&pass, MOE_BLOCK.is_partial(config));

@@ -23,6 +23,7 @@ typedef struct {
     state_memory state;
     mid_chunk_snapshot snapshot;
     prefill_contexts contexts;
+    int32_t n_padding_tokens; /* as in forward_input */
     /* Mixers with state in the slots take the batch in two parts, either of which may be empty. The leading
      * tokens are being verified: they leave the state alone, and their inputs are saved in the log, from
      * which the commit reads them back. The remaining tokens update the state. */
@@ -37,7 +38,17 @@ typedef struct {
     void (*lay_out)(workspace *w, token_allocator *memory, const model_config *config);
     /* Whether each tensor-parallel rank computes a partial sum of the output, which needs an all-reduce. */
     bool (*is_partial)(const model_config *config);
+    /* Feed-forward blocks only. */
     void (*forward)(const forward_pass *pass, int32_t layer, const layer_weights *w);
+
+    /* A mixer's forward pass has three parts, so that piecewise graphs can capture the first and the last.
+     * Those two may read of the batch only what model_run_piece() passes on. The middle one has everything
+     * that depends on the sequences, and runs only in the layers for which reads_sequences() is true, or in
+     * all if that is null. */
+    void (*begin)(const forward_pass *pass, int32_t layer, const layer_weights *w);
+    void (*run_sequences)(const forward_pass *pass, int32_t layer, const layer_weights *w);
+    void (*end)(const forward_pass *pass, int32_t layer, const layer_weights *w);
+    bool (*reads_sequences)(const model_config *config, int32_t layer);
 
     /* Mixers only: describes what the layer keeps in the KV cache and in a sequence's slot. */
     void (*describe_state)(layer_shape *shape, const model_config *config, int32_t layer);
@@ -62,8 +73,9 @@ static inline const layer_block *block_feed_forward(const model_config *config, 
 }
 
 /* The MTP layer runs MLA in parts (see drafters/mtp.c). mla_store() only fills the KV cache, and
- * mla_attend_stored() attends from tokens that are already in it. mla_reuse_selection() does both, but skips
- * the indexer. */
+ * mla_attend_stored() attends from tokens that are already in it. mla_forward() does both, and so does
+ * mla_reuse_selection(), which skips the indexer. */
+void mla_forward(const forward_pass *pass, int32_t layer, const layer_weights *w);
 void mla_store(const forward_pass *pass, int32_t layer, const layer_weights *w);
 void mla_attend_stored(const forward_pass *pass, int32_t layer, const layer_weights *w);
 void mla_reuse_selection(const forward_pass *pass, int32_t layer, const layer_weights *w);

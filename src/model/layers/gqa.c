@@ -72,7 +72,7 @@ void gqa_project_qkv(const forward_pass *pass, const gqa_weights *w)
                                                   kv.parts[0], kv.parts[1]}});
 }
 
-static void forward(const forward_pass *pass, int32_t layer, const layer_weights *w)
+static void begin(const forward_pass *pass, int32_t layer, const layer_weights *w)
 {
     const checkpoint_config *c = &pass->config->checkpoint;
     const gqa_buffers *b = &pass->buffers->gqa;
@@ -88,26 +88,39 @@ static void forward(const forward_pass *pass, int32_t layer, const layer_weights
         .n_kv_heads = config_local_kv_heads(pass->config).count,
         .norm_eps = c->norm_eps,
     };
-    gqa_args attention = {
-        .batch = pass->batch,
-        .queries = b->queries,
-        .out = b->heads_out,
-        .cache = heads.cache,
-        .n_heads = heads.n_heads,
-        .n_kv_heads = heads.n_kv_heads,
-        .head_dim = c->gqa.head_dim,
-        .scale = 1.0F / sqrtf((float)c->gqa.head_dim),
-    };
     gqa_project_qkv(pass, &w->gqa);
     op_store_kv(pass->ops, &heads);
+}
+
+static void run_sequences(const forward_pass *pass, int32_t layer, const layer_weights *w)
+{
+    (void)w;
+    int32_t head_dim = pass->config->checkpoint.gqa.head_dim;
+    gqa_args attention = {
+        .batch = pass->batch,
+        .queries = pass->buffers->gqa.queries,
+        .out = pass->buffers->gqa.heads_out,
+        .cache = state_paged_view(&pass->state, layer, STATE_KEYS_VALUES),
+        .n_heads = config_local_heads(pass->config, SPLIT_GQA).count,
+        .n_kv_heads = config_local_kv_heads(pass->config).count,
+        .head_dim = head_dim,
+        .scale = 1.0F / sqrtf((float)head_dim),
+    };
     op_gqa(pass->ops, &attention);
-    block_project(pass, projection_of(w->gqa.out, b->heads_out, pass->buffers->output));
+}
+
+static void end(const forward_pass *pass, int32_t layer, const layer_weights *w)
+{
+    (void)layer;
+    block_project(pass, projection_of(w->gqa.out, pass->buffers->gqa.heads_out, pass->buffers->output));
 }
 
 const layer_block GQA_BLOCK = {
     .list_tensors = list_tensors,
     .lay_out = lay_out,
     .is_partial = is_partial,
-    .forward = forward,
+    .begin = begin,
+    .run_sequences = run_sequences,
+    .end = end,
     .describe_state = describe_state,
 };

@@ -188,12 +188,26 @@ static void run_recurrence(const forward_pass *pass, int32_t layer, kda_args arg
         op_kda(pass->ops, &args);
 }
 
-static void forward(const forward_pass *pass, int32_t layer, const layer_weights *w)
+static void begin(const forward_pass *pass, int32_t layer, const layer_weights *w)
+{
+    project_inputs(pass, inputs_of(pass, layer), &w->kda);
+}
+
+static void run_sequences(const forward_pass *pass, int32_t layer, const layer_weights *w)
 {
     kda_args recurrence = recurrence_of(pass, layer, &w->kda);
-    project_inputs(pass, inputs_of(pass, layer), &w->kda);
+    /* The recurrence does not write the rows that belong to no sequence, and padding must stay finite. */
+    token_range padding = {.first = pass->batch.n_tokens - pass->n_padding_tokens,
+                           .count = pass->n_padding_tokens};
+    if (padding.count > 0)
+        block_fill_rows(pass, recurrence.out, padding, block_bytes(pass, w->kda.out.n_in), 0);
     run_recurrence(pass, layer, recurrence);
-    block_project(pass, projection_of(w->kda.out, recurrence.out, pass->buffers->output));
+}
+
+static void end(const forward_pass *pass, int32_t layer, const layer_weights *w)
+{
+    (void)layer;
+    block_project(pass, projection_of(w->kda.out, pass->buffers->kda.heads_out, pass->buffers->output));
 }
 
 static void commit(const forward_pass *pass, int32_t layer, const layer_weights *w)
@@ -207,7 +221,9 @@ const layer_block KDA_BLOCK = {
     .list_tensors = list_tensors,
     .lay_out = lay_out,
     .is_partial = is_partial,
-    .forward = forward,
+    .begin = begin,
+    .run_sequences = run_sequences,
+    .end = end,
     .describe_state = describe_state,
     .lay_out_log = lay_out_log,
     .commit = commit,

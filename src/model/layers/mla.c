@@ -203,15 +203,6 @@ static void store_index_keys(const forward_pass *pass, int32_t layer, const inde
         op_store_keys(pass->ops, &keys);
 }
 
-static void store(const forward_pass *pass, int32_t layer, const mla_weights *w,
-                  const indexer_weights *indexer)
-{
-    project_latents(pass, layer, w, indexer);
-    store_latents(pass, layer, w);
-    if (indexer)
-        store_index_keys(pass, layer, indexer);
-}
-
 /* ---- Attention ---- */
 
 static void apply_rope(const forward_pass *pass, rotate_args heads, bool interleaved)
@@ -315,25 +306,49 @@ static void attend_absorbed(const forward_pass *pass, int32_t layer, const mla_w
     block_project(pass, per_head(w->v_up, b->attended, b->heads_out, n_heads, c->kv_rank));
 }
 
-static void attend(const forward_pass *pass, int32_t layer, const mla_weights *w,
-                   const indexer_weights *indexer)
+static void project_and_select(const forward_pass *pass, int32_t layer, const layer_weights *w)
 {
-    if (indexer)
-        parallel_attention_prepare_select(pass);
-    project_queries(pass, w, indexer);
-    if (indexer)
-        select_top_k(pass, layer);
-    attend_absorbed(pass, layer, w);
-    block_project(pass, projection_of(w->out, pass->buffers->mla.heads_out, pass->buffers->output));
+    parallel_attention_prepare_select(pass);
+    project_queries(pass, &w->mla, &w->indexer);
+    select_top_k(pass, layer);
 }
 
-/* ---- The forward pass ---- */
+/* ---- The forward pass. Attention reads each token's selection, so only the indexer needs the sequences.
+ * ---- */
 
-static void forward(const forward_pass *pass, int32_t layer, const layer_weights *w)
+static bool has_indexer(const model_config *config, int32_t layer)
 {
-    const indexer_weights *indexer = config_layer(pass->config, layer).has_indexer ? &w->indexer : NULL;
-    store(pass, layer, &w->mla, indexer);
-    attend(pass, layer, &w->mla, indexer);
+    return config_layer(config, layer).has_indexer;
+}
+
+static void begin_without_indexer(const forward_pass *pass, int32_t layer, const layer_weights *w)
+{
+    project_latents(pass, layer, &w->mla, NULL);
+    store_latents(pass, layer, &w->mla);
+    project_queries(pass, &w->mla, NULL);
+}
+
+static void begin_with_indexer(const forward_pass *pass, int32_t layer, const layer_weights *w)
+{
+    project_latents(pass, layer, &w->mla, &w->indexer);
+    store_latents(pass, layer, &w->mla);
+}
+
+static void begin(const forward_pass *pass, int32_t layer, const layer_weights *w)
+{
+    (has_indexer(pass->config, layer) ? begin_with_indexer : begin_without_indexer)(pass, layer, w);
+}
+
+static void run_sequences(const forward_pass *pass, int32_t layer, const layer_weights *w)
+{
+    store_index_keys(pass, layer, &w->indexer);
+    project_and_select(pass, layer, w);
+}
+
+static void end(const forward_pass *pass, int32_t layer, const layer_weights *w)
+{
+    attend_absorbed(pass, layer, &w->mla);
+    block_project(pass, projection_of(w->mla.out, pass->buffers->mla.heads_out, pass->buffers->output));
 }
 
 static void commit(const forward_pass *pass, int32_t layer, const layer_weights *w)
@@ -342,31 +357,44 @@ static void commit(const forward_pass *pass, int32_t layer, const layer_weights 
         store_index_keys(pass, layer, &w->indexer);
 }
 
+/* ---- The MTP layer, which always has an indexer ---- */
+
+void mla_forward(const forward_pass *pass, int32_t layer, const layer_weights *w)
+{
+    begin_with_indexer(pass, layer, w);
+    run_sequences(pass, layer, w);
+    end(pass, layer, w);
+}
+
 void mla_store(const forward_pass *pass, int32_t layer, const layer_weights *w)
 {
-    store(pass, layer, &w->mla, &w->indexer);
+    begin_with_indexer(pass, layer, w);
+    store_index_keys(pass, layer, &w->indexer);
 }
 
 /* The latent is stored again, which is harmless and also normalises the query's latent. The indexer's key is
  * not, because it would be added to its pool twice. */
 void mla_attend_stored(const forward_pass *pass, int32_t layer, const layer_weights *w)
 {
-    project_latents(pass, layer, &w->mla, &w->indexer);
-    store_latents(pass, layer, &w->mla);
-    attend(pass, layer, &w->mla, &w->indexer);
+    begin_with_indexer(pass, layer, w);
+    project_and_select(pass, layer, w);
+    end(pass, layer, w);
 }
 
 void mla_reuse_selection(const forward_pass *pass, int32_t layer, const layer_weights *w)
 {
-    store(pass, layer, &w->mla, NULL);
-    attend(pass, layer, &w->mla, NULL);
+    begin_without_indexer(pass, layer, w);
+    end(pass, layer, w);
 }
 
 const layer_block MLA_BLOCK = {
     .list_tensors = list_tensors,
     .lay_out = lay_out,
     .is_partial = is_partial,
-    .forward = forward,
+    .begin = begin,
+    .run_sequences = run_sequences,
+    .end = end,
+    .reads_sequences = has_indexer,
     .describe_state = describe_state,
     .lay_out_log = lay_out_log,
     .commit = commit,
