@@ -729,9 +729,9 @@ typedef struct {
 } draft_steps;
 
 /* Accepts or rejects the drafts of a verify step. It keeps each sequence's first token, and then each draft
- * that equals the token sampled at the position before it, unless that result is broken. The rejected tokens
- * become padding. The draft steps were written as if all drafts were accepted, so their positions move back
- * by the number rejected. */
+ * that equals the token sampled at the position before it, unless that result is broken or the draft is at
+ * the sequence's stop position. The rejected tokens become padding. The draft steps were written as if all
+ * drafts were accepted, so their positions move back by the number rejected. */
 typedef struct {
     int32_t n_tokens, n_seqs;
     batch_seq *seqs;
@@ -745,7 +745,24 @@ typedef struct {
     const sample_request *requests; /* [n_tokens] */
     token_count *token_counts;      /* [n_slots, vocab_size] */
     int32_t vocab_size;
+    const int32_t *stop_positions; /* [n_seqs]; 0 for none */
 } accept_args;
+
+enum { NO_EARLIER_SEQ = -1 };
+
+/* Corrects a batch that was written while the verify step before it was still running, as if all of that
+ * step's drafts were accepted. Each sequence that was verified there moves back to where it really ended,
+ * with its tokens, their sample requests and its draft steps. */
+typedef struct {
+    int32_t n_tokens, n_seqs;       /* those that decode or verify */
+    const int32_t *earlier_indices; /* [n_seqs]: into earlier_seqs, or NO_EARLIER_SEQ to leave one alone */
+    const batch_seq *earlier_seqs;  /* as `accept` left them */
+    batch_seq *seqs;
+    batch_seq *second_seqs; /* null, or another list that starts with the same sequences */
+    batch_token *token_info;
+    sample_request *requests; /* [n_tokens] */
+    draft_steps steps;
+} rewind_args;
 
 /* ---- Draft models (DFlash, DFlash2 and DSpark). They draft a block of positions for every sequence in one
  * pass. Row j * n_seqs + i of their tensors is position j of sequence i's block. ---- */
@@ -1106,6 +1123,7 @@ typedef struct {
     X(JOIN, join)                                                                                            \
     X(FEED, feed)                                                                                            \
     X(ACCEPT, accept)                                                                                        \
+    X(REWIND, rewind)                                                                                        \
     X(TAP, tap)                                                                                              \
     X(BLOCK_ATTEND, block_attend)                                                                            \
     X(BLOCK_CONV, block_conv)                                                                                \

@@ -1,5 +1,5 @@
-/* The per-sequence work of `feed` and `accept`, the two ends of a verify step. They only move integers, so
- * every back end shares this code. */
+/* The per-sequence work of `feed` and `accept`, the two ends of a verify step, and of `rewind`, which starts
+ * the step after one. They only move integers, so every back end shares this code. */
 #pragma once
 
 #include "ops/sampling.h"
@@ -12,15 +12,14 @@ HOST_DEVICE void feed_sequence(const feed_args *a, int32_t index)
             a->tokens[seq.first_row + i] = a->drafts[(i - 1) * a->n_slots + seq.slot];
 }
 
-HOST_DEVICE void move_draft_steps_back(const accept_args *a, int32_t index, int32_t n_rejected)
+HOST_DEVICE void move_draft_steps_back(const draft_steps *steps, int32_t index, int32_t n_rejected)
 {
-    a->steps.last_rows[index] -= n_rejected;
-    for (int32_t at = index; at < a->steps.n_steps * a->steps.n_seqs; at += a->steps.n_seqs) {
-        if (a->steps.token_info[at].slot == NO_SLOT)
+    for (int32_t at = index; at < steps->n_steps * steps->n_seqs; at += steps->n_seqs) {
+        if (steps->token_info[at].slot == NO_SLOT)
             return;
-        a->steps.seqs[at].position -= n_rejected;
-        a->steps.token_info[at].position -= n_rejected;
-        a->steps.requests[at].position -= n_rejected;
+        steps->seqs[at].position -= n_rejected;
+        steps->token_info[at].position -= n_rejected;
+        steps->requests[at].position -= n_rejected;
     }
 }
 
@@ -30,7 +29,9 @@ HOST_DEVICE void accept_sequence(const accept_args *a, int32_t index)
     if (seq.slot == NO_SLOT)
         return;
     int32_t last = seq.first_row, end = seq.first_row + seq.n_tokens;
-    while (last + 1 < end && !a->results[last].is_broken && a->results[last].token == a->tokens[last + 1])
+    int32_t stop = seq.first_row + a->stop_positions[index] - seq.position;
+    while (last + 1 < end && last + 1 != stop && !a->results[last].is_broken &&
+           a->results[last].token == a->tokens[last + 1])
         last++;
     for (int32_t row = seq.first_row; row <= last; row++)
         a->next_tokens[row] = a->results[row].token;
@@ -41,5 +42,22 @@ HOST_DEVICE void accept_sequence(const accept_args *a, int32_t index)
         a->token_info[row].slot = NO_SLOT;
     a->slot_tokens[seq.slot] = a->results[last].token;
     a->seqs[index].n_tokens = last + 1 - seq.first_row;
-    move_draft_steps_back(a, index, end - 1 - last);
+    a->steps.last_rows[index] -= end - 1 - last;
+    move_draft_steps_back(&a->steps, index, end - 1 - last);
+}
+
+HOST_DEVICE void rewind_sequence(const rewind_args *a, int32_t index)
+{
+    if (a->earlier_indices[index] == NO_EARLIER_SEQ)
+        return;
+    batch_seq seq = a->seqs[index], earlier = a->earlier_seqs[a->earlier_indices[index]];
+    int32_t n_rejected = seq.position - (earlier.position + earlier.n_tokens);
+    a->seqs[index].position -= n_rejected;
+    if (a->second_seqs)
+        a->second_seqs[index].position -= n_rejected;
+    for (int32_t row = seq.first_row; row < seq.first_row + seq.n_tokens; row++) {
+        a->token_info[row].position -= n_rejected;
+        a->requests[row].position -= n_rejected;
+    }
+    move_draft_steps_back(&a->steps, index, n_rejected);
 }

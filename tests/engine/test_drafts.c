@@ -156,6 +156,34 @@ static void test_counting_accepts_nine_first_drafts_in_ten(void **state)
     }
 }
 
+static void count_rewinds(void *user, op_id op, const void *args)
+{
+    (void)args;
+    *(uint64_t *)user += op == OP_REWIND;
+}
+
+/* A step rewinds only if it was launched before the host had read the verify step before it. */
+static void test_verify_steps_are_launched_before_the_previous_results_are_read(void **state)
+{
+    (void)state;
+    reference count = reference_read(MODELS[0], "count");
+    glim_options options = {.max_num_seqs = 1, .max_num_batched_tokens = 32, .disable_prefix_caching = true};
+    /* Prompt lookup finds no match of this length. */
+    for (; options.prompt_lookup_min <= 12; options.prompt_lookup_min += 12) {
+        glim_engine *engine = open_drafting(gpu, MODELS[0], 3, options);
+        uint64_t n_rewinds = 0;
+        dispatcher_observe(engine_worker(engine)->ops, count_rewinds, &n_rewinds);
+        reply r = reply_to_ids(engine, &count.prompt, 40);
+        run_together(&r, 1);
+        /* The first has no verify step before it, and the last may have to wait to see if it is needed. */
+        uint64_t n_rounds = glim_read_stats(engine).n_rounds;
+        assert_true(n_rounds >= 10 && n_rewinds >= n_rounds - 2);
+        glim_close(engine);
+        reply_release(&r);
+    }
+    reference_free(&count);
+}
+
 /* The model counts, alone or while another prompt of so many tokens is prefilled in chunks. */
 static glim_stats count_beside(int32_t n_other_tokens)
 {
@@ -465,6 +493,7 @@ int main(void)
         cmocka_unit_test(test_drafts_match_the_reference_cold_and_cached),
         cmocka_unit_test(test_a_page_is_shared_only_with_the_token_after_it),
         cmocka_unit_test(test_counting_accepts_nine_first_drafts_in_ten),
+        cmocka_unit_test(test_verify_steps_are_launched_before_the_previous_results_are_read),
         cmocka_unit_test(test_drafts_are_accepted_beside_a_prefill_as_they_are_alone),
         cmocka_unit_test(test_seeded_stories_are_the_same_in_graphs_and_when_preempted),
         cmocka_unit_test(test_limits_and_stops_fall_anywhere_in_a_verify_step),

@@ -30,7 +30,7 @@ typedef struct {
     toy_model model;
     toy_output outputs[2];
     uint64_t luck; /* decides how long transfers take, and which of the disk's fail */
-    bool holds_transfers;
+    bool holds_transfers, finishes_some_at_once;
 } world;
 
 /* The model sees only the message's bytes, as another rank would. */
@@ -115,13 +115,18 @@ static void finish_transfer(world *w, bool of_disk)
     prefix_cache_report_transfer(cache, p->transfer->id, fails, 1);
 }
 
-static void run_copies_and_transfers(world *w)
+static void run_copies(world *w)
 {
     prefix_cache *cache = &w->scheduler.cache;
     for (int32_t i = 0; i < cache->n_copies; i++)
         toy_run_copy(&w->model, cache->copies[i]);
     cache->n_copies = 0;
-    while (prefix_cache_start_transfer(cache))
+}
+
+static void run_copies_and_transfers(world *w)
+{
+    run_copies(w);
+    while (prefix_cache_start_transfer(&w->scheduler.cache))
         continue;
     finish_transfer(w, false);
     finish_transfer(w, true);
@@ -141,10 +146,15 @@ static const scheduler_output *run_iteration(world *w)
     }
     if (w->in_flight)
         apply_step(w, w->in_flight, &w->outputs[(n_steps + 1) % 2]);
-    if (next && w->scheduler.drafting.max_drafts > 0)
+    if (next && next->rewinds) {
+        scheduler_take_late_snapshots(&w->scheduler);
+        run_copies(w);
+    }
+    w->in_flight = next;
+    if (next && w->finishes_some_at_once && random_bits(n_steps, 0) % 3 == 0) {
         apply_step(w, next, &w->outputs[n_steps % 2]);
-    else
-        w->in_flight = next;
+        w->in_flight = NULL;
+    }
     audit(w);
     return next;
 }
@@ -317,6 +327,33 @@ static void test_an_output_leaves_only_its_last_snapshot(void **state)
     world_finish(w);
 }
 
+/* The fault: a verification that was planned ahead passes the page boundary, and no snapshot is taken. */
+static void test_an_output_with_drafts_leaves_a_snapshot_at_its_last_page_boundary(void **state)
+{
+    (void)state;
+    for (int32_t n_drafts = 1; n_drafts <= MAX_DRAFTS; n_drafts++) {
+        world *w = world_with_drafts(200, ROOMY, n_drafts);
+        const job *j = add_job(w, 60 + n_drafts, 170, false);
+        run_all(w);
+        assert_true(w->model.n_rewound_steps > 20);
+        assert_int_equal(cached_of_sequel(w, j, 220, 230), 192);
+        world_finish(w);
+    }
+}
+
+static void test_pending_drafts_preempt_nobody(void **state)
+{
+    (void)state;
+    world *w = world_with_drafts(200, (cache_sizes){.n_slots = 2, .n_pages = 2}, 3);
+    job *first = add_job(w, 60, 20, false);
+    add_job(w, 5, 50, false);
+    run_iteration(w);
+    assert_item(run_iteration(w), 0, first, 60, 4);
+    assert_int_equal(run_iteration(w)->n_items, 1);
+    assert_int_equal(w->scheduler.n_preemptions, 0);
+    world_finish(w);
+}
+
 /* The fault: an entry is published when its step is scheduled, before the device has written it. */
 static void test_nothing_is_found_before_its_step_has_finished(void **state)
 {
@@ -485,6 +522,7 @@ static world *random_world(uint64_t seed, uint64_t *key)
     int32_t n_drafts = seed % 2 == 1 ? pick(key, 1, MAX_DRAFTS) : 0;
     world *w = world_with_drafts(pick(key, sizes.n_slots, seed % 3 ? TOY_STEP_TOKENS : 12), sizes, n_drafts);
     w->is_cached = seed % 5 > 0;
+    w->finishes_some_at_once = seed % 7 < 2;
     w->model.is_recurrent = seed % 5 != 1;
     return w;
 }
@@ -497,6 +535,7 @@ static void test_any_arrivals_and_removals_give_right_tokens_and_leak_nothing(vo
     int64_t n_preemptions = 0, n_inner_snapshots = 0, n_restored = 0, n_fetched_pages = 0,
             n_fetched_slots = 0;
     int64_t n_accepted = 0, n_rejected = 0, n_mixed_steps = 0, n_forks = 0, n_read_from_disk = 0;
+    int64_t n_rewound_steps = 0, n_stopped = 0;
     const char *asked = getenv("GLIM_SIMULATIONS");
     uint64_t n_seeds = MAX(asked ? strtoull(asked, NULL, 10) : 0, 400);
     for (uint64_t seed = running_seed = 0; seed < n_seeds; running_seed = ++seed) {
@@ -517,6 +556,8 @@ static void test_any_arrivals_and_removals_give_right_tokens_and_leak_nothing(vo
         n_forks += w->model.n_copied_pages;
         n_accepted += w->model.n_accepted;
         n_rejected += w->model.n_rejected;
+        n_rewound_steps += w->model.n_rewound_steps;
+        n_stopped += w->model.n_stopped;
         n_restored += w->model.is_recurrent ? (int64_t)w->scheduler.n_prefix_hits / PAGE_TOKENS : 0;
         n_fetched_pages += w->model.n_transferred[HOST_TO_DEVICE][true];
         n_fetched_slots += w->model.n_transferred[HOST_TO_DEVICE][false];
@@ -526,6 +567,7 @@ static void test_any_arrivals_and_removals_give_right_tokens_and_leak_nothing(vo
     assert_true(n_fetched_pages > 20 && n_fetched_slots > 20 && n_read_from_disk > 20);
     assert_true(n_mixed_steps > 1000 && n_forks > 100);
     assert_true(n_accepted > 1000 && n_rejected > 1000);
+    assert_true(n_rewound_steps > 1000 && n_stopped > 100);
 }
 
 static int name_last_seed(void **state)
@@ -544,6 +586,8 @@ int main(void)
         cmocka_unit_test(test_the_newest_is_preempted_and_keeps_its_late_token),
         cmocka_unit_test(test_a_snapshot_costs_a_prompt_no_step),
         cmocka_unit_test(test_an_output_leaves_only_its_last_snapshot),
+        cmocka_unit_test(test_an_output_with_drafts_leaves_a_snapshot_at_its_last_page_boundary),
+        cmocka_unit_test(test_pending_drafts_preempt_nobody),
         cmocka_unit_test(test_nothing_is_found_before_its_step_has_finished),
         cmocka_unit_test(test_prompts_that_arrive_together_compute_their_common_prefix_once),
         cmocka_unit_test(test_samples_fork_after_one_prefill_with_or_without_a_prefix_cache),

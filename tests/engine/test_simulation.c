@@ -17,6 +17,7 @@
  */
 #include "audit.h"
 #include "base/log.h"
+#include "engine/request/request.h"
 #include "fake_gpu.h"
 #include "fake_kv_connector.h"
 #include "fake_pipeline.h"
@@ -25,6 +26,7 @@
 #include "ops/sampling.h"
 #include "replies.h"
 #include "small_configs.h"
+#include "text/grammar.h"
 
 #include <fcntl.h>
 #include <inttypes.h>
@@ -40,6 +42,8 @@ enum {
     MAX_SAMPLES = 4,
     MAX_HELD_TRANSFERS = 256,
     MAX_TURNS = 100000,
+    /* A grammar's masks are computed on threads, so the clock has a say in the seeds that use one. */
+    FIRST_SEED_WITH_GRAMMARS = 48,
     HANG_SECONDS = 300
 };
 
@@ -90,7 +94,7 @@ typedef struct {
     fake_pipeline *pipeline; /* null with one stage */
     bool is_deterministic, has_handovers, recompute_on_failure;
     bool delays_outputs; /* or else they arrive whenever the last stage's thread sends them */
-    bool has_draft_model;
+    bool has_draft_model, has_grammars;
     int32_t turns_to_an_arrival; /* on average */
 
     job jobs[N_JOBS];
@@ -117,11 +121,16 @@ static struct {
     uint64_t n_full_pipelines, n_late_commits, n_dropped_commits, n_chunks_behind_chunks;
     uint64_t n_forged, n_pages_not_fetched;
     uint64_t n_draft_model_accepted;
+    uint64_t n_rewound, n_rewound_masked, n_rewound_penalised, n_rewound_beside_prefill, n_late_snapshots;
+    uint64_t n_preempted_with_pending_drafts, n_ended_with_a_step_ahead, n_postponed_matches,
+        n_rewound_grammars;
 } seen;
 
 static const char *gpu_kernels_named; /* null without a real GPU */
 
 static bool has_offloader_threads; /* which then run the prefix cache's transfers, truly beside the steps */
+
+static grammar *cycle; /* it allows other tokens at each of three places, and never ends */
 
 static world *running; /* null while an engine answers alone */
 
@@ -191,6 +200,7 @@ static void pick_sampling(world *w, job *j)
         r->reasoning_end_id = (j->stop_id + 1) % VOCABULARY;
         r->thinking_token_budget = pick(w, 0, 20);
     }
+    r->grammar = w->has_grammars && one_in(w, 4) ? cycle : NULL;
 }
 
 static void submit(world *w, job *j)
@@ -397,6 +407,12 @@ static void count_what_happens(const scheduler_output *step)
         seen.n_found_ahead += item->match_length > 0 && item->position == item->seq->n_tokens;
         seen.n_found_masked += item->match_length > 0 && item->mask > 0;
         seen.n_penalised_drafts += item->kind == SEQ_VERIFY && has_penalties(&item->seq->sampling);
+        seen.n_rewound += item->is_rewound;
+        seen.n_rewound_grammars += item->is_rewound && request_of(item->seq)->grammar.job;
+        seen.n_rewound_masked += item->is_rewound && item->mask > 0;
+        seen.n_rewound_penalised += item->is_rewound && has_penalties(&item->seq->sampling);
+        seen.n_rewound_beside_prefill += item->is_rewound && step->n_prefill_tokens > 0;
+        seen.n_postponed_matches += item->seq->drafts.is_match_postponed;
     }
     for (const state_copy *copy = step->copies; copy < step->copies + step->n_copies; copy++) {
 
@@ -404,6 +420,16 @@ static void count_what_happens(const scheduler_output *step)
     }
     seen.n_mixed_steps += step->verify_width > 0 && step->n_prefill_tokens > 0;
     seen.n_long_steps += step->is_part_of_long_prefill;
+}
+
+static void count_what_has_happened(const scheduler_output *done)
+{
+    for (const scheduled_seq *item = done->items; item < done->items + done->n_decodes; item++) {
+        seen.n_late_snapshots += item->is_rewound && item->end_snapshot != NO_SLOT;
+        seen.n_ended_with_a_step_ahead += item->is_rewound && !item->seq;
+        seen.n_preempted_with_pending_drafts +=
+            item->kind == SEQ_VERIFY && item->seq && item->seq->slot == NO_SLOT;
+    }
 }
 
 /* For a step that ends with later ones behind it in the pipeline. */
@@ -461,6 +487,7 @@ void watched_complete(scheduler *s, const scheduler_output *done)
         running->in_flight = NULL;
     if (s->n_stages > 1 && s->n_steps > s->n_completed_steps + 1)
         count_overlaps(s, done);
+    count_what_has_happened(done);
     real_complete(s, done);
 }
 
@@ -642,6 +669,7 @@ static void simulate(uint64_t seed, int32_t n_stages)
     assert_non_null(w->gpu);
     glim_options options = model_options(seed);
     w->n_stages = n_stages;
+    w->has_grammars = seed >= FIRST_SEED_WITH_GRAMMARS;
     has_offloader_threads = gpu_kernels_named || n_stages > 1;
     if (n_stages > 1) {
         options.config_json = PIPELINE_CONFIGS[seed % COUNT_OF(PIPELINE_CONFIGS)];
@@ -679,9 +707,10 @@ static void test_any_schedule_gives_the_answers_of_requests_alone_and_leaks_noth
         fflush(stdout);
         simulate(seed, 1);
     }
-#define REPORT(name)                                                                                         \
+#define REPORT_ONE_IN(name, seeds_for_each)                                                                  \
     print_message("%s: %" PRIu64 "\n", #name, seen.name);                                                    \
-    assert_true(n_seeds < USUAL_SEEDS || seen.name >= n_seeds / 4)
+    assert_true(n_seeds < USUAL_SEEDS || seen.name >= n_seeds / (seeds_for_each))
+#define REPORT(name) REPORT_ONE_IN(name, 4)
     REPORT(n_answers);
     REPORT(n_cancelled);
     REPORT(n_preemptions);
@@ -696,12 +725,23 @@ static void test_any_schedule_gives_the_answers_of_requests_alone_and_leaks_noth
     REPORT(n_found_ahead);
     REPORT(n_found_masked);
     REPORT(n_penalised_drafts);
+    REPORT(n_rewound);
+    REPORT(n_rewound_masked);
+    REPORT(n_rewound_penalised);
     REPORT(n_replayed);
     REPORT(n_forks);
+    if (first + n_seeds >= 2 * (uint64_t)FIRST_SEED_WITH_GRAMMARS) {
+        REPORT(n_rewound_grammars);
+    }
     if (gpu_kernels_named)
         return;
     REPORT(n_draft_model_accepted);
     REPORT(n_mixed_steps);
+    REPORT(n_rewound_beside_prefill);
+    REPORT(n_late_snapshots);
+    REPORT(n_ended_with_a_step_ahead);
+    REPORT_ONE_IN(n_preempted_with_pending_drafts, 8);
+    REPORT(n_postponed_matches);
     REPORT(n_long_steps);
     REPORT(n_fetched);
     REPORT(n_lost);
@@ -747,5 +787,16 @@ int main(void)
         cmocka_unit_test(test_any_schedule_gives_the_answers_of_requests_alone_and_leaks_nothing),
         cmocka_unit_test(test_a_pipeline_with_several_steps_in_flight_gives_the_same_answers),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    /* The models' tokens are this tokenizer's first, which are the characters from ! to P. */
+    error err;
+    tokenizer *characters = tokenizer_open("tiny/tiny-flash/tokenizer.json", &err);
+    grammar_compiler *compiler = characters ? grammar_compiler_create(characters) : NULL;
+    cycle = compiler ? grammar_of_regex(compiler, span_of("([!-H][*-P][!-P])+"), &err) : NULL;
+    if (!cycle)
+        die("%s", err.message);
+    int n_failed = cmocka_run_group_tests(tests, NULL, NULL);
+    grammar_release(cycle);
+    grammar_compiler_free(compiler);
+    tokenizer_close(characters);
+    return n_failed;
 }

@@ -60,7 +60,6 @@ static uint64_t run_token(toy_model *m, batch_token info, int32_t token)
 {
     if (info.slot == NO_SLOT)
         return 0;
-    token = token == TOKEN_FROM_SLOT ? m->slot_tokens[0][info.slot] : token;
     const block_pool_item *written =
         &m->page_pool->items[m->page_tables[info.first_page + info.position / PAGE_TOKENS]];
     assert_true(written->n_holders == 1 && !written->has_key);
@@ -82,6 +81,9 @@ static void run_seqs(toy_model *m, const batch *b, const batch_seq *seqs, int32_
         for (int32_t i = 0, row = first_row + seq->first_row; i < seq->n_tokens; i++, row++) {
             assert_int_equal(b->token_info[row].position, seq->position + i);
             assert_int_equal(b->token_info[row].slot, seq->slot);
+            /* A commit runs these again, when the slot has its next token. */
+            if (b->tokens[row] == TOKEN_FROM_SLOT)
+                b->tokens[row] = m->slot_tokens[0][seq->slot];
             hashes[row] = run_token(m, b->token_info[row], b->tokens[row]);
         }
 }
@@ -143,13 +145,17 @@ static void commit_accepted(toy_model *m, const batch *b, batch_view verified, t
                           .steps = b->drafts,
                           .requests = b->requests,
                           .token_counts = counts,
-                          .vocab_size = TOY_VOCABULARY};
+                          .vocab_size = TOY_VOCABULARY,
+                          .stop_positions = b->stop_positions};
     for (int32_t i = 0; i < verified.n_seqs; i++) {
         int32_t n_offered = b->seqs[i].n_tokens;
         accept_sequence(&accept, i);
         output->n_verified[i] = b->seqs[i].n_tokens;
         m->n_accepted += output->n_verified[i] - 1;
         m->n_rejected += n_offered - output->n_verified[i];
+        m->n_stopped += b->seqs[i].position + b->seqs[i].n_tokens == b->stop_positions[i] &&
+                        b->seqs[i].n_tokens < n_offered;
+        m->earlier_seqs[i] = b->seqs[i];
     }
     uint64_t ignored[TOY_BATCH_TOKENS];
     run_seqs(m, b, b->seqs, verified.n_seqs, 0, ignored);
@@ -200,6 +206,10 @@ void toy_run_step(toy_model *m, const step_message *message, toy_output *output)
     for (int32_t i = 0; i < header->n_copies; i++)
         toy_run_copy(m, message->copies[i]);
     update_page_tables(m, message);
+    rewind_args rewinding = batch_rewind_args(&b, m->earlier_seqs);
+    for (int32_t i = 0; header->rewinds && i < rewinding.n_seqs; i++)
+        rewind_sequence(&rewinding, i);
+    m->n_rewound_steps += header->rewinds;
 
     uint64_t hashes[TOY_BATCH_TOKENS] = {0};
     check_view(view);
@@ -207,6 +217,8 @@ void toy_run_step(toy_model *m, const step_message *message, toy_output *output)
         run_verified(m, &b, verified_part(&view), hashes);
     run_unverified(m, &b, hashes);
     for (int32_t i = 0; i < b.counts.n_outputs; i++) {
+        batch_token input = b.token_info[b.output_rows[i]];
+        assert_true(input.slot == NO_SLOT || b.requests[i].position == input.position + 1);
         output->tokens[i] = (int32_t)(hashes[b.output_rows[i]] % TOY_VOCABULARY);
         if (b.requests[i].slot != NO_SLOT && b.requests[i].record != RECORD_NOTHING)
             m->slot_tokens[0][b.requests[i].slot] = output->tokens[i];

@@ -28,6 +28,8 @@ typedef struct {
     toy_memory device, host, disk;
     int32_t page_tables[TOY_SLOTS * TOY_PAGES];
     int32_t slot_tokens[1 + MAX_DRAFTS][TOY_SLOTS];
+    batch_seq earlier_seqs[TOY_SLOTS]; /* of the latest verify step */
+    int32_t n_rewound_steps, n_stopped;
     int32_t n_inner_snapshots, n_accepted, n_rejected, n_mixed_steps, n_uploaded_pages;
     int32_t n_copied_pages, n_transferred[N_TRANSFER_ROUTES][2]; /* snapshots, and pages */
 } toy_model;

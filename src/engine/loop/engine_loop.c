@@ -7,7 +7,7 @@
 /* One step of each of the loop's replicas. A replica with nothing to do has an empty one. */
 typedef struct {
     scheduler_output *of_replica;
-    bool is_scheduled, has_masks;
+    bool is_scheduled, has_masks, rewinds;
 } loop_step;
 
 /* ---- Input from other threads ---- */
@@ -87,6 +87,7 @@ static bool schedule_step(engine_loop *loop, loop_step *next)
         next->of_replica[i] = step ? *step : (scheduler_output){0};
         next->is_scheduled |= step != NULL;
         next->has_masks |= step && step->n_masks > 0;
+        next->rewinds |= step && step->rewinds;
         has_preempted |= rep->scheduler.n_preemptions > n_preemptions;
     }
     return next->is_scheduled || has_preempted;
@@ -140,21 +141,25 @@ static void finish_step(engine_loop *loop, loop_step *done)
 
 /* ---- Without pipeline stages ---- */
 
-/* Whether a step is finished before the next one is scheduled. A verify step is, because the next step's
- * positions depend on how many drafts were accepted. So is every step of a model with a drafter, which keeps
- * the device busy meanwhile. A CPU has run the step by the time it is launched, so waiting would only delay
- * its tokens. */
+/* Whether a step is finished before the next one is scheduled. A CPU has run the step by the time it is
+ * launched, so waiting would only delay its tokens. */
 static bool finishes_at_once(const engine_loop *loop, const loop_step *step)
 {
-    const glim_model *model = &loop->replicas->worker->model_info;
-    bool at_once = model->max_model_drafts > 0 || !model->is_on_gpu;
+    bool at_once = !loop->replicas->worker->model_info.is_on_gpu;
     for (int32_t i = 0; i < loop->n_replicas; i++)
-        at_once |= step->of_replica[i].is_part_of_long_prefill || step->of_replica[i].verify_width > 0;
+        at_once |= step->of_replica[i].is_part_of_long_prefill || step->of_replica[i].has_lookup_match;
     return at_once;
 }
 
+static void take_late_snapshots(engine_loop *loop, const loop_step *next)
+{
+    for (int32_t i = loop->n_replicas - 1; i >= 0; i--)
+        if (next->of_replica[i].rewinds)
+            replica_take_late_snapshots(&loop->replicas[i]);
+}
+
 /* The next step is usually queued before the current one's tokens are read, so the device never waits for the
- * host. The price is one wasted token for a request that stops before max_tokens. Grammar masks depend on the
+ * host. The price is one wasted step for a request that stops before max_tokens. Grammar masks depend on the
  * current step's tokens, so they are computed while the next forward pass runs, and only sampling waits. */
 static void run_overlapped(engine_loop *loop)
 {
@@ -167,7 +172,8 @@ static void run_overlapped(engine_loop *loop)
             launch_step(loop, &next, in_flight.is_scheduled || (at_once && !next.has_masks));
         finish_step(loop, &in_flight);
         if (next.has_masks)
-            launch_sampling(loop, &next, at_once);
+            launch_sampling(loop, &next, at_once && !next.rewinds);
+        take_late_snapshots(loop, &next);
         if (at_once)
             finish_step(loop, &next);
         loop_step finished = in_flight;

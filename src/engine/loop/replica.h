@@ -99,6 +99,9 @@ const scheduler_output *replica_schedule(replica *rep);
 void replica_launch_step(replica *rep, const scheduler_output *step, step_launch launch, bool collects);
 /* For a step that waits for masks. Every earlier step of its sequences that samples must have finished. */
 void replica_launch_sampling(replica *rep, const scheduler_output *step, bool collects);
+/* For the latest step, if it rewinds. Its sampling must have been launched, with no reply still to come, and
+ * the step before it must have finished. */
+void replica_take_late_snapshots(replica *rep);
 void replica_finish_step(replica *rep, const scheduler_output *step);
 
 /* ---- Pipelines ---- */

@@ -94,6 +94,12 @@ void replica_launch_sampling(replica *rep, const scheduler_output *step, bool co
     send_command(rep, EXECUTOR_SAMPLE, collects ? REPLY_STEP_OUTPUT : REPLY_NONE);
 }
 
+void replica_take_late_snapshots(replica *rep)
+{
+    scheduler_take_late_snapshots(&rep->scheduler);
+    replica_send_copies(rep);
+}
+
 /* ---- Finishing ---- */
 
 static int32_t count_results(const step_output *output, const scheduler_output *step, int32_t index)
@@ -134,9 +140,10 @@ static bool record_verifications(replica *rep, const scheduler_output *step, con
     uint64_t n_earlier_lookups = stats->n_lookup_rounds;
     for (int32_t i = 0; step->verify_width > 0 && i < step->n_decodes; i++) {
         const scheduled_seq *item = &step->items[i];
-        if (item->kind != SEQ_VERIFY)
+        /* The position of an item whose sequence has gone may never have been corrected. */
+        if (scheduled_drafts(item) == 0 || (item->is_rewound && !item->seq))
             continue;
-        int32_t n_drafts = item->n_tokens - 1, n_accepted = count_results(output, step, i) - 1;
+        int32_t n_drafts = scheduled_drafts(item), n_accepted = count_results(output, step, i) - 1;
         scheduler_record_verification(&rep->scheduler, item, n_accepted);
         stats->n_rounds++;
         stats->n_drafts += (uint64_t)n_drafts;

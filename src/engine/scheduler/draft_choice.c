@@ -48,8 +48,7 @@ static forecast forecast_drafts(const scheduler *s, sequence *seq, int32_t match
     return f;
 }
 
-/* If the sequence's latest token is still on the device, the match is taken to have predicted that one too.
- */
+/* If the sequence's latest tokens are still on the device, the match is taken to have predicted those too. */
 static int32_t find_match(sequence *seq)
 {
     if (!seq->drafts.lookup || seq->has_slow_masks || seq->n_computed < seq->n_reached)
@@ -70,8 +69,11 @@ static void choose_source(const scheduler *s, sequence *seq, step_offer *offer)
 {
     int32_t match_length = find_match(seq);
     int32_t n_found = match_length > 0 ? prompt_lookup_max_drafts(seq->drafts.lookup) : 0;
-    seq->drafts.match_length = match_length;
-    seq->drafts.n_chosen = match_length > 0 ? n_found : seq->n_drafts;
+    /* While drafts are pending, the host does not know where in the match the next step starts. */
+    bool can_use_match = match_length > 0 && seq->n_pending_drafts == 0;
+    seq->drafts.is_match_postponed = match_length > 0 && !can_use_match;
+    seq->drafts.match_length = can_use_match ? match_length : 0;
+    seq->drafts.n_chosen = can_use_match ? n_found : seq->n_drafts;
     draft_history_fade(&seq->drafts.model_history);
     draft_history_fade(&seq->drafts.lookup_history);
     offer->n_seqs++;
@@ -80,7 +82,9 @@ static void choose_source(const scheduler *s, sequence *seq, step_offer *offer)
 
     forecast of_model = forecast_drafts(s, seq, 0, seq->n_drafts);
     forecast of_lookup = forecast_drafts(s, seq, match_length, n_found);
-    const forecast *best = of_lookup.n_expected > of_model.n_expected ? &of_lookup : &of_model;
+    bool is_match_better = of_lookup.n_expected > of_model.n_expected;
+    const forecast *best = is_match_better && can_use_match ? &of_lookup : &of_model;
+    seq->drafts.is_match_postponed &= is_match_better;
     seq->drafts.match_length = best == &of_lookup ? match_length : 0;
     seq->drafts.n_chosen = best->count;
     offer->n_model_drafts = MAX(offer->n_model_drafts, of_model.count);
@@ -126,7 +130,7 @@ void draft_choice_run(scheduler *s)
 
 void scheduler_record_verification(scheduler *s, const scheduled_seq *item, int32_t n_accepted)
 {
-    int32_t n_drafts = item->n_tokens - 1;
+    int32_t n_drafts = scheduled_drafts(item);
     double usual[MAX_DRAFTS] = {0};
     usual_acceptance(s, item->match_length, usual);
     for (int32_t i = 0; item->seq && i < MIN(n_drafts, n_accepted + 1); i++)

@@ -157,20 +157,15 @@ static int32_t take_output_snapshot(prefix_cache *c, sequence *seq)
     return prefix_cache_take_snapshot(c, true);
 }
 
-static int32_t end_of(const scheduled_seq *item)
-{
-    return item->position + item->n_tokens;
-}
-
 /* A chunk can have one snapshot inside it. A second one ends the chunk. */
 static void plan_snapshot_at(prefix_cache *c, scheduled_seq *item, int32_t boundary)
 {
-    if (boundary <= item->position || boundary > end_of(item))
+    if (boundary <= item->position || boundary > scheduled_end(item))
         return;
     int32_t snapshot = prefix_cache_take_snapshot(c, false);
     if (snapshot == NO_SLOT)
         return;
-    if (boundary < end_of(item) && item->inner_snapshot == NO_SLOT) {
+    if (boundary < scheduled_end(item) && item->inner_snapshot == NO_SLOT) {
         item->inner_snapshot = snapshot;
         item->inner_position = boundary;
     } else {
@@ -198,19 +193,18 @@ static void plan_prompt_snapshots(prefix_cache *c, scheduled_seq *item, int32_t 
 void kv_cache_plan_snapshots(prefix_cache *c, scheduled_seq *item, int32_t awaited_boundary)
 {
     sequence *seq = item->seq;
-    item->inner_snapshot = item->end_snapshot = NO_SLOT;
     if (!seq->keys || item->position >= seq->prefill_limit)
         return;
     if (item->kind == SEQ_PREFILL)
         plan_prompt_snapshots(c, item, awaited_boundary);
-    if (end_of(item) > seq->prompt_boundary && end_of(item) % PAGE_TOKENS == 0)
+    if (scheduled_end(item) > seq->prompt_boundary && scheduled_end(item) % PAGE_TOKENS == 0)
         item->end_snapshot = take_output_snapshot(c, seq);
 }
 
-int32_t kv_cache_verify_limit(const prefix_cache *c, const sequence *seq, int32_t position)
+int32_t kv_cache_verify_boundary(const prefix_cache *c, const sequence *seq, int32_t position)
 {
     bool takes_snapshots = seq->keys && c->snapshots.device.size > 0 && position < seq->prefill_limit;
-    return takes_snapshots ? PAGE_TOKENS - position % PAGE_TOKENS : INT32_MAX;
+    return takes_snapshots ? page_boundary_before(position) + PAGE_TOKENS : 0;
 }
 
 /* Whether the output's first tool call starts in the page before `boundary`. Agents rewrite a call's
@@ -251,11 +245,13 @@ void kv_cache_publish(prefix_cache *c, const scheduled_seq *item)
 {
     sequence *seq = item->seq && item->seq->keys && item->seq->slot != NO_SLOT ? item->seq : NULL;
     if (seq) {
-        int32_t n_tokens = MIN(MIN(end_of(item), seq->n_computed), seq->prefill_limit);
+        /* The inputs of rejected drafts do not count as computed. */
+        int32_t end = item->kind == SEQ_VERIFY ? seq->n_tokens - 1 : scheduled_end(item);
+        int32_t n_tokens = MIN(end, seq->prefill_limit);
         publish_pages(c, seq, MIN(n_tokens / PAGE_TOKENS, sequence_known_pages(seq)));
     }
     publish_snapshot(c, seq, item->inner_snapshot, item->inner_position);
-    publish_snapshot(c, seq, item->end_snapshot, end_of(item));
+    publish_snapshot(c, seq, item->end_snapshot, scheduled_end(item));
 }
 
 void kv_cache_release(prefix_cache *c, sequence *seq)

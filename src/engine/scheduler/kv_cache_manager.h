@@ -32,12 +32,12 @@ void kv_cache_fork(prefix_cache *c, sequence *seq, const sequence *parent);
 bool kv_cache_grow(prefix_cache *c, sequence *seq, int32_t n_tokens);
 /* Gives an item the entries of its page table that have changed since its sequence last ran. */
 void kv_cache_list_new_pages(scheduled_seq *item);
-/* Gives an item its snapshots, which may shorten it. The item holds them until it is published.
+/* Gives an item that has none its snapshots, which may shorten it. The item holds them until it is published.
  * `awaited_boundary` is a position at which a waiting sequence wants one, or 0. */
 void kv_cache_plan_snapshots(prefix_cache *c, scheduled_seq *item, int32_t awaited_boundary);
-/* The most tokens from `position` that can be verified at once, since a verification cannot stop in the
- * middle for a snapshot. */
-int32_t kv_cache_verify_limit(const prefix_cache *c, const sequence *seq, int32_t position);
+/* The position that a verification from `position` must not pass, since it cannot pause for a snapshot, or 0
+ * if there is none. */
+int32_t kv_cache_verify_boundary(const prefix_cache *c, const sequence *seq, int32_t position);
 /* Enters an item's full pages and snapshots in the prefix cache. Call it for every item that was scheduled,
  * once its step has finished. */
 void kv_cache_publish(prefix_cache *c, const scheduled_seq *item);

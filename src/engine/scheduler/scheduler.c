@@ -115,6 +115,7 @@ static void stop_running(scheduler *s, sequence *seq)
 
     seq->slot = NO_SLOT;
     seq->n_computed = 0;
+    seq->n_pending_drafts = 0;
     queue_remove(s, seq->is_waiting_for_remote_kv ? &s->remote_kv_wait : &s->running, seq);
 }
 
@@ -255,12 +256,13 @@ void scheduler_retract(scheduler *s, const scheduled_seq *item, const char *reas
 }
 
 /* Gives decoding sequences a page for their next token. One for which a page will be free as soon as a copy
- * to host memory has finished sits out this step, which costs less than a preemption. */
+ * to host memory has finished sits out this step, which costs less than a preemption. So does one that needs
+ * the page only if its pending drafts are accepted. */
 static void grow_decodes(scheduler *s)
 {
     for (sequence *seq = s->running.first; seq;) {
         if (!sequence_is_decoding(seq) || scheduler_is_in_pipeline(s, seq) ||
-            kv_cache_grow(&s->cache, seq, seq->n_computed + 1) ||
+            kv_cache_grow(&s->cache, seq, seq->n_computed + 1) || seq->n_pending_drafts > 0 ||
             prefix_cache_count_draining(&s->cache, true) > 0) {
             seq = seq->next;
             continue;
@@ -282,7 +284,11 @@ void scheduler_add_item(scheduler *s, scheduler_output *step, scheduled_seq item
     item.position = seq->n_computed;
     item.is_admission = seq->is_new;
     item.match_length = item.kind == SEQ_VERIFY ? seq->drafts.match_length : 0;
-    kv_cache_plan_snapshots(&s->cache, &item, awaited_boundary);
+    item.is_rewound = seq->n_pending_drafts > 0;
+    item.earlier_index = seq->latest_index;
+    item.inner_snapshot = item.end_snapshot = NO_SLOT;
+    if (!item.is_rewound)
+        kv_cache_plan_snapshots(&s->cache, &item, awaited_boundary);
 
     int32_t end = item.position + item.n_tokens;
     int32_t first_wanted = seq->prompt_n_top == NO_LOGPROBS ? seq->n_prompt - 1 : 0;
@@ -290,6 +296,8 @@ void scheduler_add_item(scheduler *s, scheduler_output *step, scheduled_seq item
     item.n_outputs = MAX(end - MAX(first_wanted, seq->n_reached), item.is_replay);
     seq->is_new = false;
     seq->latest_step = s->n_steps + 1;
+    seq->latest_index = step->n_items;
+    seq->n_pending_drafts = item.kind == SEQ_VERIFY ? item.n_tokens - 1 : 0;
     seq->n_computed = end;
     seq->n_reached = MAX(seq->n_reached, end);
 
@@ -300,6 +308,8 @@ void scheduler_add_item(scheduler *s, scheduler_output *step, scheduled_seq item
         step->work.amounts[COST_IMAGE_TOKEN] += sequence_new_image_tokens(seq, item.position, end);
     } else {
         step->n_decodes++;
+        step->rewinds |= item.is_rewound;
+        step->has_lookup_match |= item.match_length > 0 || seq->drafts.is_match_postponed;
         step->n_earlier_drafts = MAX(step->n_earlier_drafts, seq->n_drafts);
         step_work_add_decode(&step->work, item.position, item.n_tokens);
     }
@@ -332,6 +342,21 @@ static bool take_group_share(const scheduler *s, sequence_group *group)
     return !is_limited || group->n_decodes++ < MAX_CPU_DECODES_PER_GROUP;
 }
 
+/* A verification ends at a page boundary where a snapshot is due. If the host cannot tell how far off that
+ * is, it leaves it to the device to stop there. */
+static void schedule_decode(scheduler *s, scheduler_output *step, sequence *seq, int32_t max_width)
+{
+    scheduled_seq item = {.seq = seq, .n_tokens = MIN(1 + seq->drafts.n_chosen, max_width)};
+    int32_t boundary = kv_cache_verify_boundary(&s->cache, seq, seq->n_computed - seq->n_pending_drafts);
+    if (seq->n_pending_drafts > 0)
+        item.stop_position = boundary;
+    else if (boundary > 0)
+        item.n_tokens = MIN(item.n_tokens, boundary - seq->n_computed);
+    item.n_tokens = reserve_if_free(s, seq, item.n_tokens);
+    item.kind = item.n_tokens > 1 ? SEQ_VERIFY : SEQ_DECODE;
+    scheduler_add_item(s, step, item, 0);
+}
+
 static void schedule_decodes(scheduler *s, scheduler_output *step)
 {
     if (s->n_stages > 1)
@@ -344,14 +369,9 @@ static void schedule_decodes(scheduler *s, scheduler_output *step)
             seq->group->n_decodes = 0;
     }
     int32_t max_width = max_verify_width(s, n_decoding);
-    for (sequence *seq = s->running.first; seq; seq = seq->next) {
-        if (!can_decode(seq) || !take_group_share(s, seq->group))
-            continue;
-        int32_t limit = MIN(kv_cache_verify_limit(&s->cache, seq, seq->n_computed), max_width);
-        int32_t n_tokens = reserve_if_free(s, seq, MIN(1 + seq->drafts.n_chosen, limit));
-        scheduled_kind kind = n_tokens > 1 ? SEQ_VERIFY : SEQ_DECODE;
-        scheduler_add_item(s, step, (scheduled_seq){.seq = seq, .kind = kind, .n_tokens = n_tokens}, 0);
-    }
+    for (sequence *seq = s->running.first; seq; seq = seq->next)
+        if (can_decode(seq) && take_group_share(s, seq->group))
+            schedule_decode(s, step, seq, max_width);
 }
 
 /* ---- What follows from the items ---- */
@@ -452,9 +472,8 @@ void scheduler_complete(scheduler *s, const scheduler_output *done)
 {
     s->n_completed_steps += done->n_items > 0;
     for (const scheduled_seq *item = done->items; item < done->items + done->n_items; item++) {
-        /* The inputs of rejected drafts do not count as computed. */
         if (item->kind == SEQ_VERIFY && item->seq)
-            item->seq->n_computed = item->seq->n_reached = item->seq->n_tokens - 1;
+            pending_drafts_settle(s, item);
         kv_cache_publish(&s->cache, item);
     }
 }

@@ -10,6 +10,7 @@
  * A step may be scheduled while the one before it is still running, so a sequence can be preempted or removed
  * with a result on its way. That result is sound, because the device finishes a step before the next one
  * reuses its pages. A preempted sequence takes it as usual, and a removed one has vanished from the step.
+ * The running step may be verifying drafts, too (pending_drafts.c).
  *
  * A pipeline has up to one step in flight for each stage. A prompt's chunks follow each other through it, but
  * a sequence decodes only once its previous step has finished, so the decoding sequences take turns in
@@ -82,10 +83,12 @@ static inline bool scheduler_is_in_pipeline(const scheduler *s, const sequence *
 /* ---- Steps ---- */
 
 /* The next step, or null if nothing can be computed until a step finishes or there is new input. The tokens
- * of every step but the latest must have been appended to their sequences by now. If the model has a drafter,
- * or the latest step verifies drafts, so must that step's. A pipeline only needs fewer unfinished steps than
- * it has stages. */
+ * of every step but the latest must have been appended to their sequences by now. If the latest step
+ * has_lookup_match, so must its own. A pipeline only needs fewer unfinished steps than it has stages. */
 const scheduler_output *scheduler_plan(scheduler *s);
+/* Gives the latest step, which `rewinds`, the snapshots that had to wait for its exact positions. The step
+ * before it must have completed. The caller must run the copies that the cache then lists right after it. */
+void scheduler_take_late_snapshots(scheduler *s);
 /* Erases an item from the latest step, whose result for it will be ignored, and preempts its sequence, which
  * later computes those outputs again. Every earlier step in which it samples must have completed. `reason`
  * ends the line in the log. */

@@ -22,9 +22,18 @@ static inline int32_t prefill_tokens_left(const sequence *seq)
                : MAX(sequence_prefill_length(seq) - seq->n_computed, 0);
 }
 
+/* The host chooses each token's logit biases by which side of min_length it is on, and with drafts pending it
+ * may not know. */
+static inline bool may_reach_min_length(const sequence *seq)
+{
+    int32_t first = seq->n_computed - seq->n_pending_drafts + 1;
+    int32_t last = MIN(seq->n_computed + 1 + seq->n_drafts, seq->max_length - 1);
+    return seq->n_pending_drafts > 0 && first < seq->min_length && last >= seq->min_length;
+}
+
 static inline bool is_ready_to_decode(const sequence *seq)
 {
-    return sequence_is_decoding(seq) && !seq->is_waiting_for_mask &&
+    return sequence_is_decoding(seq) && !seq->is_waiting_for_mask && !may_reach_min_length(seq) &&
            seq->n_computed < seq->n_pages * PAGE_TOKENS;
 }
 
@@ -62,6 +71,12 @@ void scheduler_add_item(scheduler *s, scheduler_output *step, scheduled_seq item
 void draft_choice_run(scheduler *s);
 /* For a step without prefill. */
 void draft_choice_record_time(scheduler *s, const scheduler_output *done, double seconds);
+
+/* ---- pending_drafts.c ---- */
+
+/* For a verification whose tokens have been appended to its sequence: takes the rejected drafts off the
+ * sequence's counts, and off the position of its item in any later step. */
+void pending_drafts_settle(scheduler *s, const scheduled_seq *done);
 
 /* ---- pipeline_turns.c ---- */
 

@@ -21,6 +21,15 @@ typedef struct {
     scheduled_kind kind;
     int32_t slot;
     int32_t position, n_tokens;
+    /* Its sequence was verifying drafts, as item earlier_index of the previous step, when this one was
+     * planned. Until that step completes, `position` assumes that all were accepted. The device corrects its
+     * own copy.
+     */
+    bool is_rewound;
+    int32_t earlier_index;
+    /* A verification that was planned so may turn out to cross a page boundary at which a snapshot is due. It
+     * then accepts no draft from this position on. 0 if there is no such boundary. */
+    int32_t stop_position;
     int32_t n_outputs; /* the last so many tokens have their logits sampled or scored */
     bool is_admission; /* this is the sequence's first step in its slot */
     bool is_replay; /* a decode that deterministic mode repeats after a preemption; its result is ignored */
@@ -52,11 +61,27 @@ typedef struct {
     /* The step is long, and leaves a prefill unfinished. A step queued behind it would be as long, and would
      * keep any request that arrives meanwhile waiting for both. */
     bool is_part_of_long_prefill;
+    bool rewinds; /* some item is_rewound */
+    /* Prompt lookup has a match, and needs this step's tokens to draft for the next. */
+    bool has_lookup_match;
     /* Copies that run first, in order. They are valid until the next step is scheduled. */
     const state_copy *copies;
     int32_t n_copies;
     double launched_at; /* a pipeline's engine loop sets this */
 } scheduler_output;
+
+/* The position after its last token that can stand. */
+static inline int32_t scheduled_end(const scheduled_seq *item)
+{
+    int32_t end = item->position + item->n_tokens;
+    return item->stop_position > item->position ? MIN(end, item->stop_position) : end;
+}
+
+/* The drafts that a decoding or verifying item can accept. */
+static inline int32_t scheduled_drafts(const scheduled_seq *item)
+{
+    return scheduled_end(item) - item->position - 1;
+}
 
 /* The tokens, and the outputs, that each decoding or verifying item takes in the batch. */
 static inline int32_t step_decode_width(const scheduler_output *step)

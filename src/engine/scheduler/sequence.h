@@ -30,6 +30,7 @@ typedef struct {
     int32_t n_chosen;      /* for its next step */
     int32_t match_length;  /* 0 if those are the drafter's, and otherwise they are in `found` */
     int32_t found[MAX_DRAFTS];
+    bool is_match_postponed; /* prompt lookup's would be chosen if its latest tokens were known */
     draft_history model_history, lookup_history;
 } sequence_drafts;
 
@@ -93,9 +94,13 @@ typedef struct sequence {
     int32_t n_computed; /* inputs restored or scheduled since it was last admitted */
     int32_t n_reached;  /* inputs ever scheduled; those give no output when they are computed again */
     int32_t n_drafts;   /* that its latest step made, on the device */
+    /* The drafts that its latest step verifies, while that has not completed. n_computed and n_reached count
+     * them as accepted. */
+    int32_t n_pending_drafts;
     sequence_drafts drafts;
 
     uint64_t latest_step; /* the number of the latest step that it was in, counted from 1 */
+    int32_t latest_index; /* of its item there */
     bool sits_out;        /* in a pipeline, it is not this sequence's turn to decode */
 
     int32_t slot; /* NO_SLOT while it waits for admission */

@@ -44,6 +44,8 @@ static void lay_out_drafts(batch *b, bump_allocator *memory)
     b->next_tokens = take_array(memory, n_tokens, sizeof *b->next_tokens);
     b->all_rows = take_array(memory, n_tokens, sizeof *b->all_rows);
     b->draft_tokens = take_array(memory, n_seqs, sizeof *b->draft_tokens);
+    b->earlier_indices = take_array(memory, n_seqs, sizeof *b->earlier_indices);
+    b->stop_positions = take_array(memory, n_seqs, sizeof *b->stop_positions);
     b->drafts.n_steps = n_steps;
     b->drafts.n_seqs = b->counts.n_seqs;
     b->drafts.last_rows = take_array(memory, n_seqs, sizeof *b->drafts.last_rows);
@@ -126,6 +128,23 @@ batch_view batch_draft_view(const batch *b, int32_t draft)
         view.token_info = b->drafts.token_info + (int64_t)draft * n_seqs;
     }
     return view;
+}
+
+rewind_args batch_rewind_args(const batch *b, const batch_seq *earlier_seqs)
+{
+    /* Sequences that are not being verified are listed again beside the chunks that a snapshot cuts. */
+    bool is_listed_twice = b->counts.verify_width == 0 && b->counts.n_inner_snapshots > 0;
+    return (rewind_args){
+        .n_tokens = b->counts.n_decode_tokens,
+        .n_seqs = b->counts.n_decode_tokens / MAX(b->counts.verify_width, 1),
+        .earlier_indices = b->earlier_indices,
+        .earlier_seqs = earlier_seqs,
+        .seqs = b->seqs,
+        .second_seqs = is_listed_twice ? b->seqs_before_snapshots : NULL,
+        .token_info = b->token_info,
+        .requests = b->requests,
+        .steps = b->drafts,
+    };
 }
 
 mid_chunk_snapshot batch_mid_chunk_snapshot(const batch *b)
@@ -285,6 +304,8 @@ static void write_draft_steps(const batch_writer *w, const scheduled_seq *item)
     if (!batch_has_commit(&b->counts))
         return;
     b->draft_tokens[index] = TOKEN_FROM_SLOT;
+    b->earlier_indices[index] = item && item->is_rewound ? item->earlier_index : NO_EARLIER_SEQ;
+    b->stop_positions[index] = item ? item->stop_position : 0;
     b->drafts.last_rows[index] = w->n_tokens - 1;
     for (int32_t i = 0, at = index; i < b->counts.max_drafts; i++, at += b->counts.n_seqs) {
         bool is_made = item && i < item->n_drafts;

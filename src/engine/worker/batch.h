@@ -11,7 +11,7 @@
 /* What the host needs to find a block's arrays and to queue its operations. */
 typedef struct {
     int32_t n_tokens, n_seqs, n_decode_tokens, max_length, verify_width; /* as in batch_view */
-    int32_t n_padding_tokens; /* as in forward_input */
+    int32_t n_padding_tokens;                                            /* as in forward_input */
     int32_t n_outputs;                                                   /* tokens whose logits are wanted */
     int32_t n_inner_snapshots, first_resumed_row, n_resumed_rows;        /* as in mid_chunk_snapshot */
     int32_t max_drafts;                                                  /* the drafter's, or 0 */
@@ -46,6 +46,8 @@ typedef struct {
     /* These are empty in a step that has no commit. */
     int32_t *next_tokens, *all_rows; /* [n_tokens], as model_commit() takes them */
     int32_t *draft_tokens;           /* [n_seqs], all TOKEN_FROM_SLOT */
+    int32_t *earlier_indices;        /* [n_seqs], as `rewind` takes them */
+    int32_t *stop_positions;         /* [n_seqs], as `accept` takes them */
     draft_steps drafts;
 
     size_t n_bytes;
@@ -69,6 +71,8 @@ batch_view batch_view_of(const batch *b);
 batch_view batch_unverified_view(const batch *b);
 /* The batch in which the drafter makes each sequence's draft of that number. */
 batch_view batch_draft_view(const batch *b, int32_t draft);
+/* `earlier_seqs` is a copy of the previous batch's sequences, made after its sampling. */
+rewind_args batch_rewind_args(const batch *b, const batch_seq *earlier_seqs);
 /* The host reads the copies, so a batch on the device must borrow those of its original. */
 mid_chunk_snapshot batch_mid_chunk_snapshot(const batch *b);
 prefill_contexts batch_prefill_contexts(const batch *b);

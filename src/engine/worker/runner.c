@@ -7,6 +7,12 @@ static inflight_step *latest_step(runner *r)
     return &r->inflight[(r->n_launched - 1) % (uint64_t)r->n_inflight];
 }
 
+static size_t verified_seqs_bytes(const inflight_step *step)
+{
+    batch_view view = batch_view_of(&step->on_host);
+    return is_verify_step(&view) ? (size_t)verified_part(&view).n_seqs * sizeof(batch_seq) : 0;
+}
+
 void runner_launch_phase(runner *r, const inflight_step *step, int32_t phase)
 {
     if (step->graphs) {
@@ -36,6 +42,21 @@ void runner_upload_batch(runner *r, inflight_step *step, batch_counts counts)
     step->on_device = batch_at(r->block, counts);
     step->on_device.snapshot_copies = step->on_host.snapshot_copies;
     step->on_device.page_tables = r->page_tables;
+}
+
+/* For a step that was planned before the results of the verify step before it were known. Until the upload,
+ * the device's block still says how many tokens each sequence kept there. */
+static void upload_and_rewind(runner *r, inflight_step *step, batch_counts counts)
+{
+    const inflight_step *earlier = &r->inflight[(r->n_launched - 2) % (uint64_t)r->n_inflight];
+    INVARIANT(batch_has_commit(&counts) && verified_seqs_bytes(earlier) > 0);
+    device_copy(r->dev, r->earlier_seqs, earlier->on_device.seqs, verified_seqs_bytes(earlier));
+    runner_upload_batch(r, step, counts);
+    rewind_args rewinding = batch_rewind_args(&step->on_device, r->earlier_seqs);
+    op_rewind(r->context.ops, &rewinding);
+    /* Kernels read the batch before their PDL wait, so a copy, which no launch overlaps, must come between.
+     */
+    device_copy(r->dev, r->earlier_seqs, step->on_device.seqs, sizeof(batch_seq));
 }
 
 /* The uploads follow the previous step in the stream, so that step still sees the tables as they were. A
@@ -104,7 +125,10 @@ void runner_launch_step(runner *r, const step_message *message)
      * the upload goes between the two. */
     if (!config_is_first_stage(r->config))
         runner_exchange_activations(r, counts.n_tokens, false);
-    runner_upload_batch(r, step, counts);
+    if (header->rewinds)
+        upload_and_rewind(r, step, counts);
+    else
+        runner_upload_batch(r, step, counts);
     device_event_record(r->dev, step->started);
     runner_launch_phase(r, step, PHASE_FORWARD);
     if (!r->context.is_last_stage)
@@ -114,12 +138,6 @@ void runner_launch_step(runner *r, const step_message *message)
 }
 
 /* ---- Sampling and drafting ---- */
-
-static size_t verified_seqs_bytes(const inflight_step *step)
-{
-    batch_view view = batch_view_of(&step->on_host);
-    return is_verify_step(&view) ? (size_t)verified_part(&view).n_seqs * sizeof(batch_seq) : 0;
-}
 
 static void queue_drafting(runner *r, const inflight_step *step)
 {
@@ -138,8 +156,7 @@ void runner_launch_sampling(runner *r, span masks)
     bool commits = batch_has_commit(&step->header.counts);
     if (!commits)
         runner_copy_state(r, step->snapshots, step->header.n_snapshots);
-    /* The results are downloaded before drafting, so that the host schedules the next step while that runs.
-     */
+    /* The results are downloaded before drafting, so that requests get their tokens sooner. */
     device_download(r->dev, step->results, r->context.results,
                     (size_t)step->header.counts.n_outputs * sizeof *step->results);
     device_download(r->dev, step->on_host.seqs, step->on_device.seqs, verified_seqs_bytes(step));

@@ -37,7 +37,8 @@ bool runner_allocate(runner *r, const memory_plan *plan, error *err);
 
 /* The most tokens that a step in a graph may have. */
 int32_t runner_max_graph_tokens(const runner *r);
-/* Captures steps at a range of sizes up to max_tokens. It is for GPUs only, and the weights must be loaded. */
+/* Captures steps at a range of sizes up to max_tokens. It is for GPUs only, and the weights must be loaded.
+ */
 bool runner_capture_graphs(runner *r, int32_t max_tokens, error *err);
 /* While graphs are paused, every operation goes through the dispatcher again, where it can be observed. */
 void runner_pause_graphs(runner *r, bool is_paused);

@@ -15,6 +15,10 @@ static void dry_run_step(runner *r, batch_counts counts)
     counts.n_outputs = MIN(counts.n_tokens, r->context.max_logit_tokens);
     counts.is_dp_prefill = has_prefill;
     counts.max_drafts = r->max_drafts;
+    if (r->max_drafts > 0) {
+        rewind_args rewinding = batch_rewind_args(&(batch){.counts = counts}, NULL);
+        op_rewind(r->context.ops, &rewinding);
+    }
     /* The draft phases depend only on the number of sequences, so decode steps cover them. */
     int32_t end = !has_prefill && counts.verify_width == 0 ? MAX_PHASES : PHASE_FIRST_DRAFT;
     for (int32_t phase = 0; phase < MIN(end, step_phase_count(&counts)); phase++)

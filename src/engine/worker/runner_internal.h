@@ -60,6 +60,7 @@ struct runner {
     uint64_t n_launched, n_collected;
     int32_t *slot_tokens; /* a copy in host memory, complete once `drafted` has passed */
     device_event *drafted;
+    batch_seq *earlier_seqs; /* [max_seqs], on the device, for `rewind` */
 
     captured_step *graphs; /* both by rising size */
     captured_pieces *pieces;

@@ -21,6 +21,11 @@ static size_t results_bytes(const runner *r)
     return (size_t)r->limits.max_tokens * sizeof *r->context.results;
 }
 
+static size_t earlier_seqs_bytes(const runner *r)
+{
+    return r->max_verified_drafts > 0 ? (size_t)r->limits.max_seqs * sizeof *r->earlier_seqs : 0;
+}
+
 static sampling_buffers sampling_buffers_of(const runner *r, void *block)
 {
     if (!r->context.is_last_stage)
@@ -43,7 +48,7 @@ size_t runner_working_bytes(const runner *r)
     const vision_encoder *encoder = r->context.images.encoder;
     return model_workspace_bytes(r->context.model) + (encoder ? vision_encoder_bytes(encoder) : 0) +
            dispatcher_planned_bytes(r->context.ops) + block_bytes(r) + page_tables_bytes(r) +
-           results_bytes(r) + runner_slot_tokens_bytes(r) + sampling_bytes(r);
+           results_bytes(r) + runner_slot_tokens_bytes(r) + earlier_seqs_bytes(r) + sampling_bytes(r);
 }
 
 size_t runner_verify_bytes(const runner *r)
@@ -97,7 +102,8 @@ static bool allocate_drafting(runner *r, error *err)
 {
     r->drafted = device_event_create(r->dev);
     r->slot_tokens = device_alloc_host(r->dev, runner_slot_tokens_bytes(r), err);
-    return r->slot_tokens && model_allocate_verify(r->context.model, runner_max_verify_tokens(r), err);
+    r->earlier_seqs = r->slot_tokens ? device_alloc(r->dev, earlier_seqs_bytes(r), err) : NULL;
+    return r->earlier_seqs && model_allocate_verify(r->context.model, runner_max_verify_tokens(r), err);
 }
 
 bool runner_allocate(runner *r, const memory_plan *plan, error *err)
@@ -153,6 +159,7 @@ void runner_free(runner *r)
     device_free(r->dev, r->context.slot_tokens);
     device_free(r->dev, r->context.sampling.masks);
     device_free(r->dev, r->context.results);
+    device_free(r->dev, r->earlier_seqs);
     device_free(r->dev, r->block);
     device_free(r->dev, r->page_tables);
     model_free(r->context.model);

@@ -135,6 +135,7 @@ void step_message_write(step_writer *writer, buffer *out, const scheduler_output
     header.counts.is_dp_prefill = launch.is_dp_prefill;
     header.graphs = launch.graphs;
     header.waits_for_masks = launch.waits_for_masks;
+    header.rewinds = step->rewinds;
     header.n_drafts = launch.n_drafts;
     header.n_copies = step->n_copies;
 

@@ -23,6 +23,7 @@ typedef struct {
     batch_counts counts;
     step_graphs graphs;
     bool waits_for_masks;
+    bool rewinds; /* some of the batch's positions are for `rewind` to correct */
     int32_t n_drafts;
     int32_t n_copies, n_snapshots, n_page_updates, n_new_pages, n_admissions, n_image_runs;
     int32_t n_decode_snapshots; /* the leading snapshots, which are not those of prefill chunks */

@@ -84,7 +84,8 @@ static void queue_accept(const step_context *s, const batch *b, batch_view verif
                                      .steps = b->drafts,
                                      .requests = b->requests,
                                      .token_counts = s->sampling.token_counts,
-                                     .vocab_size = s->vocab_size});
+                                     .vocab_size = s->vocab_size,
+                                     .stop_positions = b->stop_positions});
 }
 
 static void queue_sampling(const step_context *s, const batch *b)

@@ -1,4 +1,4 @@
-/* The CPU references of the operations of speculative decoding: join, feed and accept. */
+/* The CPU references of the operations of speculative decoding: join, feed, accept and rewind. */
 #include "ops/cpu/rows.h"
 #include "ops/cpu/tasks.h"
 #include "ops/verify.h"
@@ -46,3 +46,15 @@ static task_list accept_tasks(const accept_args *a)
 }
 
 KERNEL_OF_TASKS(ACCEPT, accept);
+
+static void rewind_one(const void *args, task *t)
+{
+    rewind_sequence(args, (int32_t)t->index);
+}
+
+static task_list rewind_tasks(const rewind_args *a)
+{
+    return (task_list){rewind_one, a->n_seqs, .work = a->n_tokens};
+}
+
+KERNEL_OF_TASKS(REWIND, rewind);

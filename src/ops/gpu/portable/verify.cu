@@ -1,8 +1,8 @@
-/* `feed` and `accept`, which begin and end a verify step of speculative decoding. Bound by latency: a thread
- * takes one sequence.
+/* `feed` and `accept`, which begin and end a verify step of speculative decoding, and `rewind`. Bound by
+ * latency: a thread takes one sequence.
  *
- * `accept` rewrites the batch's description, which other kernels read before their wait. Its caller therefore
- * follows it with a copy, which no launch overlaps. */
+ * `accept` and `rewind` rewrite the batch's description, which other kernels read before their wait. Their
+ * callers therefore follow each with a copy, which no launch overlaps. */
 #include "ops/gpu/simt.cuh"
 #include "ops/verify.h"
 
@@ -31,6 +31,13 @@ __global__ void __launch_bounds__(THREADS) accept_sequences(accept_args args)
         accept_sequence(&args, sequence_index());
 }
 
+__global__ void __launch_bounds__(THREADS) rewind_sequences(rewind_args args)
+{
+    pdl_wait();
+    if (sequence_index() < args.n_seqs)
+        rewind_sequence(&args, sequence_index());
+}
+
 void run_feed(const void *untyped, const op_context *context)
 {
     const auto &args = *static_cast<const feed_args *>(untyped);
@@ -43,7 +50,14 @@ void run_accept(const void *untyped, const op_context *context)
     launch(accept_sequences, {dim3(CEIL_DIV(args.n_seqs, THREADS)), THREADS}, args, context);
 }
 
+void run_rewind(const void *untyped, const op_context *context)
+{
+    const auto &args = *static_cast<const rewind_args *>(untyped);
+    launch(rewind_sequences, {dim3(CEIL_DIV(args.n_seqs, THREADS)), THREADS}, args, context);
+}
+
 } // namespace
 
 extern const kernel portable_feed = {OP_FEED, "portable/feed", 0, nullptr, nullptr, run_feed};
 extern const kernel portable_accept = {OP_ACCEPT, "portable/accept", 0, nullptr, nullptr, run_accept};
+extern const kernel portable_rewind = {OP_REWIND, "portable/rewind", 0, nullptr, nullptr, run_rewind};

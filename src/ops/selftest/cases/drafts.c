@@ -1,4 +1,4 @@
-/* `join`, `feed` and `accept`. */
+/* `join`, `feed`, `accept` and `rewind`. */
 #include "ops/selftest/case.h"
 
 static void check_join(selftest_context *t, int32_t n_tokens, int32_t width)
@@ -57,6 +57,16 @@ SELFTEST_CASE(feed_gives_rows_their_drafts, SELFTEST_SMALL)
     selftest_expect_equal(t, "tokens", args.tokens);
 }
 
+static draft_steps random_draft_steps(selftest_context *t)
+{
+    draft_steps steps = {.n_steps = 2, .n_seqs = N_SEQS};
+    steps.last_rows = random_ints(t, sizeof(int32_t[N_SEQS]), 100);
+    steps.seqs = random_ints(t, sizeof(batch_seq[2][N_SEQS]), 100);
+    steps.token_info = random_ints(t, sizeof(batch_token[2][N_SEQS]), 100);
+    steps.requests = random_ints(t, sizeof(sample_request[2][N_SEQS]), 100);
+    return steps;
+}
+
 SELFTEST_CASE(accept_keeps_the_drafts_that_were_chosen, SELFTEST_SMALL)
 {
     batch_view batch = ragged_round(t);
@@ -68,12 +78,11 @@ SELFTEST_CASE(accept_keeps_the_drafts_that_were_chosen, SELFTEST_SMALL)
     args.tokens = random_ints(t, sizeof(int32_t[N_ROWS]), 2);
     args.next_tokens = selftest_blank_ints(t, N_ROWS);
     args.slot_tokens = selftest_blank_ints(t, selftest_n_slots(t));
-    args.steps.n_steps = 2;
-    args.steps.n_seqs = N_SEQS;
-    args.steps.last_rows = random_ints(t, sizeof(int32_t[N_SEQS]), 100);
-    args.steps.seqs = random_ints(t, sizeof(batch_seq[2][N_SEQS]), 100);
-    args.steps.token_info = random_ints(t, sizeof(batch_token[2][N_SEQS]), 100);
-    args.steps.requests = random_ints(t, sizeof(sample_request[2][N_SEQS]), 100);
+    args.steps = random_draft_steps(t);
+    int32_t *stop_positions = selftest_blank_ints(t, N_SEQS);
+    for (int32_t i = 0; i < N_SEQS; i++)
+        stop_positions[i] = i % 2 ? batch.seqs[i].position + selftest_below(t, RUN) : 0;
+    args.stop_positions = stop_positions;
     sample_request *requests = random_ints(t, sizeof(sample_request[N_ROWS]), 1);
     for (int32_t row = 0; row < N_ROWS; row++)
         requests[row].presence_penalty = (float)selftest_below(t, 2);
@@ -84,6 +93,28 @@ SELFTEST_CASE(accept_keeps_the_drafts_that_were_chosen, SELFTEST_SMALL)
     const void *written[] = {
         args.seqs,       args.token_info,       args.next_tokens,    args.slot_tokens, args.steps.last_rows,
         args.steps.seqs, args.steps.token_info, args.steps.requests, args.token_counts};
+    for (size_t i = 0; i < COUNT_OF(written); i++)
+        selftest_expect_equal(t, "integers", written[i]);
+}
+
+SELFTEST_CASE(rewind_moves_sequences_to_where_they_ended, SELFTEST_SMALL)
+{
+    batch_view batch = ragged_round(t);
+    int32_t *indices = selftest_blank_ints(t, N_SEQS);
+    for (int32_t i = 0; i < N_SEQS; i++)
+        indices[i] = i % 3 == 2 ? NO_EARLIER_SEQ : N_SEQS - 1 - i;
+    rewind_args args = {.n_tokens = N_ROWS,
+                        .n_seqs = N_SEQS,
+                        .earlier_indices = indices,
+                        .seqs = (batch_seq *)batch.seqs,
+                        .token_info = (batch_token *)batch.token_info};
+    args.second_seqs = random_ints(t, sizeof(batch_seq[N_SEQS]), 100);
+    args.earlier_seqs = random_ints(t, sizeof(batch_seq[N_SEQS]), 3);
+    args.requests = random_ints(t, sizeof(sample_request[N_ROWS]), 100);
+    args.steps = random_draft_steps(t);
+    selftest_run(t, OP_REWIND, "portable/rewind", &args, sizeof args);
+    const void *written[] = {args.seqs,       args.second_seqs,      args.token_info,    args.requests,
+                             args.steps.seqs, args.steps.token_info, args.steps.requests};
     for (size_t i = 0; i < COUNT_OF(written); i++)
         selftest_expect_equal(t, "integers", written[i]);
 }
