@@ -245,6 +245,10 @@ COMMANDS = {
         connector("OffloadingConnector", cpu_bytes_to_use=1 << 30, store_threshold=2) | {"engine_id": "a"}
     ),
     "headless by its count of API servers": "-tp 2 --nnodes 2 --node-rank 1 --api-server-count 0",
+    "quoted numbers and switches": drafter("mtp", "3")
+    + transfer(connector("OffloadingConnector", cpu_bytes_to_use="1073741824"))
+    + " --kv-events-config.enable_kv_cache_events True"
+    + as_flag("limit-mm-per-prompt", {"image": "0"}),
     "tuned drafter": drafter(
         "mtp", 3, model="org/model", moe_backend="triton", num_speculative_tokens_per_batch_size=[[1, 8, 3]]
     ),

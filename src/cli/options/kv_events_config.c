@@ -34,6 +34,8 @@ bool option_read_kv_events_config(json_object *config, settings *s, error *err)
     static const char *const keys[] = {"enable_kv_cache_events", "publisher",    "endpoint",
                                        "replay_endpoint",        "buffer_steps", "hwm",
                                        "max_queue_size",         "topic",        NULL};
+    static const char *const scalars[] = {"enable_kv_cache_events", "buffer_steps", "hwm", NULL};
+    object_unquote(config, scalars);
     kv_events_options *o = &s->kv_events;
     *o = (kv_events_options){.n_kept_batches = DEFAULT_KEPT_BATCHES,
                              .high_water_mark = DEFAULT_HIGH_WATER_MARK};

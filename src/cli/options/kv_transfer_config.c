@@ -191,6 +191,9 @@ static bool read_connector(json_object *config, settings *s, error *err)
         !object_check_text(config, "kv_load_failure_policy", "recompute", "fail", err) ||
         !json_get_object(config, "kv_connector_extra_config", &extra, err))
         return false;
+    static const char *const numbers[] = {"kv_port", "cpu_bytes_to_use", "cpu_bytes_to_use_per_rank", NULL};
+    object_unquote(config, numbers);
+    object_unquote(extra, numbers);
     /* kv_load_failure_policy does not apply to offloading: a prefix in host memory is either complete or a
      * miss. */
     bool is_simple = is_named(connector, "SimpleCPUOffloadConnector");

@@ -77,6 +77,20 @@ bool object_check_keys(json_object *object, const char *const *known, error *err
     return true;
 }
 
+void object_unquote(json_object *object, const char *const *keys)
+{
+    for (; *keys; keys++) {
+        const json_object *value = json_field(object, *keys);
+        const char *text = json_object_is_type(value, json_type_string) ? json_span(value).data : "";
+        double size;
+        bool is_on;
+        if (option_parse_size(text, &size) && size < 0x1p63)
+            json_object_object_add(object, *keys, json_object_new_int64((int64_t)size));
+        else if (option_parse_switch(text, &is_on))
+            json_object_object_add(object, *keys, json_object_new_boolean(is_on));
+    }
+}
+
 void object_ignore_keys(json_object *object, const char *const *ignored, const char *owner)
 {
     buffer names = {0};
@@ -117,6 +131,7 @@ bool option_read_mm_limits(json_object *limits, settings *s, error *err)
 {
     static const char *const keys[] = {"image", "video", "audio", NULL};
     int32_t n_images = -1, n_others = 0;
+    object_unquote(limits, keys);
     bool ok = object_check_keys(limits, keys, err) && read_media_count(limits, "image", &n_images, err) &&
               read_media_count(limits, "video", &n_others, err) &&
               read_media_count(limits, "audio", &n_others, err);

@@ -9,6 +9,9 @@ bool object_set_path(json_object *object, span path, const char *text, error *er
 
 /* Fails if a key that is not null is missing from `known`, which ends in a null. */
 bool object_check_keys(json_object *object, const char *const *known, error *err);
+/* Where one of `keys`, which ends in a null, holds a string such as "3" or "True", this puts the number or
+ * the switch in its place, as vLLM's validation does. */
+void object_unquote(json_object *object, const char *const *keys);
 /* Removes the keys in `ignored`, which ends in a null, and names those that it found in one warning. */
 void object_ignore_keys(json_object *object, const char *const *ignored, const char *owner);
 /* Fails if the key has any value but these. `other` may be null. */

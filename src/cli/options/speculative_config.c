@@ -112,7 +112,10 @@ static bool read_source(const json_object *config, settings *s, error *err)
 
 bool option_read_speculative_config(json_object *config, settings *s, error *err)
 {
+    static const char *const numbers[] = {"num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max",
+                                          NULL};
     glim_options *o = &s->engine;
+    object_unquote(config, numbers);
     object_ignore_keys(config, IGNORED_KEYS, "--speculative-config");
     if (!read_source(config, s, err))
         return false;
