@@ -43,4 +43,5 @@ format:
 	scripts/lint --format
 
 clean:
-	rm -rf build build-arm64 build-asan build-ci build-dist build-fuzz build-lint build-rocm build-root build-tsan
+	rm -rf build build-arm64 build-arm64-cuda build-asan build-ci build-dist build-fuzz build-lint build-resources \
+	    build-rocm build-root build-tsan

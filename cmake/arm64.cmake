@@ -1,8 +1,9 @@
-# A toolchain for cross-compiling the host code, on the libraries that scripts/setup.sh unpacks.
+# A toolchain for cross-compiling glim, on the libraries that scripts/setup.sh unpacks.
 set(CMAKE_SYSTEM_NAME Linux)
 set(CMAKE_SYSTEM_PROCESSOR aarch64)
 set(CMAKE_C_COMPILER aarch64-linux-gnu-gcc)
 set(CMAKE_CXX_COMPILER aarch64-linux-gnu-g++)
+set(CMAKE_CUDA_HOST_COMPILER aarch64-linux-gnu-g++)
 set(CMAKE_CROSSCOMPILING_EMULATOR qemu-aarch64 -L /usr/aarch64-linux-gnu)
 
 get_filename_component(libraries ${CMAKE_CURRENT_LIST_DIR}/../.tools/arm64 ABSOLUTE)

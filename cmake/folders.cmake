@@ -11,7 +11,7 @@ foreach(folder ${glim_folders})
   endif()
   add_library(glim_${folder} OBJECT ${sources})
   target_include_directories(glim_${folder} SYSTEM PRIVATE ${CURL_HEADERS} ${UCX_HEADERS} ${ZMQ_HEADERS}
-                                                           ${MSGPACK_HEADERS} ${NANOPB_HEADERS})
+                                                           ${MSGPACK_HEADERS} ${NANOPB_HEADERS} ${EDIT_HEADERS})
   target_compile_options(glim_${folder} PRIVATE -fopenmp)
   list(APPEND program_objects $<TARGET_OBJECTS:glim_${folder}>)
   if(NOT folder MATCHES "^(selftest|cli)$")

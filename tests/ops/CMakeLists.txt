@@ -55,6 +55,9 @@ if(GLIM_EMULATORS AND NOT GLIM_SANITIZE)
 endif()
 
 if(GLIM_CUDA)
+  find_gencodes(gencodes selftest/evict.cu ${architectures})
+  add_subdirectory(resources)
+
   add_executable(kernel_tests_gpu selftest/main.c selftest/evict.cu)
   target_compile_options(kernel_tests_gpu PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_options};${gencodes}>")
   target_link_libraries(kernel_tests_gpu PRIVATE kernel_test_timing glim_host glim_gpu)
