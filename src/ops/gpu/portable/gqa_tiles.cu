@@ -175,9 +175,11 @@ DEVICE void attend_set(const gqa_pass &p, const query_set &set, int split)
 
 /* ---- Causal attention over the cache ---- */
 
-/* Along x are the tiles of rows, each with its splits. */
+/* Along x are the tiles of rows, each with its splits. With no bound on the blocks (0), the compiler spills
+ * wide heads on sm_120 to fit a third block, for which shared memory has no room. */
 template <int WIDTH>
-__global__ void __launch_bounds__(THREADS) attend_cached(const __grid_constant__ gqa_pass p)
+__global__ void __launch_bounds__(THREADS, WIDTH == 128 ? 2 : 0)
+    attend_cached(const __grid_constant__ gqa_pass p)
 {
     const batch_view &batch = p.args.batch;
     /* Later tokens of a prefill see more keys, so their blocks start first. */
@@ -293,7 +295,8 @@ struct block_pass {
 
 /* Along x are the sequences, each with its tiles of positions, each with its splits. */
 template <int WIDTH>
-__global__ void __launch_bounds__(THREADS) attend_blocks(const __grid_constant__ block_pass b)
+__global__ void __launch_bounds__(THREADS, WIDTH == 128 ? 2 : 0)
+    attend_blocks(const __grid_constant__ block_pass b)
 {
     const gqa_pass &p = b.pass;
     int seq_tiles = CEIL_DIV(b.block_size, p.tile_rows), index = (int)blockIdx.x / p.n_splits;

@@ -309,7 +309,8 @@ DEVICE int decide_view(const sample_row &row, sample_result *result)
     return token;
 }
 
-__global__ void __launch_bounds__(THREADS) decide_rows(sample_job job)
+/* With no bound, the compiler spills to fit a third block on an SM, which only hundreds of rows would use. */
+__global__ void __launch_bounds__(THREADS, 2) decide_rows(sample_job job)
 {
     pdl_wait();
     sample_result *result = &job.args.results[blockIdx.y];
