@@ -26,7 +26,7 @@
 #include "ops/sampling.h"
 #include "replies.h"
 #include "small_configs.h"
-#include "text/grammar.h"
+#include "text/regex_grammar.h"
 
 #include <fcntl.h>
 #include <inttypes.h>
