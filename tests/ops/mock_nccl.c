@@ -8,6 +8,7 @@
 #include <string.h>
 
 #pragma GCC diagnostic ignored "-Wunused-parameter"
+/* NOLINTBEGIN(misc-unused-parameters): the signatures are NCCL's */
 
 enum { SUCCESS = 0 };
 
@@ -80,3 +81,4 @@ int ncclRecv(void *to, size_t count, int type, int peer, void *comm, void *strea
 {
     return record("receive %zu at %td, peer %d\n", count, (const char *)to - mock_nccl.to, peer);
 }
+/* NOLINTEND(misc-unused-parameters) */
