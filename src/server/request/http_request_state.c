@@ -358,7 +358,6 @@ static void destroy(void *object)
         reply_parser_free(&state->submissions[i].lookahead);
     }
     free(state->submissions);
-    kv_transfer_params_release(&state->generation);
     generation_request_free(&state->generation);
     free_large(state->reply.data);
     pthread_mutex_destroy(&state->lock);
@@ -371,6 +370,7 @@ static void finish(http_request_state *state)
 {
     report(state);
     LIST_REMOVE(state, link);
+    kv_transfer_params_release(&state->generation);
     request_work_destroy(&state->work);
     reclaimer_post(destroy, state);
 }
