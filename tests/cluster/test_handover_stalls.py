@@ -26,7 +26,7 @@ from support.handovers import (
 from support.layouts import holds_nothing, transfer_flags, wait_until
 
 # Offsets in what a source sends over TCP: a challenge, a reply, a byte that names the route, and then the state.
-CHALLENGE, REPLY, ROUTE, STATE = 0, 16, 128, 5000
+CHALLENGE, REPLY, ROUTE, STATE = 0, 16, 136, 5000
 OVER_UCX = b"\2"
 N_SLOTS = 10
 
