@@ -81,7 +81,7 @@ typedef struct {
     bool has_seed;      /* without a seed, those requests are seeded by the operating system */
     glim_scheduling_policy scheduling_policy;
     /* While any request is decoding, prefill chunks are sized so that a step takes about this long. By
-     * default 80 on a GPU and 15 on the CPU, or no limit if experts are in host memory. Negative for no
+     * default 80 on a GPU and 8 on the CPU, or no limit if experts are in host memory. Negative for no
      * limit. */
     double target_step_ms;
     const char *mtp_file; /* for a GGUF model, the file with its MTP layer; by default, the closest in bits */

@@ -199,7 +199,7 @@ const option option_table[] = {
      .help = "priority serves requests with a lower priority number first, and fcfs ignores that field"},
     {"target-step-ms", COMMAND_SERVE, OPTION_REAL, FIELD(engine.target_step_ms), "MS", "0", -1, 1e6,
      .help = "While requests decode, prefill is cut into steps of about this long. 0 chooses 80 on a GPU and "
-             "15 on the CPU, and -1 sets no limit"},
+             "8 on the CPU, and -1 sets no limit"},
     {"speculative-config", MODEL_COMMANDS, OPTION_OBJECT, .value = "JSON", .alias = "sc",
      .read_object = option_read_speculative_config,
      .help = "Speculative decoding, such as {\"method\": \"mtp\", \"num_speculative_tokens\": 3}. The other "

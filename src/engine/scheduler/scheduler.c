@@ -6,7 +6,7 @@
 #include <stdlib.h>
 
 /* A GPU needs long chunks to keep its tensor cores busy, and a CPU does not. */
-static const double GPU_TARGET_STEP_MS = 80, CPU_TARGET_STEP_MS = 15;
+static const double GPU_TARGET_STEP_MS = 80, CPU_TARGET_STEP_MS = 8;
 /* On a CPU, each decoding sequence lengthens a step by about as much as the first, so while other requests
  * are running, only so many samples of one request decode at a time. On a GPU they add little. */
 enum { MAX_CPU_DECODES_PER_GROUP = 8 };
