@@ -257,19 +257,41 @@ static void test_the_vision_encoder_counts_toward_a_steps_time(void **state)
     server_free(s);
 }
 
+enum { N_IMAGES = 200, IMAGE_TOKENS = 256 };
+
+static job *add_images(server *s, vision_image *image)
+{
+    *image = (vision_image){.n_references = 1, .grid = {IMAGE_TOKENS, 1}};
+    glim_placed_picture placed[N_IMAGES];
+    for (int32_t i = 0; i < N_IMAGES; i++)
+        placed[i] = (glim_placed_picture){image, i * IMAGE_TOKENS};
+    job *j = add(s, N_IMAGES * IMAGE_TOKENS, 1);
+    sequence_set_images(&j->seq, placed, N_IMAGES);
+    return j;
+}
+
+static void test_the_first_images_are_not_taken_to_be_free(void **state)
+{
+    (void)state;
+    server *s = server_create(64, 1 << 15, (glim_options){0});
+    s->costs.per_image_token = 0.03 / IMAGE_TOKENS;
+    seconds_to_first_token(s, add(s, 20000, 1));
+    job *stream = add(s, 100, 8000);
+    seconds_to_first_token(s, stream);
+    vision_image image;
+    seconds_to_first_token(s, add_images(s, &image));
+    assert_true(stream->worst_gap < 0.1);
+    server_free(s);
+}
+
 static void test_streams_catch_up_after_an_image_that_overruns_a_step(void **state)
 {
     (void)state;
-    enum { N_IMAGES = 200, IMAGE_TOKENS = 256 };
     server *s = server_create(64, 1 << 15, (glim_options){0});
     s->costs.per_image_token = 0.3 / IMAGE_TOKENS;
     seconds_to_first_token(s, add(s, 100, 8000));
-    vision_image image = {.n_references = 1, .grid = {IMAGE_TOKENS, 1}};
-    glim_placed_picture placed[N_IMAGES];
-    for (int32_t i = 0; i < N_IMAGES; i++)
-        placed[i] = (glim_placed_picture){&image, i * IMAGE_TOKENS};
-    job *j = add(s, N_IMAGES * IMAGE_TOKENS, 1);
-    sequence_set_images(&j->seq, placed, N_IMAGES);
+    vision_image image;
+    job *j = add_images(s, &image);
     double seconds = seconds_to_first_token(s, j);
     assert_true(seconds / (double)(j->first_token_step - j->arrival_step) < 0.1);
     assert_true(seconds < 1.3 * N_IMAGES * 0.3);
@@ -369,6 +391,7 @@ int main(void)
         cmocka_unit_test(test_a_flood_of_short_prompts_does_not_starve_a_long_one),
         cmocka_unit_test(test_steps_stay_short_for_a_while_after_the_last_stream_ends),
         cmocka_unit_test(test_the_vision_encoder_counts_toward_a_steps_time),
+        cmocka_unit_test(test_the_first_images_are_not_taken_to_be_free),
         cmocka_unit_test(test_streams_catch_up_after_an_image_that_overruns_a_step),
         cmocka_unit_test(test_on_a_cpu_many_samples_take_turns_beside_another_request),
         cmocka_unit_test(test_samples_that_fill_the_server_make_way_for_another_request),

@@ -111,12 +111,14 @@ static double budget_seconds(const scheduler *s, const scheduler_output *step)
 static int32_t fit_chunk(const scheduler *s, const sequence *seq, int32_t max_tokens, double seconds)
 {
     int32_t first = seq->n_computed, n_tokens = step_cost_fit_chunk(&s->cost, first, max_tokens, seconds);
+    if (seconds == INFINITY)
+        return n_tokens;
     for (int32_t i = sequence_image_from(seq, first);
-         !isinf(seconds) && i < seq->n_images && seq->images[i].position < first + n_tokens; i++) {
+         i < seq->n_images && seq->images[i].position < first + n_tokens; i++) {
         int32_t n_before = seq->images[i].position - first;
         if (n_before < 0)
             continue;
-        seconds -= s->cost.rates[COST_IMAGE_TOKEN] * image_grid_tokens(seq->images[i].picture->grid);
+        seconds -= step_cost_image_seconds(&s->cost, image_grid_tokens(seq->images[i].picture->grid));
         n_tokens = MAX(step_cost_fit_chunk(&s->cost, first, n_tokens, seconds), n_before);
     }
     return n_tokens;

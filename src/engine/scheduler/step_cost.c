@@ -2,6 +2,8 @@
 
 #include "base/common.h"
 
+#include <math.h>
+
 /* Each step keeps this share of its weight when the next is recorded, so the fit follows about a hundred. */
 static const double DECAY = 0.99;
 /* The fit is improved by coordinate descent from the previous one. Stopping after so many sweeps also keeps
@@ -41,6 +43,7 @@ void step_cost_record(step_cost *cost, step_work work, double seconds)
 {
     work.amounts[COST_FIXED] = 1;
     cost->most_prefill_tokens = MAX(cost->most_prefill_tokens, (int32_t)work.amounts[COST_PREFILL_TOKEN]);
+    cost->has_timed_images |= work.amounts[COST_IMAGE_TOKEN] > 0;
     for (int i = 0; i < N_COST_TERMS; i++) {
         cost->moments[i] = DECAY * cost->moments[i] + work.amounts[i] * seconds;
         for (int j = 0; j < N_COST_TERMS; j++)
@@ -57,6 +60,11 @@ double step_cost_seconds(const step_cost *cost, const step_work *work)
     for (int term = 0; term < COST_FIXED; term++)
         seconds += cost->rates[term] * work->amounts[term];
     return seconds;
+}
+
+double step_cost_image_seconds(const step_cost *cost, int32_t n_tokens)
+{
+    return cost->has_timed_images ? cost->rates[COST_IMAGE_TOKEN] * n_tokens : INFINITY;
 }
 
 int32_t step_cost_fit_chunk(const step_cost *cost, int32_t position, int32_t max_tokens, double seconds)

@@ -5,6 +5,7 @@
  * The rates are the non-negative least-squares fit to recent steps. */
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 
 typedef enum {
@@ -26,6 +27,7 @@ typedef struct {
 typedef struct {
     double rates[N_COST_TERMS];  /* in seconds */
     int32_t most_prefill_tokens; /* in any recorded step */
+    bool has_timed_images;
     /* The normal equations of the fit: decaying sums of amount times amount, and of amount times seconds. */
     double products[N_COST_TERMS][N_COST_TERMS], moments[N_COST_TERMS];
 } step_cost;
@@ -37,6 +39,8 @@ void step_work_add_decode(step_work *work, int32_t position, int32_t n_tokens);
 void step_cost_record(step_cost *cost, step_work work, double seconds);
 /* The time that the work adds to a step, without the fixed part. */
 double step_cost_seconds(const step_cost *cost, const step_work *work);
+/* The time that encoding an image adds. Until one has been timed, it is taken to exceed any budget. */
+double step_cost_image_seconds(const step_cost *cost, int32_t n_tokens);
 /* The length of the longest prefill chunk at that position that adds no more than `seconds`, up to
  * max_tokens. */
 int32_t step_cost_fit_chunk(const step_cost *cost, int32_t position, int32_t max_tokens, double seconds);
