@@ -11,7 +11,7 @@
 
 enum { MAX_SHORT_THREADS = 4 };
 /* Long tasks give way to the HTTP thread and the engine's threads, which every client waits for. */
-enum { LONG_TASK_NICENESS = 5 };
+enum { LONG_TASK_NICENESS = 10 };
 
 static const double SHORT_TASK_SECONDS = 0.005;
 /* Tasks with less service than this are in the first class. Each later class is twice as long. */
