@@ -18,6 +18,7 @@ static struct {
     pthread_cond_t has_work, has_ended;
     buffer posted; /* of posted_object */
     bool has_thread, is_draining;
+    thread_joiner joiner;
 } queue = {.lock = PTHREAD_MUTEX_INITIALIZER,
            .has_work = PTHREAD_COND_INITIALIZER,
            .has_ended = PTHREAD_COND_INITIALIZER};
@@ -49,14 +50,14 @@ static void *run_reclaimer(void *unused)
     queue.has_thread = false;
     queue.is_draining = false;
     pthread_cond_broadcast(&queue.has_ended);
-    pthread_mutex_unlock(&queue.lock);
+    thread_unlock_and_end(&queue.joiner, &queue.lock);
     return unused;
 }
 
 void reclaimer_post(void (*destroy)(void *object), void *object)
 {
     pthread_mutex_lock(&queue.lock);
-    queue.has_thread = queue.has_thread || thread_start_detached(run_reclaimer, NULL);
+    queue.has_thread = queue.has_thread || thread_start(run_reclaimer, NULL) == 0;
     bool is_posted = queue.has_thread;
     if (is_posted)
         buffer_append(&queue.posted, &(posted_object){destroy, object}, sizeof(posted_object));
@@ -74,5 +75,5 @@ void reclaimer_drain(void)
     pthread_cond_signal(&queue.has_work);
     while (queue.is_draining)
         pthread_cond_wait(&queue.has_ended, &queue.lock);
-    pthread_mutex_unlock(&queue.lock);
+    thread_unlock_and_join_all(&queue.joiner, &queue.lock);
 }

@@ -5,6 +5,7 @@
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include <cmocka.h>
 
@@ -141,6 +142,35 @@ static void a_long_task_beyond_the_limit_is_refused(void **state)
     thread_pool_close(pool);
 }
 
+static pthread_key_t library_state;
+static atomic_int n_states_freed;
+
+static void free_library_state_slowly(void *n_freed)
+{
+    usleep(20000);
+    ++*(atomic_int *)n_freed;
+}
+
+static void use_library(void *owner)
+{
+    pthread_setspecific(library_state, &n_states_freed);
+    take_one_turn(owner);
+}
+
+/* OpenSSL keeps such state, and its clean-up at exit must not overlap a thread's. */
+static void closing_waits_for_the_thread_local_destructors_of_every_thread(void **state)
+{
+    (void)state;
+    enum { N_TASKS = 5 };
+    assert_int_equal(pthread_key_create(&library_state, free_library_state_slowly), 0);
+    thread_pool *pool = open_pool(N_TASKS);
+    for (int i = 0; i < N_TASKS; i++)
+        assert_int_equal(finish(start(pool, use_library)), TASK_CONTINUES);
+    thread_pool_close(pool);
+    assert_int_equal(n_states_freed, N_TASKS);
+    pthread_key_delete(library_state);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -148,6 +178,7 @@ int main(void)
         cmocka_unit_test(a_task_without_checkpoints_does_not_keep_the_only_cpu_slot),
         cmocka_unit_test(a_waiter_gets_the_slot_when_it_is_free_unless_it_is_cancelled),
         cmocka_unit_test(a_long_task_beyond_the_limit_is_refused),
+        cmocka_unit_test(closing_waits_for_the_thread_local_destructors_of_every_thread),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

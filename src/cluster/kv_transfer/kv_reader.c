@@ -32,6 +32,7 @@ struct kv_reader {
     pthread_mutex_t lock;
     pthread_cond_t has_no_fetches;
     LIST_HEAD(, fetch) fetches;
+    thread_joiner joiner;
     bool is_closing;
 };
 
@@ -178,25 +179,27 @@ static bool read_from_all_sources(fetch *f, error *err)
            fail(err, "the prefill ranks that the ticket names do not hold the state of every head");
 }
 
+/* The caller holds the lock. */
 static void end_fetch(fetch *f)
 {
     kv_reader *r = f->reader;
-    pthread_mutex_lock(&r->lock);
     local_kv_finish(r->local, r->transports, &f->region, r->is_closing ? NULL : &f->result);
     LIST_REMOVE(f, link);
     free(f);
     if (LIST_EMPTY(&r->fetches))
         pthread_cond_signal(&r->has_no_fetches);
-    pthread_mutex_unlock(&r->lock);
 }
 
 static void *run_fetch(void *argument)
 {
     fetch *f = argument;
+    kv_reader *r = f->reader;
     error err;
     if (!read_from_all_sources(f, &err))
         transfer_result_fail(&f->result, err.message);
+    pthread_mutex_lock(&r->lock);
     end_fetch(f);
+    thread_unlock_and_end(&r->joiner, &r->lock);
     return NULL;
 }
 
@@ -210,11 +213,11 @@ void kv_reader_fetch(kv_reader *r, const kv_transfer *transfer, const int32_t *p
                  .socket = -1};
     pthread_mutex_lock(&r->lock);
     LIST_INSERT_HEAD(&r->fetches, f, link);
-    pthread_mutex_unlock(&r->lock);
-    if (!thread_start_detached(run_fetch, f)) {
+    if (thread_start(run_fetch, f) != 0) {
         transfer_result_fail(&f->result, "no thread can be started for the transfer");
         end_fetch(f);
     }
+    pthread_mutex_unlock(&r->lock);
 }
 
 kv_reader *kv_reader_open(const local_kv *local, const kv_transport_options *transports, error *err)
@@ -241,7 +244,7 @@ void kv_reader_close(kv_reader *r)
             shutdown(f->socket, SHUT_RDWR);
     while (!LIST_EMPTY(&r->fetches))
         pthread_cond_wait(&r->has_no_fetches, &r->lock);
-    pthread_mutex_unlock(&r->lock);
+    thread_unlock_and_join_all(&r->joiner, &r->lock);
     kv_transport_pool_close(r->transports);
     pthread_cond_destroy(&r->has_no_fetches);
     pthread_mutex_destroy(&r->lock);

@@ -50,6 +50,7 @@ struct kv_source {
     pthread_cond_t has_no_threads;
     TAILQ_HEAD(, offer) offers; /* the oldest first */
     int32_t n_threads;
+    thread_joiner joiner;
     kv_pressure pressure;
     uint64_t logged_servers[N_REMEMBERED_SERVERS], n_logged_servers;
 };
@@ -258,7 +259,7 @@ static void *run_session(void *argument)
     bool ok = serve_reader(session, &err);
     pthread_mutex_lock(&s->lock);
     end_session(session, ok ? NULL : err.message);
-    pthread_mutex_unlock(&s->lock);
+    thread_unlock_and_end(&s->joiner, &s->lock);
     return NULL;
 }
 
@@ -274,7 +275,7 @@ static void start_session(kv_source *s, offer *o, const kv_hello *hello, int soc
     o->sockets[hello->reader] = socket;
     o->n_arrived++;
     o->n_active++;
-    if (++s->n_threads > MAX_READER_THREADS || !thread_start_detached(run_session, session))
+    if (++s->n_threads > MAX_READER_THREADS || thread_start(run_session, session) != 0)
         end_session(session, "too many transfers are under way");
 }
 
@@ -392,7 +393,7 @@ void kv_source_close(kv_source *s)
     review_offers(s);
     while (s->n_threads > 0)
         pthread_cond_wait(&s->has_no_threads, &s->lock);
-    pthread_mutex_unlock(&s->lock);
+    thread_unlock_and_join_all(&s->joiner, &s->lock);
     kv_transport_pool_close(s->transports);
     handshake_listener_close(&s->handshakes);
     pthread_cond_destroy(&s->has_no_threads);

@@ -40,6 +40,7 @@ struct lease_keeper {
     pthread_cond_t has_no_destinations;
     LIST_HEAD(, destination) destinations;
     int32_t n_destinations;
+    thread_joiner joiner;
     bool is_closing;
 };
 
@@ -131,7 +132,7 @@ static void *run_destination(void *argument)
             break;
     }
     remove_destination(d);
-    pthread_mutex_unlock(&k->lock);
+    thread_unlock_and_end(&k->joiner, &k->lock);
     return NULL;
 }
 
@@ -164,7 +165,7 @@ static destination *add_destination(lease_keeper *k, const handover_ticket *tick
     TAILQ_INIT(&d->claims);
     pthread_cond_init(&d->has_news, NULL);
     LIST_INSERT_HEAD(&k->destinations, d, link);
-    if (++k->n_destinations <= MAX_DESTINATIONS && thread_start_detached(run_destination, d))
+    if (++k->n_destinations <= MAX_DESTINATIONS && thread_start(run_destination, d) == 0)
         return d;
     remove_destination(d);
     return NULL;
@@ -227,7 +228,7 @@ void lease_keeper_free(lease_keeper *k)
     }
     while (k->n_destinations > 0)
         pthread_cond_wait(&k->has_no_destinations, &k->lock);
-    pthread_mutex_unlock(&k->lock);
+    thread_unlock_and_join_all(&k->joiner, &k->lock);
     pthread_cond_destroy(&k->has_no_destinations);
     pthread_mutex_destroy(&k->lock);
     free(k);

@@ -1,6 +1,7 @@
 #include "engine/request/mask_pool.h"
 
 #include "base/reclaimer.h"
+#include "base/threads.h"
 
 #include <math.h>
 #include <pthread.h>
@@ -72,6 +73,7 @@ struct mask_pool {
     job_list running;    /* of both kinds */
     uint64_t current_round;
     int32_t n_threads[N_THREAD_ROLES];
+    thread_joiner joiner;
     double last_progress_at;    /* when a step began to wait, or an urgent job last finished */
     pthread_cond_t has_changed; /* the last urgent job has finished, or a thread has ended */
     bool is_closing;
@@ -200,7 +202,7 @@ static void *run_thread(void *argument)
     pool->n_threads[self->role]--;
     free(self);
     pthread_cond_broadcast(&pool->has_changed);
-    pthread_mutex_unlock(&pool->lock);
+    thread_unlock_and_end(&pool->joiner, &pool->lock);
     return NULL;
 }
 
@@ -212,13 +214,10 @@ static bool provide_thread(mask_pool *pool, thread_role role)
         return true;
     mask_thread *thread = xmalloc(sizeof *thread);
     *thread = (mask_thread){.pool = pool, .role = role};
-    pthread_t handle;
-    if (pthread_create(&handle, NULL, run_thread, thread) == 0) {
-        pthread_detach(handle);
+    if (thread_start(run_thread, thread) == 0)
         pool->n_threads[role]++;
-    } else {
+    else
         free(thread);
-    }
     return pool->n_threads[role] > 0;
 }
 
@@ -368,7 +367,7 @@ void mask_pool_close(mask_pool *pool)
         pthread_cond_broadcast(&pool->queues[i].has_job);
     while (pool->n_threads[URGENT] + pool->n_threads[BACKGROUND] + pool->n_threads[DEMOTED] > 0)
         pthread_cond_wait(&pool->has_changed, &pool->lock);
-    pthread_mutex_unlock(&pool->lock);
+    thread_unlock_and_join_all(&pool->joiner, &pool->lock);
     for (size_t i = 0; i < COUNT_OF(pool->queues); i++)
         pthread_cond_destroy(&pool->queues[i].has_job);
     pthread_cond_destroy(&pool->has_changed);

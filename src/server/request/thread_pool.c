@@ -1,6 +1,7 @@
 #include "server/request/thread_pool.h"
 
 #include "base/common.h"
+#include "base/threads.h"
 
 #include <limits.h>
 #include <math.h>
@@ -39,6 +40,7 @@ struct thread_pool {
     bool is_closing;
     int n_short_tasks; /* queued or running */
     int n_short_threads, n_long_threads, max_long_threads;
+    thread_joiner joiner;
     resource_queue resources[N_RESOURCES];
     _Atomic double last_progress_at; /* when a task last took a CPU slot, or passed a checkpoint with one */
 };
@@ -177,19 +179,15 @@ static void *run_thread(void *argument)
     pool->n_long_threads -= was_long;
     pool->n_short_threads -= !was_long;
     pthread_cond_signal(&pool->has_no_thread);
-    pthread_mutex_unlock(&pool->lock);
+    thread_unlock_and_end(&pool->joiner, &pool->lock);
     return NULL;
 }
 
 /* Returns 0, or the errno of a failure. The caller holds the lock. */
 static int add_short_thread(thread_pool *pool)
 {
-    pthread_t thread;
-    int failure = pthread_create(&thread, NULL, run_thread, pool);
-    if (failure == 0) {
-        pthread_detach(thread);
-        pool->n_short_threads++;
-    }
+    int failure = thread_start(run_thread, pool);
+    pool->n_short_threads += failure == 0;
     return failure;
 }
 
@@ -246,7 +244,7 @@ void thread_pool_close(thread_pool *pool)
     pthread_cond_broadcast(&pool->has_task);
     while (pool->n_short_threads + pool->n_long_threads > 0)
         pthread_cond_wait(&pool->has_no_thread, &pool->lock);
-    pthread_mutex_unlock(&pool->lock);
+    thread_unlock_and_join_all(&pool->joiner, &pool->lock);
     pthread_cond_destroy(&pool->has_task);
     pthread_cond_destroy(&pool->has_no_thread);
     pthread_mutex_destroy(&pool->lock);
