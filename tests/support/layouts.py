@@ -8,7 +8,8 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +18,19 @@ import httpx
 from .process import Glim, Server
 
 JOINING = r"joining the leader at \S+ port (\d+)"
+FIRST_PORT, PORTS_PER_WORKER = 12000, 100
+PORT_OFFSETS = cycle(range(PORTS_PER_WORKER))
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return int(listener.getsockname()[1])
+    """For a server that starts later. The port is below Linux's ephemeral range, from which any connection
+    of another test could take it meanwhile, and each of pytest's workers has ports of its own."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    for offset in islice(PORT_OFFSETS, PORTS_PER_WORKER):
+        port = FIRST_PORT + worker % 128 * PORTS_PER_WORKER + offset
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("all of this worker's ports are in use")
 
 
 def rank_flags(glim: Glim, layout: str, n_hosts: int = 1) -> list[object]:
