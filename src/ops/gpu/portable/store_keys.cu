@@ -177,7 +177,7 @@ DEVICE void store_weighted_sum(const lane_channels &own, pool_member *members, i
 
 /* A block for each row, and a warp for each place in a pool. */
 template <bool SKIPS_STATE_UPDATE>
-__global__ void __launch_bounds__(MAX_POOL *LANES) store_pooled_keys(store_keys_args args)
+__global__ void __launch_bounds__(MAX_POOL *LANES, 1) store_pooled_keys(store_keys_args args)
 {
     pdl_launch_dependents();
     int place = (int)threadIdx.x / LANES;
