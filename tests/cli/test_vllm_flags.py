@@ -52,6 +52,8 @@ def test_the_differing_defaults_name_real_flags(manual, known):
 SAMPLES = {"switch": [], "optional": [], "value": ["1"], "list": ["1", "2"], "object": ["{}"]}
 # vLLM declares these as lists, and then changes them to take one word.
 ONE_WORD = {"middleware", "allowed-methods", "allowed-headers"}
+# These are ignored only for some values, since others would change the answer or how glim is started.
+HARMLESS_VALUES = {"tokenizer-mode": ["auto"], "distributed-executor-backend": ["mp"]}
 
 
 @pytest.fixture(scope="module")
@@ -84,13 +86,13 @@ def test_every_flag_takes_as_many_words_as_in_vllm(vllm_flags, known, parse):
     for flag in vllm_flags.values():
         if flag.name in ("model", "config"):
             continue
-        words = ["1"] if flag.name in ONE_WORD else SAMPLES[flag.form]
+        words = ["1"] if flag.name in ONE_WORD else HARMLESS_VALUES.get(flag.name, SAMPLES[flag.form])
         for name in [flag.name, f"no-{flag.name}"] if flag.form == "switch" else [flag.name]:
             result = parse("model", f"--{name}", *words)
             assert not re.search(
                 "unknown option|unexpected argument|needs a value|could be any", result.stderr
             ), flag
-            if roles[flag.name] == "ignored" and flag.name != "tokenizer-mode":
+            if roles[flag.name] == "ignored":
                 assert result.returncode == 0, result.stderr
 
 

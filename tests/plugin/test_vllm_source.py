@@ -25,11 +25,13 @@ def module_file(vllm, name):
 
 
 def definitions(vllm, name):
-    """A module's top-level names, with those of its relative star imports."""
+    """A module's top-level names, with those of its relative star imports and those that it loads lazily."""
     found = {}
     for node in vllm_source.parse(module_file(vllm, name)).body:
         if isinstance(node, ast.FunctionDef | ast.ClassDef):
             found[node.name] = node
+        elif isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
+            found |= {ast.unparse(x.target): x for x in node.body if isinstance(x, ast.AnnAssign)}
         elif isinstance(node, ast.ImportFrom):
             for alias in node.names:
                 found |= (
