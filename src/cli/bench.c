@@ -110,11 +110,10 @@ static bool run_model(bench *b, const workload *first, error *err)
     options.skip_tokenizer = true;
     options.max_num_batched_tokens = model->step_tokens;
     options.num_speculative_tokens = first->n_drafts;
-    if (first->kind != WORKLOAD_AGENTS) {
-        options.fixed_draft_length = true;
-        /* The prefix cache's snapshots would cut some verify steps short. */
-        options.disable_prefix_caching = first->n_drafts > 0;
-    }
+    /* Random weights' drafts are rejected, so an adaptive length would stop making them. */
+    options.fixed_draft_length = true;
+    /* The prefix cache's snapshots would cut some verify steps short. */
+    options.disable_prefix_caching = first->n_drafts > 0 && first->kind != WORKLOAD_AGENTS;
     for (size_t i = 0; i < b->n_chosen; i++)
         if (share_an_engine(&b->chosen[i], first))
             workload_reserve(&b->chosen[i], &options);

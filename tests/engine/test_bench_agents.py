@@ -54,7 +54,14 @@ def test_a_smaller_run_has_the_same_sessions_and_an_empty_cache(runs):
     plain, drafting = ([(t["added_tokens"], t["output_tokens"]) for t in run["trace"][0]] for run in runs)
     assert plain == drafting and len(set(plain)) > 4
     assert runs[1]["trace"][0][0]["cached_tokens"] == 0
-    assert runs[0]["draft_tokens"] == 0 < runs[1]["draft_tokens"]
+
+
+def test_drafting_goes_on_although_most_drafts_are_rejected(runs):
+    """A step verifies three drafts, or fewer near the end of a turn or a page."""
+    plain, drafting = runs
+    n_steps = drafting["output_tokens"] - drafting["turns"] - drafting["accepted_draft_tokens"]
+    assert 1.5 * n_steps < drafting["draft_tokens"] <= 3 * n_steps
+    assert plain["draft_tokens"] == 0
 
 
 def test_the_printed_sessions_are_those_that_run(glim, runs):

@@ -64,7 +64,7 @@ def test_an_mxfp8_mtp_layer_drafts(glim, tmp_path):
     config, tensors, _ = make_upload("tiny-flash", "modelopt-mixed")
     assert tensors["model.language_model.layers.4.mlp.experts.0.up_proj.weight_scale"].dtype == "U8"
     folder = write_model(tmp_path / "upload", "tiny-flash", config, tensors)
-    with glim.serve(folder, *SMALL, "--speculative-config.method", "mtp") as server:
+    with glim.serve(folder, *SMALL, "--speculative-config", '{"method": "mtp", "adaptive": false}') as server:
         assert_answers(server, "tiny-flash")
         assert server.metric("spec_decode_num_accepted_tokens_total") >= 5
 
