@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 import time
@@ -12,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
+
+from support.layouts import free_port
 
 VLLM_COMMAND = [sys.executable, "-m", "vllm.entrypoints.cli.main"]
 START_TIMEOUT_S, STOP_TIMEOUT_S = 1800, 60
@@ -55,8 +56,7 @@ class Program:
 
     @contextmanager
     def serve(self, model: Path, arguments: Sequence[str], log_file: Path) -> Iterator[RunningServer]:
-        with socket.create_server(("127.0.0.1", 0)) as placeholder:
-            port = placeholder.getsockname()[1]
+        port = free_port()
         url = f"http://127.0.0.1:{port}"
         with (
             log_file.open("wb") as log,
