@@ -112,7 +112,8 @@ static bool run_model(bench *b, const workload *first, error *err)
     options.num_speculative_tokens = first->n_drafts;
     /* Random weights' drafts are rejected, so an adaptive length would stop making them. */
     options.fixed_draft_length = true;
-    /* The prefix cache's snapshots would cut some verify steps short. */
+    /* The prefix cache's snapshots would cut some verify steps short, but the agents workload measures that
+     * cache. */
     options.disable_prefix_caching = first->n_drafts > 0 && first->kind != WORKLOAD_AGENTS;
     for (size_t i = 0; i < b->n_chosen; i++)
         if (share_an_engine(&b->chosen[i], first))
