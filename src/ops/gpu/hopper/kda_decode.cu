@@ -28,13 +28,14 @@ struct warp_products {
 template <int MAX_ROWS>
 struct step_memory {
     token_memory tokens[MAX_ROWS];
-    warp_products
-        products[MIN(MAX_ROWS, 2)]; /* Tokens use these alternately, which saves a barrier for each. */
+    union {
+        float4 taps[N_PARTS][HEAD_DIM]; /* until the tokens are taken, since the state fills the registers */
+        warp_products products[MIN(MAX_ROWS, 2)]; /* Tokens alternate, which saves a barrier for each. */
+    };
 };
 
 /* What a thread loads for its channel before the token's own inputs exist. */
 struct channel_past {
-    float4 taps[N_PARTS];
     uint32_t history[N_PARTS][HISTORY]; /* BF16 */
     float dt_bias, norm;
 };
@@ -49,7 +50,7 @@ DEVICE int own_channel(int head)
     return head * HEAD_DIM + (int)threadIdx.x;
 }
 
-DEVICE channel_past load_past(const kda_args &args, const batch_seq &seq, int head)
+DEVICE channel_past load_past(const kda_args &args, const batch_seq &seq, int head, float4 (*taps)[HEAD_DIM])
 {
     channel_past past;
 #pragma unroll
@@ -57,8 +58,9 @@ DEVICE channel_past load_past(const kda_args &args, const batch_seq &seq, int he
 #pragma unroll
         for (int i = 0; i < HISTORY; i++)
             past.history[part][i] = history_of(args, seq.slot)[qkv_index(args, i, part, own_channel(head))];
-        past.taps[part] = *taps_of(args, part, own_channel(head));
+        cp_async(&taps[part][threadIdx.x], taps_of(args, part, own_channel(head)));
     }
+    cp_async_commit();
     past.dt_bias = args.dt_bias[own_channel(head)];
     past.norm = args.norm[threadIdx.x];
     return past;
@@ -87,13 +89,14 @@ DEVICE channel_input load_input(const kda_args &args, int64_t row, int head)
     return input;
 }
 
-DEVICE void take_token(token_memory &token, channel_past &past, const channel_input &input, float gate_bound)
+DEVICE void take_token(token_memory &token, const float4 (*all_taps)[HEAD_DIM], channel_past &past,
+                       const channel_input &input, float gate_bound)
 {
     float x[N_PARTS];
 #pragma unroll
     for (int part = 0; part < N_PARTS; part++) {
         uint32_t(&rows)[HISTORY] = past.history[part];
-        float4 taps = past.taps[part];
+        float4 taps = all_taps[part][threadIdx.x];
         x[part] = silu(taps.x * low_bf16(rows[0]) + taps.y * low_bf16(rows[1]) + taps.z * low_bf16(rows[2]) +
                        taps.w * low_bf16(input.latest[part]));
         rows[0] = rows[1], rows[1] = rows[2], rows[2] = input.latest[part];
@@ -111,8 +114,8 @@ DEVICE void take_token(token_memory &token, channel_past &past, const channel_in
 /* Loads a few tokens at a time, so that their loads overlap within the registers that the state leaves free.
  */
 template <int MAX_ROWS>
-DEVICE void take_tokens(token_memory *tokens, const kda_args &args, channel_past &past, batch_seq seq,
-                        int head)
+DEVICE void take_tokens(step_memory<MAX_ROWS> &shared, const kda_args &args, channel_past &past,
+                        batch_seq seq, int head)
 {
     constexpr int AT_ONCE = MIN(MAX_ROWS, 2);
 #pragma unroll 1
@@ -121,12 +124,13 @@ DEVICE void take_tokens(token_memory *tokens, const kda_args &args, channel_past
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++)
             inputs[i] = load_input(args, seq.first_row + min(first + i, seq.n_tokens - 1), head);
+        cp_async_wait<0>();
         if (seq.position + first == 0)
             memset(past.history, 0, sizeof past.history);
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++)
             if (first + i < seq.n_tokens)
-                take_token(tokens[first + i], past, inputs[i], args.gate_bound);
+                take_token(shared.tokens[first + i], shared.taps, past, inputs[i], args.gate_bound);
     }
     if (!args.skips_state_update)
         save_history(args, past, seq.slot, head);
@@ -232,11 +236,11 @@ __global__ void __launch_bounds__(WARPS *LANES, 2) kda_step(const __grid_constan
         state[i] = stored[i * LANES];
     channel_past past = {};
     if (warp < CHANNEL_WARPS)
-        past = load_past(args, seq, head);
+        past = load_past(args, seq, head, shared.taps);
     pdl_wait();
 
     if (warp < CHANNEL_WARPS)
-        take_tokens<MAX_ROWS>(shared.tokens, args, past, seq, head);
+        take_tokens(shared, args, past, seq, head);
     __syncthreads();
     if (seq.position == 0)
         memset(state, 0, sizeof state);

@@ -195,7 +195,7 @@ DEVICE void prefetch_row(const residual_view &residual, int64_t row)
 }
 
 template <bool HAS_OUTPUT>
-__global__ void __launch_bounds__(MAX_WARPS *LANES) mix_tiles(mix_params params)
+__global__ void __launch_bounds__(MAX_WARPS *LANES, 1) mix_tiles(const __grid_constant__ mix_params params)
 {
     pdl_launch_dependents();
     const mix_args &args = params.args;
@@ -230,8 +230,8 @@ __global__ void __launch_bounds__(MAX_WARPS *LANES) mix_tiles(mix_params params)
             prefetch_row(residual, first_row + done + TILE_ROWS + rank);
         tile_share share;
         load_updated<HAS_OUTPUT>(share, residual, row, has_row, shared.weights[done + lane_row]);
-        project(own, share);
         multiply_streams(own, share);
+        project(own, share);
         /* Loaded for each tile, since the update has no registers to spare. */
         float norm[VECTORS][8] = {};
 #pragma unroll
