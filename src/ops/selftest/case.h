@@ -115,6 +115,8 @@ const char *selftest_each(selftest_context *t, const char *const *names, int32_t
 #define SELFTEST_EACH(t, ...)                                                                                \
     selftest_each(t, (const char *[]){__VA_ARGS__}, sizeof((const char *[]){__VA_ARGS__}) / sizeof(char *))
 
+/* Makes the GPU's later runs those of deterministic mode, with every token in this role. */
+void selftest_set_role(selftest_context *t, token_role role);
 /* What the next run must move and compute, for the rates that --time prints. */
 void selftest_set_work(selftest_context *t, double n_bytes, double n_flops);
 /* Runs the named GPU kernel on a copy of `args` whose pointers lead to the GPU's side, with poisoned

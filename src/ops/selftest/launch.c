@@ -167,6 +167,11 @@ size_t selftest_scratch_bytes(const selftest_context *t, const void *args)
     return t->kernel->scratch_bytes(args, &t->context);
 }
 
+void selftest_set_role(selftest_context *t, token_role role)
+{
+    t->context.role = role;
+}
+
 void selftest_set_work(selftest_context *t, double n_bytes, double n_flops)
 {
     t->n_bytes = n_bytes;

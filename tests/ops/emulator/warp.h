@@ -8,12 +8,22 @@ inline void tma_prefetch_l2(const void *start, uint32_t n_bytes)
     INVARIANT((uintptr_t)start % 16 == 0 && n_bytes % 16 == 0);
 }
 
+inline float fast_exp2(float x)
+{
+    return exp2f(x);
+}
+
 inline uint32_t multiply_bf16x2(uint32_t a, uint32_t b)
 {
     return pack_bf16(low_bf16(a) * low_bf16(b), high_bf16(a) * high_bf16(b));
 }
 
 inline void cp_async_weights(void *to_shared, const void *from, int n_bytes)
+{
+    emulator::start_copy(to_shared, from, n_bytes);
+}
+
+inline void cp_async_long_row(void *to_shared, const void *from, int n_bytes)
 {
     emulator::start_copy(to_shared, from, n_bytes);
 }
@@ -51,6 +61,11 @@ inline uint32_t opaque(uint32_t value)
 inline uint8_t *pinned_shared(uint8_t *address)
 {
     return address;
+}
+
+inline const uint8_t *pieces_after(const uint8_t *address, int32_t n_pieces)
+{
+    return address + (int64_t)n_pieces * 16;
 }
 
 inline uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t digits)

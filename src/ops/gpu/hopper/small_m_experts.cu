@@ -221,13 +221,14 @@ const char *direct_unsupported(const void *untyped, const op_context *context)
     return plan_direct_down(args, context).n_stages == 0 ? "too many experts for one block" : nullptr;
 }
 
-/* Beyond this average, many experts have more than one tile of tokens. */
+/* Beyond an average of five tokens, many experts have more than one tile of them. Where the inputs cannot be
+ * staged, the tiled GEMM is faster from two, unless the down projection's rows are too short for its
+ * pipeline. */
 const char *grouped_unsupported(const void *untyped, const op_context *context)
 {
-    const int MAX_ROWS_AN_EXPERT = 5;
     const auto &args = *static_cast<const experts_args *>(untyped);
-    bool has_many =
-        args.n_tokens > STREAM_ROWS && args.n_tokens * args.top_k > MAX_ROWS_AN_EXPERT * args.n_experts;
+    int max_average = stages_inputs(context) || args.down.arena.n_in < 1024 ? 5 : 2;
+    bool has_many = args.n_tokens > STREAM_ROWS && args.n_tokens * args.top_k > max_average * args.n_experts;
     if (is_large_m(has_many, context))
         return "the batch has too many tokens";
     return unsupported_streamed(args, context);

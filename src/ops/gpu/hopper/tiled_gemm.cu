@@ -1,15 +1,9 @@
-/* The large-M GEMM for BF16 and FP8 weights on GPUs without wgmma. Limit: tensor cores, and for narrow tiles,
- * L2.
+/* `linear`, `mlp` and `experts` in BF16 and FP8 for many tokens, on GPUs without wgmma. tiled_gemm.cuh has
+ * the main loop, and this file gives it its tiles and stores its results.
  *
- * A block of eight warps multiplies a tile of tokens by a tile of weight rows with mma.sync, through a
- * cp.async pipeline that fits in 99 KB. The weights are the MMA's wide operand. A dot product does not depend
- * on the order of its terms, so each lane takes eight consecutive inputs of both operands in one load, and
- * neither needs ldmatrix or a swizzle.
- *
- * FP8 weights are widened to BF16 with integer instructions, which every GPU has. Neither they nor the
- * activations are rounded. Every shape of tile adds up the same terms in the same order, so the kernel is
- * batch-invariant. */
-#include "ops/gpu/hopper/gemm_support.cuh"
+ * Each block runs the smallest shape that holds its tokens, so an expert's last few tokens do not cost a
+ * whole tile. A medium batch has too few tiles to occupy the GPU, and uses narrower ones, or split-K. */
+#include "ops/gpu/hopper/tiled_gemm.cuh"
 #include "ops/gpu/portable/gemm_products.cuh"
 
 #include <type_traits>
@@ -17,365 +11,318 @@
 namespace
 {
 
-constexpr int WARPS = 8, THREADS = WARPS * LANES;
-constexpr int PIPELINE_BYTES = 99 << 10, MIN_STAGES = 3, MAX_STAGES = 6;
-constexpr int PANEL_INPUTS = 4 * OCTET; /* an octet for each of the four lanes that share a row */
+constexpr int MAX_SPLITS = 16, REDUCE_THREADS = 256;
 
-/* A warp has TOKEN_TILES tiles of 8 tokens, and ROW_TILES tiles of 16 weight rows. */
-template <int N_TOKEN_WARPS, int N_TOKEN_TILES, int N_ROW_TILES>
-struct tile_shape {
-    static constexpr int TOKEN_WARPS = N_TOKEN_WARPS, TOKEN_TILES = N_TOKEN_TILES, ROW_TILES = N_ROW_TILES;
-    static constexpr int WARP_TOKENS = 8 * TOKEN_TILES, WARP_ROWS = 16 * ROW_TILES;
-    static constexpr int TOKENS = TOKEN_WARPS * WARP_TOKENS, ROWS = WARPS / TOKEN_WARPS * WARP_ROWS;
-    static constexpr int LANE_OUTPUTS = 2 * ROW_TILES;
+struct tiled_params {
+    product p;
+    /* A gated GEMM has an `up`. Its results alternate between the rows of the gate, which is p's matrix, and
+     * those of `up`, and its outputs are their SwiGLU. */
+    expert_matrices up;
+    int32_t n_splits;
+    bool is_one_wave;
+    float *partials; /* [split, block, token, result] */
 
-    /* The rows in shared memory are ordered so that each lane's outputs are consecutive. */
-    static DEVICE int output_of(int row)
+    __host__ __device__ int results_per_output() const
     {
-        return row / WARP_ROWS * WARP_ROWS + row % 8 * LANE_OUTPUTS + row % WARP_ROWS / 8;
+        return up.arena.n_out > 0 ? 2 : 1;
     }
 };
 
-/* One operand's part of a stage. It has PANELS panels, each with PANEL_INPUTS values of every row. */
-template <int N_ROWS, int VALUE_BYTES, int PANELS>
-struct staged_operand {
-    static constexpr int ROW_BYTES = PANEL_INPUTS * VALUE_BYTES, LANE_BYTES = OCTET * VALUE_BYTES;
-    /* The padding puts the panels that one copy writes in different banks. */
-    static constexpr int PANEL_BYTES = N_ROWS * ROW_BYTES + (PANELS > 1 ? MAX(128 / PANELS, ROW_BYTES) : 0);
-    static constexpr int BYTES = ROUND_UP(PANELS * PANEL_BYTES, 128);
-    static constexpr int ROW_THREADS = PANELS * ROW_BYTES / 16, ROWS_AT_ONCE = THREADS / ROW_THREADS;
-    static constexpr int COPIES = CEIL_DIV(N_ROWS, ROWS_AT_ONCE);
+/* ---- Storing ---- */
 
-    const uint8_t *sources[COPIES];
-    int n_rows;
+template <typename T, int N>
+struct alignas(MIN(N * sizeof(T), 16)) output_vector {
+    T values[N];
 
-    static DEVICE int own_row(int copy)
+    static DEVICE bool can_store(const T *to, int64_t stride)
     {
-        return copy * ROWS_AT_ONCE + (int)threadIdx.x / ROW_THREADS;
-    }
-
-    static DEVICE int own_byte()
-    {
-        return (int)threadIdx.x % ROW_THREADS * 16;
-    }
-
-    template <typename RowStart>
-    DEVICE staged_operand(int n_rows, RowStart row_start) : n_rows(n_rows)
-    {
-#pragma unroll
-        for (int i = 0; i < COPIES; i++)
-            sources[i] = reinterpret_cast<const uint8_t *>(row_start(own_row(i))) + own_byte();
-    }
-
-    /* Inputs past the end, and rows from n_rows on, become zeros. */
-    DEVICE void start_copies(uint8_t *stage, int first_input, int n_in) const
-    {
-        uint8_t *to = stage + own_byte() / ROW_BYTES * PANEL_BYTES + own_byte() % ROW_BYTES;
-        bool is_inside = first_input * VALUE_BYTES + own_byte() < n_in * VALUE_BYTES;
-#pragma unroll
-        for (int i = 0; i < COPIES; i++) {
-
-            if (N_ROWS >= ROWS_AT_ONCE || own_row(i) < N_ROWS)
-                cp_async_weights(to + own_row(i) * ROW_BYTES, sources[i] + first_input * VALUE_BYTES,
-                                 is_inside && own_row(i) < n_rows ? 16 : 0);
-        }
-    }
-
-    /* This lane's octet of row first_row + lane / 4. */
-    static DEVICE const uint8_t *octet(const uint8_t *stage, int panel, int first_row)
-    {
-        return stage + panel * PANEL_BYTES + first_row * ROW_BYTES + threadIdx.x % LANES * LANE_BYTES;
+        return ((uintptr_t)to | stride * sizeof(T)) % alignof(output_vector) == 0;
     }
 };
 
-template <typename Shape, int WEIGHT_BYTES>
-struct pipeline {
-    static constexpr int PANEL_BYTES = PANEL_INPUTS * (2 * Shape::TOKENS + WEIGHT_BYTES * Shape::ROWS);
-    static constexpr int FITTING_PANELS = PIPELINE_BYTES / MIN_STAGES / PANEL_BYTES;
-    static constexpr int PANELS = FITTING_PANELS >= 4 ? 4 : FITTING_PANELS >= 2 ? 2 : 1;
-    using inputs = staged_operand<Shape::TOKENS, 2, PANELS>;
-    using weights = staged_operand<Shape::ROWS, WEIGHT_BYTES, PANELS>;
-    static constexpr int STAGE_INPUTS = PANELS * PANEL_INPUTS, STAGE_BYTES = inputs::BYTES + weights::BYTES;
-    static constexpr int STAGES = MIN(PIPELINE_BYTES / STAGE_BYTES, MAX_STAGES);
-    static_assert(STAGES >= MIN_STAGES);
-};
-
-/* A block scale as the product of two factors. The weights are multiplied by a power of two, which is exact.
- * The sums are kept in units of the rest, which is near 1, so that changing units cannot overflow. */
-struct split_scale {
-    uint32_t power = 0; /* twice, in BF16, and times the 2^120 that fp8x4_to_scaled_bf16() needs */
-    float rest = 1;
-
-    DEVICE void set(float scale)
-    {
-        uint32_t exponent = min((__float_as_uint(scale) >> 23 & 255) + 120, 254U);
-        power = scale == 0 ? 0 : exponent * 0x00800080U;
-        rest = scale == 0 ? 1 : scale * __uint_as_float((2 * 127 + 120 - exponent) << 23);
-    }
-};
-
-template <typename Shape, int WEIGHT_BYTES>
-struct warp_tile {
-    using layout = pipeline<Shape, WEIGHT_BYTES>;
-    using stored_octet = std::conditional_t<WEIGHT_BYTES == 2, uint4, uint2>;
-    static constexpr int LANE_OUTPUTS = Shape::LANE_OUTPUTS;
-
-    int first_token = (int)threadIdx.x / LANES % Shape::TOKEN_WARPS * Shape::WARP_TOKENS;
-    int first_row = (int)threadIdx.x / LANES / Shape::TOKEN_WARPS * Shape::WARP_ROWS;
-    float sums[Shape::TOKEN_TILES][Shape::ROW_TILES][4] = {};
-    split_scale scale;
-    stored_octet loaded[LANE_OUTPUTS];
-
-    DEVICE void change_scale(float next)
-    {
-        float earlier = scale.rest;
-        scale.set(next);
-        float ratio = earlier / scale.rest;
-#pragma unroll
-        for (int i = 0; i < Shape::TOKEN_TILES * Shape::ROW_TILES * 4; i++)
-            sums[i / 4 / Shape::ROW_TILES][i / 4 % Shape::ROW_TILES][i % 4] *= ratio;
-    }
-
-    DEVICE void load_weights(const uint8_t *stage, int panel)
-    {
-#pragma unroll
-        for (int i = 0; i < LANE_OUTPUTS; i++)
-            loaded[i] = *reinterpret_cast<const stored_octet *>(
-                layout::weights::octet(stage + layout::inputs::BYTES, panel, first_row + 8 * i));
-    }
-
-    DEVICE uint4 widen(uint4 values) const
-    {
-        return values;
-    }
-
-    DEVICE uint4 widen(uint2 codes) const
-    {
-        uint2 low = fp8x4_to_scaled_bf16(codes.x), high = fp8x4_to_scaled_bf16(codes.y);
-        return multiply_bf16x8(make_uint4(low.x, low.y, high.x, high.y), scale.power);
-    }
-
-    /* Multiplies the weights that were loaded last. Halfway, when it has read all of the panel, it calls
-     * `meanwhile`, which may load the next. */
-    template <typename Meanwhile>
-    DEVICE void multiply_panel(const uint8_t *stage, int panel, Meanwhile meanwhile)
-    {
-        uint4 weights[LANE_OUTPUTS];
-#pragma unroll
-        for (int i = 0; i < LANE_OUTPUTS; i++)
-            weights[i] = widen(loaded[i]);
-        uint4 x[Shape::TOKEN_TILES];
-#pragma unroll
-        for (int t = 0; t < Shape::TOKEN_TILES; t++)
-            x[t] = *reinterpret_cast<const uint4 *>(layout::inputs::octet(stage, panel, first_token + 8 * t));
-#pragma unroll
-        for (int t = 0; t < Shape::TOKEN_TILES; t++) {
-            if (t == Shape::TOKEN_TILES / 2)
-                meanwhile();
-#pragma unroll
-            for (int i = 0; i < Shape::ROW_TILES; i++) {
-                const uint4 &upper = weights[2 * i], &lower = weights[2 * i + 1];
-                mma_bf16(sums[t][i], {upper.x, lower.x, upper.y, lower.y}, x[t].x, x[t].y);
-                mma_bf16(sums[t][i], {upper.z, lower.z, upper.w, lower.w}, x[t].z, x[t].w);
-            }
-        }
-    }
-
-    struct alignas(LANE_OUTPUTS * sizeof(bf16)) output_vector {
-        uint32_t pairs[Shape::ROW_TILES];
-    };
-
-    /* A gated GEMM's output is scratch memory, where whole vectors are always aligned. */
-    DEVICE void store(const product_block<Shape::TOKENS> &block) const
-    {
-        const projection &of = block.part.of;
-        int output = block.index * Shape::ROWS + first_row + (int)threadIdx.x % LANES / 4 * LANE_OUTPUTS;
-        int n_outputs = block.group_outputs - output, column = block.group * block.group_outputs + output;
-        bool stores_vectors = !of.out_is_f32 && n_outputs >= LANE_OUTPUTS &&
-                              of.out_stride % LANE_OUTPUTS == 0 &&
-                              (uintptr_t)(static_cast<bf16 *>(of.out) + column) % sizeof(output_vector) == 0;
-#pragma unroll
-        for (int t = 0; t < 2 * Shape::TOKEN_TILES; t++) {
-            int token = first_token + t / 2 * 8 + (int)threadIdx.x % 4 * 2 + t % 2;
-            if (token >= block.n_tokens)
-                continue;
-            int64_t at = (int64_t)(block.first_row + token) * of.out_stride + column;
-            float values[LANE_OUTPUTS];
-#pragma unroll
-            for (int i = 0; i < LANE_OUTPUTS; i++)
-                values[i] = sums[t / 2][i / 2][i % 2 * 2 + t % 2] * scale.rest;
-            if (stores_vectors)
-                store_vector(static_cast<bf16 *>(of.out) + at, values, block.p);
-            else if (of.out_is_f32)
-                store_each(static_cast<float *>(of.out) + at, values, n_outputs, [](float x) { return x; });
-            else
-                store_each(static_cast<bf16 *>(of.out) + at, values, n_outputs,
-                           [](float x) { return to_bf16(x); });
-        }
-    }
-
-    static DEVICE void store_vector(bf16 *to, float (&values)[LANE_OUTPUTS], const product &p)
-    {
-        output_vector vector;
-        if (p.is_gated) {
-            vector = *reinterpret_cast<output_vector *>(to);
-#pragma unroll
-            for (int i = 0; i < LANE_OUTPUTS; i++)
-                values[i] = swiglu(i % 2 ? high_bf16(vector.pairs[i / 2]) : low_bf16(vector.pairs[i / 2]),
-                                   values[i], p.limit);
-        }
-#pragma unroll
-        for (int i = 0; i < Shape::ROW_TILES; i++)
-            vector.pairs[i] = pack_bf16(values[2 * i], values[2 * i + 1]);
-        *reinterpret_cast<output_vector *>(to) = vector;
-    }
-
-    template <typename T, typename Convert>
-    static DEVICE void store_each(T *to, const float (&values)[LANE_OUTPUTS], int n_outputs, Convert convert)
-    {
-#pragma unroll
-        for (int i = 0; i < LANE_OUTPUTS; i++)
-            if (i < n_outputs)
-                to[i] = convert(values[i]);
-    }
-};
-
-template <typename Shape, int WEIGHT_BYTES>
-__global__ void __launch_bounds__(THREADS, 1) tiled_gemm(const __grid_constant__ product p)
+template <int N>
+DEVICE void store_vector(float *to, const float (&values)[N])
 {
-    using layout = pipeline<Shape, WEIGHT_BYTES>;
-    product_block<Shape::TOKENS> block(p);
+    output_vector<float, N> vector;
+#pragma unroll
+    for (int i = 0; i < N; i++)
+        vector.values[i] = values[i];
+    *reinterpret_cast<output_vector<float, N> *>(to) = vector;
+}
+
+template <int N>
+DEVICE void store_vector(bf16 *to, const float (&values)[N])
+{
+    if constexpr (N == 1) {
+        *to = to_bf16(values[0]);
+    } else {
+        output_vector<uint32_t, N / 2> vector;
+#pragma unroll
+        for (int i = 0; i < N / 2; i++)
+            vector.values[i] = pack_bf16(values[2 * i], values[2 * i + 1]);
+        *reinterpret_cast<output_vector<uint32_t, N / 2> *>(to) = vector;
+    }
+}
+
+template <typename T, typename Shape, int WEIGHT_BYTES>
+DEVICE void store_outputs(const tile_multiplier<Shape, WEIGHT_BYTES> &tile, tile_destination to, float limit)
+{
+    constexpr int N = Shape::LANE_ROWS;
+    int output = tile.first_result() >> to.is_gated, n_outputs = to.n_outputs - output;
+    int64_t stride = to.stride;
+    T *out = static_cast<T *>(to.out) + output;
+    if (n_outputs <= 0)
+        return;
+    if (std::is_same_v<T, bf16> && to.is_gated) {
+        /* The output is scratch memory, whose rows are whole, aligned vectors. */
+        tile.for_each_token(to.n_tokens, [&](int token, const float(&values)[N]) {
+            float outputs[N / 2];
+#pragma unroll
+            for (int i = 0; i < N / 2; i++)
+                outputs[i] = swiglu(values[2 * i], values[2 * i + 1], limit);
+            store_vector(out + token * stride, outputs);
+        });
+    } else if (n_outputs >= N && output_vector<T, N>::can_store(out, stride)) {
+        tile.for_each_token(to.n_tokens, [&](int token, const float(&values)[N]) {
+            store_vector(out + token * stride, values);
+        });
+    } else {
+        tile.for_each_token(to.n_tokens, [&](int token, const float(&values)[N]) {
+#pragma unroll
+            for (int i = 0; i < N; i++)
+                if (i < n_outputs)
+                    store_vector(out + token * stride + i, {values[i]});
+        });
+    }
+}
+
+template <int TOKENS, int ROWS>
+DEVICE float *partials_of(const tiled_params &params, int split)
+{
+    return params.partials + (split * gridDim.x + blockIdx.x) * (TOKENS * ROWS);
+}
+
+template <int ROWS, int TOKENS>
+DEVICE tile_destination find_destination(const tiled_params &params, const product_block<TOKENS> &block)
+{
+    if (params.n_splits > 1)
+        return {.out = partials_of<TOKENS, ROWS>(params, blockIdx.y),
+                .stride = ROWS,
+                .n_tokens = block.n_tokens,
+                .n_outputs = ROWS,
+                .is_f32 = true};
+    const projection &of = block.part.of;
+    int output = block.index * ROWS / params.results_per_output();
+    int64_t at = (int64_t)block.first_row * of.out_stride + (block.group * block.group_outputs + output);
+    return {.out = static_cast<uint8_t *>(of.out) + at * (of.out_is_f32 ? sizeof(float) : sizeof(bf16)),
+            .stride = of.out_stride,
+            .n_tokens = block.n_tokens,
+            .n_outputs = block.group_outputs - output,
+            .is_f32 = of.out_is_f32,
+            .is_gated = params.results_per_output() == 2};
+}
+
+/* ---- Kernels ---- */
+
+template <typename Shape, int WEIGHT_BYTES, int TOKENS>
+DEVICE void run_tile(const tiled_params &params, const product_block<TOKENS> &block, const matrix &odd_weight)
+{
+    using multiplier = tile_multiplier<Shape, WEIGHT_BYTES>;
+    const bool is_gated = params.results_per_output() == 2;
+    auto output_of = [&](int result) {
+        return min((block.index * Shape::ROWS + result) >> is_gated, block.group_outputs - 1);
+    };
+    const int n_in = block.weight.n_in, n_blocks = CEIL_DIV(n_in, FP8_BLOCK);
+    auto split_start = [&](int split) { return min(n_blocks * split / params.n_splits * FP8_BLOCK, n_in); };
+    tile_range range = {
+        .first_input = split_start(blockIdx.y), .is_gated = is_gated, .loads_early = params.is_one_wave};
+    range.n_inputs = split_start(blockIdx.y + 1) - range.first_input;
+    if constexpr (WEIGHT_BYTES == 1) {
+        range.scales[0] = scales_of_row(block.weight, output_of(0));
+        range.scales[1] = scales_of_row(odd_weight, output_of(Shape::ROWS - 1));
+    }
+    multiplier tile(
+        range, [&](int token) { return block.x_of(token); },
+        [&](int result) {
+            int64_t row = block.group * block.group_outputs + output_of(result);
+            return static_cast<const uint8_t *>(result % 2 ? odd_weight.data : block.weight.data) +
+                   row * (n_in * WEIGHT_BYTES);
+        });
+    tile_destination &to = header_of_tile().destination;
+    if (threadIdx.x == 0)
+        to = find_destination<Shape::ROWS>(params, block);
+    tile.multiply();
+    if (to.is_f32)
+        store_outputs<float>(tile, to, params.p.limit);
+    else
+        store_outputs<bf16>(tile, to, params.p.limit);
+}
+
+/* Shapes of tile with the same rows, for ever fewer tokens. */
+template <typename Largest, typename... Smaller>
+struct block_shape : Largest {
+    /* Calls visit() with the smallest shape that holds so many tokens. */
+    template <typename Visit>
+    static DEVICE void with_tile(int n_tokens, Visit visit)
+    {
+        if constexpr (sizeof...(Smaller) > 0)
+            if (n_tokens <= block_shape<Smaller...>::TOKENS)
+                return block_shape<Smaller...>::with_tile(n_tokens, visit);
+        visit(Largest{});
+    }
+};
+
+template <typename Block, int WEIGHT_BYTES>
+__global__ void __launch_bounds__(Block::THREADS, Block::RESIDENT)
+    tiled_gemm(const __grid_constant__ tiled_params params)
+{
+    const product &p = params.p;
+    block_position at(p);
+    product_block<Block::TOKENS> block(p, at);
     if (block.n_tokens == 0)
         return;
-    const int n_in = block.weight.n_in, first_output = block.index * Shape::ROWS;
-    typename layout::weights weights(
-        Shape::ROWS, [&](int row) { return block.weights_of(first_output + Shape::output_of(row)).data; });
-    typename layout::inputs inputs(block.n_tokens, [&](int token) { return block.x_of(token); });
-    warp_tile<Shape, WEIGHT_BYTES> tile;
-    const float *scales =
-        WEIGHT_BYTES == 1
-            ? scales_of_row(block.weight, min(first_output + tile.first_row, block.group_outputs - 1))
-            : nullptr;
-    float next_scale = WEIGHT_BYTES == 1 ? scales[0] : 1;
+    matrix odd_weight = block.weight;
+    if (params.results_per_output() == 2)
+        odd_weight =
+            p.experts ? expert_matrix(params.up, p.groups.tiles[at.row_tile].expert) : params.up.arena;
+    Block::with_tile(block.n_tokens, [&]<typename Shape>(Shape) {
+        run_tile<Shape, WEIGHT_BYTES>(params, block, odd_weight);
+    });
+}
 
-    /* The first weights load while the previous kernel still runs. */
-    uint8_t *stages = shared_memory<uint8_t>();
-#pragma unroll 1
-    for (int i = 0; i < layout::STAGES; i++)
-        weights.start_copies(stages + i * layout::STAGE_BYTES + layout::inputs::BYTES,
-                             i * layout::STAGE_INPUTS, n_in);
-    pdl_wait();
+/* Adds up the splits in a fixed order. A thread takes four results of one token. */
+template <int TOKENS, int ROWS>
+__global__ void __launch_bounds__(REDUCE_THREADS) reduce_splits(const __grid_constant__ tiled_params params)
+{
     pdl_launch_dependents();
-#pragma unroll 1
-    for (int i = 0; i < layout::STAGES; i++) {
-        inputs.start_copies(stages + i * layout::STAGE_BYTES, i * layout::STAGE_INPUTS, n_in);
-        cp_async_commit();
+    product_block<TOKENS> block(params.p);
+    int index = (int)(blockIdx.y * REDUCE_THREADS + threadIdx.x) * 4, token = index / ROWS;
+    pdl_wait();
+    if (token >= block.n_tokens)
+        return;
+    float sums[4] = {};
+#pragma unroll 4
+    for (int split = 0; split < params.n_splits; split++) {
+        float4 term = *reinterpret_cast<const float4 *>(partials_of<TOKENS, ROWS>(params, split) + index);
+        sums[0] += term.x, sums[1] += term.y, sums[2] += term.z, sums[3] += term.w;
     }
-
-    /* The one barrier for each stage comes in the middle of its last panel. The next stage has then landed,
-     * so its first weights load behind the remaining MMAs, and this stage is free to be filled again. */
-    uint8_t *current = stages;
-    cp_async_wait<layout::STAGES - 1>();
-    __syncthreads();
-    tile.load_weights(current, 0);
-#pragma unroll 1
-    for (int first = 0; first < n_in; first += layout::STAGE_INPUTS) {
-        if (WEIGHT_BYTES == 1 && first % FP8_BLOCK == 0) {
-            tile.change_scale(next_scale);
-            next_scale = first + FP8_BLOCK < n_in ? scales[first / FP8_BLOCK + 1] : 1;
-        }
-        uint8_t *next = current + layout::STAGE_BYTES;
-        next = next == stages + layout::STAGES * layout::STAGE_BYTES ? stages : next;
+    int result = block.index * ROWS + index % ROWS;
 #pragma unroll
-        for (int panel = 1; panel < layout::PANELS; panel++)
-            tile.multiply_panel(current, panel - 1, [&] { tile.load_weights(current, panel); });
-        tile.multiply_panel(current, layout::PANELS - 1, [&] {
-            cp_async_wait<layout::STAGES - 2>();
-            __syncthreads();
-            tile.load_weights(next, 0);
-            int ahead = first + layout::STAGES * layout::STAGE_INPUTS;
-            inputs.start_copies(current, ahead, n_in);
-            weights.start_copies(current + layout::inputs::BYTES, ahead, n_in);
-            cp_async_commit();
-        });
-
-        current = next;
+    for (int i = 0; i < 4; i++) {
+        if (params.results_per_output() == 1)
+            block.store(token, result + i, sums[i]);
+        else if (i % 2 == 0)
+            block.store(token, (result + i) / 2, swiglu(sums[i], sums[i + 1], params.p.limit));
     }
-    cp_async_wait<0>();
-    tile.store(block);
 }
 
 /* ---- Choosing a shape ---- */
 
-constexpr int WIDEST_ROWS = 256, FEWEST_TOKENS = 32, MOST_TOKENS = 128;
-
-/* In the largest tile, each FP8 weight belongs to one warp, so that it is widened only once. */
-template <int WEIGHT_BYTES, typename Visit>
-void for_each_shape(Visit visit)
-{
-    visit(std::conditional_t<WEIGHT_BYTES == 1, tile_shape<1, 16, 2>,
-                             tile_shape<2, 8, 4>>{}); /* 128 tokens by 256 rows */
-    visit(tile_shape<1, 8, 2>{});                     /* 64 by 256 */
-    visit(tile_shape<1, 4, 2>{});                     /* 32 by 256 */
-    visit(tile_shape<2, 4, 1>{});                     /* 64 by 64 */
-    visit(tile_shape<2, 2, 1>{});                     /* 32 by 64 */
-}
-
-/* A block's cycles for each input, as fitted to an H200, times the number of waves. */
-template <typename Shape>
-double estimate_cycles(product p, int n_sms)
-{
-    const double FIXED_CYCLES = 2.5, PRODUCTS_PER_CYCLE = 2000, COPIED_VALUES_PER_CYCLE = 22;
-    dim3 grid = lay_out_blocks(p, Shape::TOKENS, [](product_part &) { return Shape::ROWS; });
-    int n_waves = CEIL_DIV((int)grid.x, n_sms);
-    return n_waves * (FIXED_CYCLES + Shape::TOKENS * Shape::ROWS / PRODUCTS_PER_CYCLE +
-                      (Shape::TOKENS + Shape::ROWS) / COPIED_VALUES_PER_CYCLE);
-}
-
-template <typename Shape, int WEIGHT_BYTES>
-void launch_tiles(product p, const op_context *context)
-{
-    using layout = pipeline<Shape, WEIGHT_BYTES>;
-    dim3 grid = lay_out_blocks(p, Shape::TOKENS, [](product_part &) { return Shape::ROWS; });
-    launch(tiled_gemm<Shape, WEIGHT_BYTES>, {grid, THREADS, layout::STAGES * layout::STAGE_BYTES}, p,
-           context);
-}
-
-/* Experts are already grouped, in tiles of one of the widest shapes. */
+/* In the widest tiles, each FP8 weight belongs to one warp, so that it is widened only once. */
 template <int WEIGHT_BYTES>
-gemm_launcher choose_shape(const product &p, const op_context *context)
+using wide_block =
+    block_shape<std::conditional_t<WEIGHT_BYTES == 1, tile_shape<1, 8, 16, 2>, tile_shape<2, 4, 8, 4>>,
+                tile_shape<1, 8, 12, 2>, tile_shape<1, 8, 8, 2>, tile_shape<1, 8, 4, 2>,
+                tile_shape<1, 8, 2, 2>>;
+using middle_block = block_shape<tile_shape<2, 4, 8, 2>, tile_shape<2, 4, 4, 2>, tile_shape<1, 8, 4, 1>,
+                                 tile_shape<1, 8, 2, 1>>;
+using narrow_block = block_shape<tile_shape<2, 4, 4, 1>, tile_shape<2, 4, 2, 1>>;
+/* For experts with few tokens each. Two blocks share an SM, so that one reads while the other starts or ends.
+ */
+using streaming_block = block_shape<tile_shape<1, 8, 2, 1, 2>, tile_shape<1, 8, 1, 1, 2>>;
+
+template <typename Block>
+dim3 lay_out_tiles(tiled_params &params)
 {
-    gemm_launcher best = nullptr;
-    double best_cycles = 0;
-    for_each_shape<WEIGHT_BYTES>([&]<typename Shape>(Shape) {
-        if (p.experts && (Shape::ROWS != WIDEST_ROWS || Shape::TOKENS != p.groups.tile_places))
-            return;
-        double cycles = estimate_cycles<Shape>(p, context->device->n_sms);
-        if (best && cycles >= best_cycles)
-            return;
-        best = launch_tiles<Shape, WEIGHT_BYTES>;
-        best_cycles = cycles;
-    });
+    return lay_out_blocks(params.p, Block::TOKENS,
+                          [&](product_part &) { return Block::ROWS / params.results_per_output(); });
+}
+
+template <typename Block, int WEIGHT_BYTES>
+void launch_tiles(tiled_params params, const op_context *context)
+{
+    dim3 grid = lay_out_tiles<Block>(params);
+    params.is_one_wave = (int)grid.x <= context->device->n_sms;
+    launch(tiled_gemm<Block, WEIGHT_BYTES>,
+           {dim3(grid.x, params.n_splits), Block::THREADS, Block::SHARED_BYTES}, params, context);
+    if (params.n_splits > 1) {
+        int n_results = MIN(params.p.n_tokens, Block::TOKENS) * Block::ROWS;
+        launch(reduce_splits<Block::TOKENS, Block::ROWS>,
+               {dim3(grid.x, CEIL_DIV(n_results, 4 * REDUCE_THREADS)), REDUCE_THREADS}, params, context);
+    }
+}
+
+struct gemm_plan {
+    void (*launch)(tiled_params, const op_context *);
+    int n_splits;
+    double cycles;
+};
+
+/* Replaces `best` if this shape finishes sooner, by a model fitted to an H200 and an H100. Splits fill at
+ * most one wave, which bounds their partial sums, and deterministic mode has none, since they change the
+ * order of a sum. */
+template <typename Block, int WEIGHT_BYTES>
+void consider(gemm_plan &best, tiled_params params, const op_context *context)
+{
+    const double BLOCK_CYCLES = 4000, INPUT_CYCLES = 1, PRODUCTS_PER_CYCLE = 1600,
+                 COPIED_VALUES_PER_CYCLE = 45;
+    const double PARTIAL_SUM_CYCLES = 0.75;
+    int n_blocks = (int)lay_out_tiles<Block>(params).x, n_sms = context->device->n_sms;
+    int shortest = INT32_MAX, longest = 0, n_tokens = MIN(ROUND_UP(params.p.n_tokens, 16), Block::TOKENS);
+    for (const product_part *part = params.p.parts; part < params.p.parts + params.p.n_parts; part++) {
+        shortest = MIN(shortest, part->of.weight.n_in);
+        longest = MAX(longest, part->of.weight.n_in);
+    }
+    int max_splits =
+        context->role == NO_ROLE ? MIN(MIN(n_sms / n_blocks, shortest / FP8_BLOCK), MAX_SPLITS) : 1;
+    double input_cycles = INPUT_CYCLES + n_tokens * Block::ROWS / PRODUCTS_PER_CYCLE +
+                          (n_tokens + Block::ROWS) / COPIED_VALUES_PER_CYCLE;
+    for (int n_splits = 1; n_splits <= MAX(max_splits, 1); n_splits++) {
+        int n_inputs = CEIL_DIV(longest, n_splits * FP8_BLOCK) * FP8_BLOCK;
+        double cycles = CEIL_DIV(n_blocks, n_sms) * (BLOCK_CYCLES + n_inputs * input_cycles);
+        if (n_splits > 1)
+            cycles += PARTIAL_SUM_CYCLES * n_tokens * Block::ROWS * n_blocks * n_splits / n_sms;
+        if (!best.launch || cycles < best.cycles)
+            best = {launch_tiles<Block, WEIGHT_BYTES>, n_splits, cycles};
+    }
+}
+
+/* Experts are already grouped, in tiles of one of two sizes. */
+template <int WEIGHT_BYTES>
+gemm_plan plan_gemm(const tiled_params &params, const op_context *context)
+{
+    if (params.p.experts && params.p.groups.tile_places == streaming_block::TOKENS)
+        return {.launch = launch_tiles<streaming_block, WEIGHT_BYTES>, .n_splits = 1};
+    if (params.p.experts)
+        return {.launch = launch_tiles<wide_block<WEIGHT_BYTES>, WEIGHT_BYTES>, .n_splits = 1};
+    gemm_plan best = {};
+    consider<wide_block<WEIGHT_BYTES>, WEIGHT_BYTES>(best, params, context);
+    consider<middle_block, WEIGHT_BYTES>(best, params, context);
+    consider<narrow_block, WEIGHT_BYTES>(best, params, context);
     return best;
+}
+
+/* The partial sums are at the start of the scratch memory. */
+void multiply_gated(const product &p, const expert_matrices &up, const op_context *context)
+{
+    tiled_params params = {.p = p, .up = up, .partials = static_cast<float *>(context->scratch)};
+    bool is_bf16 = p.parts[0].of.weight.format == FORMAT_BF16;
+    gemm_plan plan = is_bf16 ? plan_gemm<2>(params, context) : plan_gemm<1>(params, context);
+    params.n_splits = plan.n_splits;
+    plan.launch(params, context);
 }
 
 void multiply(product p, const op_context *context)
 {
-    bool is_bf16 = p.parts[0].of.weight.format == FORMAT_BF16;
-    auto launch_shape = is_bf16 ? choose_shape<2>(p, context) : choose_shape<1>(p, context);
-    launch_shape(p, context);
-}
-
-/* A tile holds the average expert's tokens and half as many again, so that few experts are read twice. */
-int expert_tile_tokens(const experts_args &args)
-{
-    int tile_tokens = FEWEST_TOKENS;
-    while (tile_tokens < MOST_TOKENS && 2 * tile_tokens * args.n_experts < 3 * args.n_tokens * args.top_k)
-        tile_tokens *= 2;
-    return tile_tokens;
+    multiply_gated(p, {}, context);
 }
 
 /* ---- The operations ---- */
+
+size_t partials_bytes(const void *, const op_context *context)
+{
+    return (size_t)context->device->n_sms * wide_block<1>::TOKENS * wide_block<1>::ROWS * sizeof(float);
+}
 
 const char *linear_unsupported(const void *untyped, const op_context *context)
 {
@@ -391,15 +338,36 @@ void run_linear(const void *args, const op_context *context)
     run_linear_with(multiply, *static_cast<const linear_args *>(args), context);
 }
 
+/* `p` has the number of tokens, and for experts their groups. */
+void run_feed_forward(product p, const expert_matrices (&weights)[3], const void *x, bf16 *inner, void *out,
+                      const op_context *context)
+{
+    const auto &[gate, up, down] = weights;
+    set_projection(p, gate, x, inner);
+    multiply_gated(p, up, context);
+    p.gathers = false;
+    set_projection(p, down, inner, out);
+    multiply(p, context);
+}
+
 const char *mlp_unsupported(const void *untyped, const op_context *context)
 {
     const auto &args = *static_cast<const mlp_args *>(untyped);
     return unsupported_mlp(args.gate, args.up, args.down, context);
 }
 
-void run_mlp(const void *args, const op_context *context)
+size_t mlp_scratch(const void *args, const op_context *context)
 {
-    run_mlp_with(multiply, *static_cast<const mlp_args *>(args), context);
+    return partials_bytes(args, context) + mlp_products_scratch_bytes(args, context);
+}
+
+void run_mlp(const void *untyped, const op_context *context)
+{
+    const auto &args = *static_cast<const mlp_args *>(untyped);
+    auto *inner =
+        reinterpret_cast<bf16 *>(static_cast<uint8_t *>(context->scratch) + partials_bytes(untyped, context));
+    run_feed_forward({.n_tokens = args.n_tokens, .limit = args.limit}, {{args.gate}, {args.up}, {args.down}},
+                     args.x, inner, args.out, context);
 }
 
 const char *experts_unsupported(const void *args, const op_context *context)
@@ -407,22 +375,35 @@ const char *experts_unsupported(const void *args, const op_context *context)
     return unsupported_experts(*static_cast<const experts_args *>(args), context);
 }
 
+/* Small tiles are used while they hold twice the average expert's tokens, so that few experts are read twice.
+ */
+int expert_tile_tokens(const experts_args &args)
+{
+    static_assert(wide_block<1>::TOKENS == wide_block<2>::TOKENS);
+    bool has_few = 2 * args.n_tokens * args.top_k <= streaming_block::TOKENS * args.n_experts;
+    return has_few ? streaming_block::TOKENS : wide_block<1>::TOKENS;
+}
+
 size_t experts_scratch(const void *args, const op_context *)
 {
-    return experts_products_scratch_bytes(*static_cast<const experts_args *>(args), FEWEST_TOKENS);
+    return experts_products_scratch_bytes(*static_cast<const experts_args *>(args), streaming_block::TOKENS);
 }
 
 void run_experts(const void *untyped, const op_context *context)
 {
     const auto &args = *static_cast<const experts_args *>(untyped);
-    run_experts_with(multiply, args, expert_tile_tokens(args), context);
+    scratch_carver carver = {context->scratch};
+    expert_scratch scratch = carve_expert_scratch(carver, args, expert_tile_tokens(args));
+    group_by_expert(args, scratch.groups, context);
+    run_feed_forward({.limit = args.limit, .groups = scratch.groups, .gathers = true},
+                     {args.gate, args.up, args.down}, args.x, scratch.inner, scratch.groups.results, context);
+    combine_experts(args, scratch.groups, context);
 }
 
 } // namespace
 
 extern const kernel hopper_linear_tiles = {OP_LINEAR,          "hopper/tiles", 5,
-                                           linear_unsupported, nullptr,        run_linear};
-extern const kernel hopper_mlp_tiles = {
-    OP_MLP, "hopper/tiles", 5, mlp_unsupported, mlp_products_scratch_bytes, run_mlp};
+                                           linear_unsupported, partials_bytes, run_linear};
+extern const kernel hopper_mlp_tiles = {OP_MLP, "hopper/tiles", 5, mlp_unsupported, mlp_scratch, run_mlp};
 extern const kernel hopper_experts_tiles = {OP_EXPERTS,          "hopper/tiles",  5,
                                             experts_unsupported, experts_scratch, run_experts};

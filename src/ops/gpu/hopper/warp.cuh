@@ -15,6 +15,14 @@ DEVICE void tma_prefetch_l2(const void *start, uint32_t n_bytes)
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(n_bytes));
 }
 
+/* exp2f() without its care for subnormal results. */
+DEVICE float fast_exp2(float x)
+{
+    float result;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+    return result;
+}
+
 DEVICE uint32_t multiply_bf16x2(uint32_t a, uint32_t b)
 {
     uint32_t product;
@@ -41,6 +49,15 @@ DEVICE uint32_t fma_f16x2(uint32_t a, uint32_t b, uint32_t c)
 DEVICE void cp_async_weights(void *to_shared, const void *from, int n_bytes)
 {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to_shared)),
+                 "l"(from), "r"(n_bytes)
+                 : "memory");
+}
+
+/* The same, but L2 fetches two lines. For a block that reads little of each row at a time, that is 5% more of
+ * the memory's bandwidth. */
+DEVICE void cp_async_long_row(void *to_shared, const void *from, int n_bytes)
+{
+    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(shared_address(to_shared)),
                  "l"(from), "r"(n_bytes)
                  : "memory");
 }
@@ -82,6 +99,13 @@ DEVICE uint32_t opaque(uint32_t value)
 DEVICE uint8_t *pinned_shared(uint8_t *address)
 {
     return static_cast<uint8_t *>(__cvta_shared_to_generic(opaque(shared_address(address))));
+}
+
+/* The address so many 16-byte pieces on. The compiler cannot keep the distance in two registers instead. */
+DEVICE const uint8_t *pieces_after(const uint8_t *address, int32_t n_pieces)
+{
+    asm("mad.wide.s32 %0, %1, 16, %0;" : "+l"(address) : "r"(n_pieces));
+    return address;
 }
 
 /* As __byte_perm(), without its mask: a digit's top bit fills the byte with its sign. */
@@ -188,4 +212,18 @@ DEVICE uint2 fp8x4_to_scaled_bf16(uint32_t codes)
 DEVICE uint32_t widen_fp8x2(uint32_t codes)
 {
     return multiply_bf16x2(fp8x2_to_scaled_bf16(codes), 0x7B807B80U);
+}
+
+/* What to XOR with the index of a 16-byte piece in a row of shared memory. It is the row's low three bits,
+ * reversed, which avoids bank conflicts whether a load takes 16 bytes of 8 rows, 32 of 4, or 64 of 2. */
+DEVICE int bank_swizzle(int row)
+{
+    return (row & 1) << 2 | (row & 2) | (row >> 2 & 1);
+}
+
+/* The same value, kept in a register. The assembler would otherwise derive whatever depends on the thread's
+ * index again in each turn of a loop. The whole warp calls it. */
+DEVICE int pinned(int value)
+{
+    return shuffle(value, (int)(threadIdx.x % LANES));
 }

@@ -28,14 +28,6 @@ DEVICE T &aligned_shared()
     return *start;
 }
 
-/* exp2f() without its care for subnormal results. */
-DEVICE float fast_exp2(float x)
-{
-    float result;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
-    return result;
-}
-
 /* The address of the same mbarrier in another block of the cluster, for arrive_in_cluster(). */
 DEVICE uint32_t address_in_block(const mbarrier *own, int rank)
 {

@@ -7,9 +7,7 @@ namespace
 void multiply_by(gemm_launcher multiply, product p, const expert_matrices &weights, const void *x, void *out,
                  const op_context *context)
 {
-    p.n_parts = 1;
-    p.parts[0].of = {weights.arena, x, out, weights.arena.n_in, weights.arena.n_out};
-    p.experts = weights.table;
+    set_projection(p, weights, x, out);
     multiply(p, context);
 }
 
@@ -23,18 +21,20 @@ void run_block(gemm_launcher multiply, product p, const expert_matrices (&weight
     multiply_by(multiply, p, weights[2], inner, out, context);
 }
 
-struct expert_scratch {
-    expert_groups groups;
-    bf16 *inner; /* [place, gate.n_out] */
-};
+} // namespace
 
-expert_scratch lay_out(const experts_args &args, int tile_tokens, scratch_carver &scratch)
+void set_projection(product &p, const expert_matrices &weights, const void *x, void *out)
+{
+    p.n_parts = 1;
+    p.parts[0].of = {weights.arena, x, out, weights.arena.n_in, weights.arena.n_out};
+    p.experts = weights.table;
+}
+
+expert_scratch carve_expert_scratch(scratch_carver &scratch, const experts_args &args, int tile_tokens)
 {
     return {carve_expert_groups(scratch, args, tile_tokens),
             scratch.take<bf16>((size_t)args.n_tokens * args.top_k * args.gate.arena.n_out)};
 }
-
-} // namespace
 
 void run_linear_with(gemm_launcher multiply, const linear_args &args, const op_context *context)
 {
@@ -69,7 +69,7 @@ void run_mlp_with(gemm_launcher multiply, const mlp_args &args, const op_context
 size_t experts_products_scratch_bytes(const experts_args &args, int tile_tokens)
 {
     scratch_carver scratch;
-    lay_out(args, tile_tokens, scratch);
+    carve_expert_scratch(scratch, args, tile_tokens);
     return scratch.n_bytes;
 }
 
@@ -77,7 +77,7 @@ void run_experts_with(gemm_launcher multiply, const experts_args &args, int tile
                       const op_context *context)
 {
     scratch_carver carver = {context->scratch};
-    expert_scratch scratch = lay_out(args, tile_tokens, carver);
+    expert_scratch scratch = carve_expert_scratch(carver, args, tile_tokens);
     group_by_expert(args, scratch.groups, context);
     run_block(multiply, {.limit = args.limit, .groups = scratch.groups, .gathers = true},
               {args.gate, args.up, args.down}, args.x, scratch.inner, scratch.groups.results, context);

@@ -237,6 +237,45 @@ SELFTEST_CASE(linear_tiles_take_any_scales, SELFTEST_SMALL)
     selftest_expect_close(t, "out", out, 1e-5);
 }
 
+/* The inputs span more blocks than the tiled kernel's table of scales holds at once. */
+SELFTEST_CASE(linear_tiles_long_rows_without_splits, SELFTEST_SMALL)
+{
+    selftest_set_role(t, ROLE_PREFILL);
+    check_linear(t, TILES, 9, &(part_shape)LOGITS_IN(FP8, 21, 67 * FP8_BLOCK + 48), 1);
+}
+
+/* The numbers of tokens and of outputs choose the shape of tile, and in deterministic mode that changes no
+ * bit. */
+static void check_every_tile_shape(selftest_context *t, weight_format format)
+{
+    enum { MAX_TOKENS = 120, MAX_OUT = 32768, MIN_OUT = 512, WIDTH = 176 };
+    const int32_t token_counts[] = {MAX_TOKENS, 90, 50, 20, 9}, output_counts[] = {MAX_OUT, 12288, MIN_OUT};
+    matrix weight = selftest_matrix(t, format, MAX_OUT, WIDTH);
+    void *x = exact_rows(t, MAX_TOKENS, WIDTH, 2);
+    const float *expected = NULL;
+    selftest_set_role(t, ROLE_PREFILL);
+    for (size_t i = 0; i < COUNT_OF(token_counts) * COUNT_OF(output_counts); i++) {
+        int32_t n_tokens = token_counts[i % COUNT_OF(token_counts)];
+        weight.n_out = output_counts[i / COUNT_OF(token_counts)];
+        void *out = selftest_blank(t, FORMAT_F32, (int64_t)n_tokens * weight.n_out);
+        linear_args args = {n_tokens, 1, {{weight, x, out, WIDTH, weight.n_out, .out_is_f32 = true}}};
+        selftest_run(t, OP_LINEAR, TILES, &args, sizeof args);
+        selftest_expect_close(t, "out", out, 1e-5);
+        const float *found = selftest_fetch(t, out);
+        expected = expected ? expected : found;
+        for (int64_t token = 0; token < n_tokens; token++)
+            for (int32_t column = 0; column < MIN_OUT; column++)
+                selftest_expect(t, found[token * weight.n_out + column] == expected[token * MAX_OUT + column],
+                                "%d tokens by %d outputs get other bits", n_tokens, weight.n_out);
+    }
+}
+
+SELFTEST_CASE(linear_tiles_of_every_shape_agree, SELFTEST_LARGE)
+{
+    check_every_tile_shape(t, FP8);
+    check_every_tile_shape(t, BF16);
+}
+
 /* With the identity as x, the products are the weights themselves. */
 SELFTEST_CASE(linear_stream_widens_every_fp8_code, SELFTEST_SMALL)
 {
@@ -413,8 +452,13 @@ EXPERTS_CASE(wgmma_flash_1024, SELFTEST_TIMED, WGMMA, 1024, FP8, 4096, 2048, 288
 EXPERTS_CASE(wgmma_flash_8192, SELFTEST_TIMED, WGMMA, 8192, FP8, 4096, 2048, 288, 8)
 
 MLP_CASE(tiles_fp8_clamps, SELFTEST_SMALL, TILES, 37, FP8, 144, 272)
-EXPERTS_CASE(tiles_of_32, SELFTEST_SMALL, TILES, 20, BF16, 80, 48, 3, 2)
+MLP_CASE(tiles_split_k, SELFTEST_SMALL, TILES, 11, FP8, 1552, 48)
+EXPERTS_CASE(tiles_of_few_tokens, SELFTEST_SMALL, TILES, 23, FP8, 272, 144, 7, 2)
+EXPERTS_CASE(tiles_of_few_bf16_tokens, SELFTEST_SMALL, TILES, 30, BF16, 144, 80, 8, 2)
+EXPERTS_CASE(tiles_of_few_dsa_tokens, SELFTEST_REAL, TILES, 9, FP8, 6144, 2048, 10, 8)
+EXPERTS_CASE(tiles_of_32, SELFTEST_SMALL, TILES, 40, BF16, 80, 48, 3, 2)
 EXPERTS_CASE(tiles_of_64, SELFTEST_SMALL, TILES, 40, FP8, 144, 48, 2, 2)
+EXPERTS_CASE(tiles_of_96, SELFTEST_SMALL, TILES, 90, BF16, 48, 144, 1, 1)
 EXPERTS_CASE(tiles_of_128, SELFTEST_SMALL, TILES, 140, FP8, 144, 16, 1, 1)
 MLP_CASE(portable_many_rows_clamp, SELFTEST_SMALL, PORTABLE, 70, FP8, 144, 272)
 EXPERTS_CASE(portable_many_rows_clamp, SELFTEST_SMALL, PORTABLE, 100, FORMAT_Q4_0, 96, 64, 4, 3)
