@@ -54,7 +54,7 @@ def test_other_nvidia_cards_get_the_tuned_kernels_that_they_can_run(
     for operation in ("linear", "mlp", "experts"):
         assert {(operation, f"hopper/{name}") for name in ("stream", "mma", "tiles", "dequant_mma")} <= used
         assert found[operation, "hopper/wgmma"] == "unused: it needs wgmma, which only Hopper has"
-    assert {("kda", "hopper/chunked"), ("select", "hopper/select"), ("attend", "portable/tiles")} <= used
+    assert {("kda", "hopper/chunked"), ("select", "hopper/select"), ("attend", "hopper/mma")} <= used
     assert (("moe", "hopper/row") in used) == has_fp8
     assert (("mix", "hopper/row") in used) == has_clusters
     assert (("experts", "hopper/packed") in used) == has_large_memory
@@ -82,7 +82,7 @@ def test_a_choice_can_be_forced_unless_it_is_impossible(with_kernels):
     forced = listing(with_kernels, "--arch", "sm_90", "--kernels", "portable,select=hopper")
     assert [key for key in forced if not key[1].startswith("portable/")] == [("select", "hopper/select")]
     for flags, cause in [
-        (["--arch", "sm_121", "--kernels", "attend=hopper"], "it needs wgmma"),
+        (["--arch", "sm_121", "--kernels", "attend=hopper/wgmma"], "it needs wgmma"),
         (["--arch", "sm_70"], "unknown GPU architecture 'sm_70'; there are sm_80"),
         (["sm_90"], "takes only options"),
     ]:

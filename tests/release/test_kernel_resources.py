@@ -49,9 +49,6 @@ DENSE = [
 # reports them as expected failures. Any other spill, or a larger one, fails it.
 KNOWN_SPILLS = {
     "hopper/fused_moe_decode: router_and_shared": {90: 4},
-    "hopper/kda_decode: kda_step<16>": {80: 8, 90: 4, 100: 16, 120: 24, 121: 24},
-    "hopper/kda_decode: kda_step<8>": {80: 20, 89: 20, 100: 8, 120: 4, 121: 4},
-    "hopper/mhc_prefill: mix_tiles<true>": {90: 20},
     "hopper/quant_large_m_mma: quant_large_m_mma": {100: 20},
     "hopper/quant_large_m_wgmma: quant_large_m<narrow_block>": {90: 92},
     "hopper/quant_large_m_wgmma: quant_large_m<wide_block>": {90: 8},
@@ -64,8 +61,6 @@ KNOWN_SPILLS = {
     "portable/sample: over_chunks<&count_chunk, 5>": {80: 64, 89: 64, 90: 76, 100: 80, 120: 8, 121: 8},
     "portable/sample: over_chunks<&sift_chunk, 4>": {100: 24},
     "portable/sample: over_chunks<&survey_chunk, 5>": {80: 56, 89: 56, 90: 88, 100: 156, 120: 96, 121: 96},
-    "portable/sparse_mla: attend_listed<block_shape<4, 2, 1>, false>": {80: 32, 89: 16, 100: 20, 120: 24, 121: 24},
-    "portable/sparse_mla: attend_listed<block_shape<4, 2, 1>, true>": {80: 80, 89: 48, 100: 8, 120: 8, 121: 8},
 }  # fmt: skip
 
 

@@ -6,23 +6,17 @@
  * half of the latent's columns for the tile before, and gather the tile after. The QK warpgroup keeps the
  * query in registers, which leaves shared memory for a third tile and halves its reads from shared memory.
  *
- * While a query selects every token, a tile is simply a page, and the list of positions is not read. With too
- * few queries to fill the GPU, each list is split over several blocks, whose results a second launch merges
- * by their log-sum-exp. */
+ * While a query selects every token, a tile is simply a page, and the list of positions is not read. */
+#include "ops/gpu/hopper/sparse_mla.cuh"
 #include "ops/gpu/hopper/wgmma.cuh"
-#include "ops/gpu/scratch.cuh"
-
-#include <cfloat>
 
 namespace
 {
 
 constexpr int THREADS = 3 * WARPGROUP, PV_THREADS = 2 * WARPGROUP;
-constexpr int HEADS = 64, KEYS = PAGE_TOKENS, RANK = 512, ROPE = 64;
+constexpr int HEADS = MAX_BLOCK_HEADS, KEYS = PAGE_TOKENS;
 constexpr int PANEL_COLUMNS = SWIZZLE_BYTES / sizeof(bf16), LATENT_PANELS = RANK / PANEL_COLUMNS;
 constexpr int N_STAGES = 3;
-constexpr int FEW_SPLITS = 8, MAX_SPLITS = 36, MAX_SPLIT_WAVES = 4;
-constexpr int MERGE_THREADS = RANK / 4;
 
 enum { QK_PV_BARRIER = 1, QK_BARRIER, PV_BARRIER };
 
@@ -50,13 +44,6 @@ struct attend_shared {
     mbarrier query_taken, filled[N_STAGES], scored[N_STAGES];
 };
 
-struct attend_params {
-    attend_args args;
-    int n_splits;
-    bf16 *results;    /* [n_tokens, n_splits, n_heads, RANK] */
-    float *split_lse; /* [n_tokens, n_splits, n_heads], base 2; null if nothing reads it */
-};
-
 /* A block's part of one token's list of positions. */
 struct key_range {
     int first, count;
@@ -77,15 +64,6 @@ DEVICE key_range find_range(const attend_params &p)
 }
 
 /* ---- Gathering ---- */
-
-/* Exact, since a code and a scale have four significant bits each. */
-DEVICE uint4 widen_and_scale(uint32_t first, uint32_t second, uint32_t scale)
-{
-    auto pair = [&](uint32_t codes, int bytes) {
-        return multiply_bf16x2(widen_fp8x2(__byte_perm(codes, 0, bytes)), scale);
-    };
-    return make_uint4(pair(first, 0x4140), pair(first, 0x4342), pair(second, 0x4140), pair(second, 0x4342));
-}
 
 /* A PV thread's share of filling the stages, for one tile after another. Eight threads copy each 128 bytes,
  * and a thread serves two rows of a tile.
@@ -420,77 +398,6 @@ __global__ void __launch_bounds__(THREADS, 1) attend_listed(const __grid_constan
     }
 }
 
-/* ---- Splits ---- */
-
-/* A block for each token and head. A split without keys has a total of zero, and zeros as its result. The
- * lanes share out the splits' weights, and all of a thread's loads are in flight at once. */
-template <int N_SPLITS>
-__global__ void __launch_bounds__(MERGE_THREADS) merge_splits(const __grid_constant__ attend_params p)
-{
-    int64_t n_heads = p.args.n_heads, first = blockIdx.x * p.n_splits * n_heads + blockIdx.y;
-    int lane = threadIdx.x % LANES;
-    pdl_launch_dependents();
-    pdl_wait();
-    auto lse = [&](int split) {
-        return split < p.n_splits ? p.split_lse[first + split * n_heads] : -INFINITY;
-    };
-    float weights[] = {lse(lane), lse(LANES + lane)};
-    uint2 values[N_SPLITS] = {};
-#pragma unroll
-    for (int split = 0; split < N_SPLITS; split++)
-        if (split < p.n_splits)
-            values[split] =
-                reinterpret_cast<const uint2 *>(p.results + (first + split * n_heads) * RANK)[threadIdx.x];
-    float peak = fmaxf(lanes_max(fmaxf(weights[0], weights[1])), -FLT_MAX);
-    for (float &weight : weights)
-        weight = fast_exp2(weight - peak);
-    float total = lanes_sum(weights[0] + weights[1]), sums[4] = {};
-#pragma unroll
-    for (int split = 0; split < N_SPLITS; split++) {
-        float weight = shuffle(weights[split / LANES], split % LANES);
-        sums[0] += weight * low_bf16(values[split].x), sums[1] += weight * high_bf16(values[split].x);
-        sums[2] += weight * low_bf16(values[split].y), sums[3] += weight * high_bf16(values[split].y);
-    }
-    float factor = total == 0 ? 0 : 1 / total;
-    bf16 *out = static_cast<bf16 *>(p.args.out) + (blockIdx.x * n_heads + blockIdx.y) * RANK;
-    reinterpret_cast<uint2 *>(out)[threadIdx.x] = make_uint2(pack_bf16(sums[0] * factor, sums[1] * factor),
-                                                             pack_bf16(sums[2] * factor, sums[3] * factor));
-}
-
-/* Chooses the number of splits that finishes first, given that starting and ending a block cost about two
- * tiles. A list whose log-sum-exp is wanted stays whole, since merge_splits() does not report one. */
-int choose_splits(const attend_args &args, const op_context *context)
-{
-    if (args.has_lse)
-        return 1;
-    if (context->role != NO_ROLE)
-        return context->role == ROLE_PREFILL ? 1 : FEW_SPLITS;
-    int n_sms = context->device->n_sms;
-    int n_tiles = CEIL_DIV(MIN(args.max_selected, args.batch.max_length), KEYS);
-    int n_lists = args.batch.n_tokens * CEIL_DIV(args.n_heads, HEADS), best = 1;
-    auto cost = [&](int n) { return CEIL_DIV(n_lists * n, n_sms) * (CEIL_DIV(n_tiles, n) + 2); };
-    for (int n = 2; n <= MAX_SPLITS && n_lists * n <= MAX_SPLIT_WAVES * n_sms; n++)
-        if (cost(n) < cost(best))
-            best = n;
-    return best;
-}
-
-attend_params carve(scratch_carver &scratch, const attend_args &args, const op_context *context)
-{
-    size_t heads_limit = (size_t)MAX_SPLIT_WAVES * context->device->n_sms * MIN(args.n_heads, HEADS);
-    if (context->role == ROLE_DECODE)
-        heads_limit = (size_t)args.batch.n_tokens * FEW_SPLITS * args.n_heads;
-    return {args, choose_splits(args, context), scratch.take<bf16>(heads_limit * RANK),
-            scratch.take<float>(heads_limit)};
-}
-
-size_t scratch_bytes(const void *args, const op_context *context)
-{
-    scratch_carver scratch;
-    carve(scratch, *static_cast<const attend_args *>(args), context);
-    return scratch.n_bytes;
-}
-
 template <bool HAS_ROPE>
 void launch_attention(const attend_params &p, const op_context *context)
 {
@@ -502,32 +409,22 @@ void launch_attention(const attend_params &p, const op_context *context)
 void run(const void *untyped, const op_context *context)
 {
     const auto &args = *static_cast<const attend_args *>(untyped);
-    scratch_carver scratch = {context->scratch};
-    attend_params p = carve(scratch, args, context);
-    if (p.n_splits == 1)
-        p.results = static_cast<bf16 *>(args.out), p.split_lse = args.has_lse ? args.lse : nullptr;
+    attend_params p = plan_splits(args, HEADS, context);
     if (args.rope_width)
         launch_attention<true>(p, context);
     else
         launch_attention<false>(p, context);
-    if (p.n_splits > 1)
-        launch(p.n_splits <= FEW_SPLITS ? merge_splits<FEW_SPLITS> : merge_splits<MAX_SPLITS>,
-               {dim3(args.batch.n_tokens, args.n_heads), MERGE_THREADS}, p, context);
+    merge_splits(p, context);
 }
 
 const char *unsupported_reason(const void *untyped, const op_context *context)
 {
     const auto &args = *static_cast<const attend_args *>(untyped);
-    if (args.kv_rank != RANK || (args.rope_width != 0 && args.rope_width != ROPE))
-        return "it takes a latent of 512 with a rotary part of 0 or 64";
-    if (args.rope_width && args.q_rope_stride % 8)
-        return "query heads must start on 16 bytes";
-    if (args.cache.rows_per_page != PAGE_TOKENS)
-        return "it needs pages of 64 tokens";
-    return require_wgmma(context);
+    const char *reason = unsupported_latents(args);
+    return reason ? reason : require_wgmma(context);
 }
 
 } // namespace
 
-extern const kernel hopper_attend_wgmma = {OP_ATTEND,          "hopper/wgmma", 10,
-                                           unsupported_reason, scratch_bytes,  run};
+extern const kernel hopper_attend_wgmma = {OP_ATTEND,          "hopper/wgmma",       10,
+                                           unsupported_reason, splits_scratch_bytes, run};

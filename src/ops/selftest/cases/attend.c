@@ -10,6 +10,7 @@ typedef struct {
     int32_t n_heads, rope_width, top_k;
     bool is_fp8, has_lse;
     kv_shard shard;
+    bool is_peaked; /* Scores then differ by dozens, so the sums are rescaled often and by much. */
 } attend_shape;
 
 /* One position from each of `count` equal stretches: rising, distinct and spread over the context. */
@@ -71,7 +72,7 @@ static void check_attend(selftest_context *t, batch_view batch, attend_shape sha
                         .kv_rank = RANK,
                         .rope_width = shape.rope_width,
                         .q_rope_stride = NOPE + shape.rope_width,
-                        .scale = 1.0F / 16};
+                        .scale = shape.is_peaked ? 1 : 1.0F / 16};
     /* Scores with a deviation near 3, so that the running maximum moves and few rows dominate. */
     args.q_latent = selftest_random(t, FORMAT_BF16, n_queries * RANK, -6, 6);
     if (shape.rope_width)
@@ -85,7 +86,8 @@ static void check_attend(selftest_context *t, batch_view batch, attend_shape sha
     args.lse = shape.has_lse ? selftest_blank(t, FORMAT_F32, n_queries) : NULL;
     selftest_set_work(t, (double)n_listed * args.cache.row_bytes,
                       2.0 * (double)n_listed * shape.n_heads * (width + RANK));
-    selftest_run(t, OP_ATTEND, SELFTEST_EACH(t, "hopper/wgmma", "portable/tiles"), &args, sizeof args);
+    selftest_run(t, OP_ATTEND, SELFTEST_EACH(t, "hopper/wgmma", "hopper/mma", "portable/tiles"), &args,
+                 sizeof args);
     selftest_expect_close(t, "out", args.out, 5e-3);
     if (shape.has_lse)
         expect_same_lse(t, args.lse, n_queries);
@@ -121,6 +123,31 @@ SELFTEST_CASE(attend_short_lists_from_fp8, SELFTEST_SMALL)
 SELFTEST_CASE(attend_a_short_prompt_with_many_heads, SELFTEST_SMALL)
 {
     check_attend(t, SELFTEST_BATCH(t, {0, 24, SELFTEST_PREFILL, 0}), (attend_shape){70, 0, 19});
+}
+
+/* The prefill role keeps each list whole, in blocks of as many heads as there can be. */
+SELFTEST_CASE(attend_whole_lists_in_wide_blocks, SELFTEST_SMALL)
+{
+    batch_view batch = SELFTEST_BATCH(t, {0, 1, SELFTEST_PADDING}, {400, 1});
+    selftest_set_role(t, ROLE_PREFILL);
+    check_attend(t, batch, (attend_shape){37, 64, 291, .has_lse = true});
+    check_attend(t, batch, (attend_shape){67, 0, 33, .is_fp8 = true});
+    check_attend(t, batch, (attend_shape){21, 64, 145, .is_fp8 = true});
+    check_attend(t, batch, (attend_shape){32, 0, 16});
+}
+
+SELFTEST_CASE(attend_peaked_scores, SELFTEST_SMALL)
+{
+    batch_view batch = SELFTEST_BATCH(t, {200, 1});
+    selftest_set_role(t, ROLE_PREFILL);
+    check_attend(t, batch, (attend_shape){64, 64, 130, .has_lse = true, .is_peaked = true});
+    check_attend(t, batch, (attend_shape){16, 0, 130, .is_peaked = true});
+}
+
+SELFTEST_CASE(attend_in_the_decode_role, SELFTEST_SMALL)
+{
+    selftest_set_role(t, ROLE_DECODE);
+    check_attend(t, short_batch(t), (attend_shape){3, 64, 150, .has_lse = true});
 }
 
 SELFTEST_CASE(attend_with_lse_in_splits, SELFTEST_SMALL)
@@ -166,6 +193,14 @@ SELFTEST_CASE(attend_flash_from_fp8, SELFTEST_REAL)
 SELFTEST_CASE(attend_dsa_128_rows_from_fp8, SELFTEST_LARGE)
 {
     check_attend(t, selftest_batch_of(t, 128, (selftest_seq){2500, 1, SELFTEST_DECODE, 0}), DSA_FP8);
+}
+
+SELFTEST_CASE(attend_heads_of_each_rank, SELFTEST_LARGE)
+{
+    for (int32_t n_heads = 8; n_heads <= 32; n_heads *= 2) {
+        check_attend(t, ragged_batch(t), (attend_shape){n_heads, 64, 2048});
+        check_attend(t, ragged_batch(t), (attend_shape){n_heads, 0, 2051, .is_fp8 = true});
+    }
 }
 
 SELFTEST_CASE(attend_few_heads, SELFTEST_LARGE)
