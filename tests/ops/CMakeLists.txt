@@ -13,7 +13,7 @@ function(add_emulator name)
     file(CONFIGURE OUTPUT emulated/${path}.cc CONTENT "#include \"${source}\"\n")
     list(APPEND sources ${CMAKE_CURRENT_BINARY_DIR}/emulated/${path}.cc)
     # Optimising the sanitizers' checks, or a kernel for every format and row count, takes longer than it saves.
-    if(GLIM_SANITIZE OR source MATCHES "quant_gemv|quant_small_m|quant_large_m|expand_weights")
+    if(GLIM_SANITIZE OR source MATCHES "quant_gemv|quant_rows|quant_small_m|quant_large_m|expand_weights")
       set_property(SOURCE ${CMAKE_CURRENT_BINARY_DIR}/emulated/${path}.cc PROPERTY COMPILE_OPTIONS -Og)
     endif()
   endforeach()

@@ -98,6 +98,27 @@ DEQUANT_INLINE uint32_t book_entry(weight_format family, const packed_run *p, in
     }
 }
 
+/* The scale of half a run is its block's, times this power of two, times book_multiplier(). */
+DEQUANT_INLINE float book_unit(weight_format family)
+{
+    return family == FORMAT_IQ3_S ? 1.0F : family == FORMAT_IQ3_XXS ? 0.25F : 0.125F;
+}
+
+/* An odd number below 32, whose upper four bits are stored. */
+DEQUANT_INLINE uint32_t book_multiplier(weight_format family, const packed_run *p, int half)
+{
+    uint32_t doubled = family == FORMAT_IQ2_XXS   ? p->codes[1] >> 27
+                       : family == FORMAT_IQ3_XXS ? p->high[0] >> 27
+                       : family == FORMAT_IQ3_S   ? p->fine << 1
+                                                  : p->fine << 1 >> 4 * half;
+    return (doubled & 31) | 1;
+}
+
+DEQUANT_INLINE half_scaling code_book_scaling(weight_format family, const packed_run *p, int half)
+{
+    return scale_alone(block_scale(p) * book_unit(family) * (float)book_multiplier(family, p, half));
+}
+
 DEQUANT_INLINE uint32_t octet_digits(weight_format family, const packed_run *p, int octet,
                                      const uint32_t *book)
 {

@@ -14,8 +14,7 @@ DEQUANT_INLINE half_scaling iq2_scaling(weight_format family, const row_layout *
                                         int half)
 {
     (void)layout;
-    uint32_t step = family == FORMAT_IQ2_XXS ? p->codes[1] >> 28 : p->fine >> 4 * half & 15;
-    return scale_alone(block_scale(p) * 0.125F * (float)(2 * step + 1));
+    return code_book_scaling(family, p, half);
 }
 
 DEQUANT_INLINE packed_run iq2_read_run(weight_format format, const uint8_t *block, ptrdiff_t run)

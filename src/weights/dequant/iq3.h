@@ -13,10 +13,8 @@ DEQUANT_INLINE void iq3_octet(uint32_t quads[2], weight_format family, const pac
 DEQUANT_INLINE half_scaling iq3_scaling(weight_format family, const row_layout *layout, const packed_run *p,
                                         int half)
 {
-    (void)layout, (void)half;
-    if (family == FORMAT_IQ3_XXS)
-        return scale_alone(block_scale(p) * 0.25F * (float)(2 * (p->high[0] >> 28) + 1));
-    return scale_alone(block_scale(p) * (float)(2 * (p->fine & 15) + 1));
+    (void)layout;
+    return code_book_scaling(family, p, half);
 }
 
 DEQUANT_INLINE packed_run iq3_read_run(weight_format format, const uint8_t *block, ptrdiff_t run)

@@ -37,6 +37,11 @@ inline uint32_t multiply_f16x2(uint32_t a, uint32_t b)
     return fma_f16x2(a, b, 0x80008000U);
 }
 
+inline uint32_t subtract_f16x2(uint32_t a, uint32_t b)
+{
+    return fma_f16x2(b, 0xBC00BC00U, a);
+}
+
 inline uint2 fp8x4_to_f16x4(uint32_t codes)
 {
     auto value = [&](int i) { return fp8_to_float((uint8_t)(codes >> 8 * i)); };
@@ -53,6 +58,39 @@ inline uint8_t *pinned_shared(uint8_t *address)
     return address;
 }
 
+inline uint32_t kept(uint32_t value)
+{
+    return value;
+}
+
+inline uint8_t *kept_shared(uint8_t *address)
+{
+    return address;
+}
+
+inline const uint8_t *plus_byte_products(const uint8_t *shared, uint32_t bytes, uint32_t factors)
+{
+    for (int shift = 0; shift < 32; shift += 8)
+        shared += (size_t)(bytes >> shift & 255) * (factors >> shift & 255);
+    return shared;
+}
+
+inline const uint8_t *plus_half_products(const uint8_t *shared, uint32_t halves, uint32_t factors)
+{
+    return shared + (size_t)(halves & 0xFFFF) * (factors & 255) +
+           (size_t)(halves >> 16) * (factors >> 8 & 255);
+}
+
+inline uint32_t high_half(uint32_t word)
+{
+    return word >> 16;
+}
+
+inline uint32_t repeat_half(uint32_t pair, int half)
+{
+    return (pair >> 16 * half & 0xFFFF) * 0x00010001U;
+}
+
 inline uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t digits)
 {
     uint32_t bytes = __byte_perm(low, high, digits);
@@ -67,6 +105,20 @@ inline int add_quad_dot(int sum, uint32_t quad, uint32_t first_pair, uint32_t se
     for (int i = 0; i < 4; i++)
         sum += (int8_t)(quad >> 8 * i) * (int16_t)((i < 2 ? first_pair : second_pair) >> i % 2 * 16);
     return sum;
+}
+
+/* The products and their sums are exact in F32, so two F16 MMAs give them. */
+inline void mma_int8(int (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1)
+{
+    float sums[4] = {};
+    for (int shift = 0; shift < 32; shift += 16) {
+        auto pair = [&](uint32_t quad) {
+            return pack_f16((int8_t)(quad >> shift), (int8_t)(quad >> shift >> 8));
+        };
+        mma_f16(sums, {pair(a[0]), pair(a[1]), pair(a[2]), pair(a[3])}, pair(b0), pair(b1));
+    }
+    for (int i = 0; i < 4; i++)
+        c[i] += (int)sums[i];
 }
 
 inline void cluster_barrier()

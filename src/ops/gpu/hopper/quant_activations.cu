@@ -15,29 +15,6 @@ struct convert_params {
     interleaving order;
 };
 
-/* The greatest of `so_far` and the magnitudes of eight BF16 values, as integers that order as they do. */
-DEVICE uint32_t greatest_magnitude(uint32_t so_far, uint4 octet)
-{
-    const uint32_t pairs[4] = {octet.x, octet.y, octet.z, octet.w};
-#pragma unroll
-    for (uint32_t pair : pairs)
-        so_far = max(so_far, max(pair << 1, pair << 17));
-    return so_far;
-}
-
-/* The power of two by which a row with that greatest_magnitude() is divided. */
-DEVICE float f16_scale_for(uint32_t greatest)
-{
-    return __uint_as_float((max(greatest >> 24, 15U) - 14) << 23);
-}
-
-DEVICE uint4 octet_to_f16(uint4 octet, float scale)
-{
-    float factor = __uint_as_float(2 * __float_as_uint(1.0F) - __float_as_uint(scale));
-    auto convert = [&](uint32_t pair) { return pack_f16(low_bf16(pair) * factor, high_bf16(pair) * factor); };
-    return make_uint4(convert(octet.x), convert(octet.y), convert(octet.z), convert(octet.w));
-}
-
 __global__ void __launch_bounds__(MAX_THREADS) convert_rows(const __grid_constant__ convert_params p)
 {
     __shared__ uint32_t warp_greatest[MAX_THREADS / LANES];

@@ -42,6 +42,34 @@ HOST_DEVICE bool is_clamped_for_f16(float limit)
     return limit <= 16;
 }
 
+/* The greatest of `so_far` and the magnitudes of eight BF16 values, as integers that order as they do. */
+DEVICE uint32_t greatest_magnitude(uint32_t so_far, uint4 octet)
+{
+    const uint32_t pairs[4] = {octet.x, octet.y, octet.z, octet.w};
+#pragma unroll
+    for (uint32_t pair : pairs)
+        so_far = max(so_far, max(pair << 1, pair << 17));
+    return so_far;
+}
+
+/* The power of two by which a row with that greatest_magnitude() is divided. */
+DEVICE float f16_scale_for(uint32_t greatest)
+{
+    return __uint_as_float((max(greatest >> 24, 15U) - 14) << 23);
+}
+
+DEVICE float inverse_power_of_two(float power)
+{
+    return __uint_as_float(2 * __float_as_uint(1.0F) - __float_as_uint(power));
+}
+
+DEVICE uint4 octet_to_f16(uint4 octet, float scale)
+{
+    float factor = inverse_power_of_two(scale);
+    auto convert = [&](uint32_t pair) { return pack_f16(low_bf16(pair) * factor, high_bf16(pair) * factor); };
+    return make_uint4(convert(octet.x), convert(octet.y), convert(octet.z), convert(octet.w));
+}
+
 /* Interleaved activations in F16. */
 struct f16_rows {
     uint16_t *data;

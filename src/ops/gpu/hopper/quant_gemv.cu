@@ -57,6 +57,15 @@ struct packed_block {
         return p.kind == PACKED_EXPERT_DOWN ? blockIdx.y * p.top_k + piece : blockIdx.y;
     }
 
+    /* Whether all of the block's pairs have NO_EXPERT. Nothing uses the rows that it would write. */
+    DEVICE bool is_padding() const
+    {
+        if (!p.ids)
+            return false;
+        int n_pairs = p.kind == PACKED_EXPERT_DOWN ? p.top_k : 1;
+        return ballot(lane < n_pairs && p.ids[pair_of(lane)] != NO_EXPERT) == 0;
+    }
+
     /* The pointers are null for NO_EXPERT. */
     DEVICE expert_pointers matrix_of(int piece) const
     {
@@ -283,6 +292,10 @@ __global__ void __launch_bounds__(THREADS, 1) stream_packed(const __grid_constan
     const packed_part &part = p.parts[index];
     int first_output = (blockIdx.x - (index ? p.parts[index - 1].end_block : 0)) * part.plan.block_outputs;
     packed_block<FAMILY, ROWS> block = {.p = p, .part = part, .first_output = first_output};
+    if (block.is_padding()) {
+        block.wait_for_inputs();
+        return pdl_wait();
+    }
     block.multiply();
     pdl_wait();
     __syncthreads();

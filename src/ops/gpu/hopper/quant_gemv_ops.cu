@@ -103,15 +103,6 @@ void run_mlp(const void *untyped, const op_context *context)
     multiply_by(p, PACKED_PLAIN, args.down, context->scratch, args.out, context);
 }
 
-/* These formats look their levels up with several instructions each, which takes away most of the GEMV's
- * advantage. */
-bool is_slow_in_integers(weight_format format)
-{
-    weight_format family = format_family(format);
-    return family == FORMAT_NVFP4 || family == FORMAT_MXFP4 || family == FORMAT_IQ4_NL ||
-           family == FORMAT_IQ4_XS || family == FORMAT_IQ1_S || family == FORMAT_IQ1_M;
-}
-
 /* Each token reads its own experts, which wastes little while tokens seldom choose the same. Over PCIe, the
  * GEMV's long copies are four times as fast as the short ones of the tensor-core kernels. */
 const char *experts_unsupported(const void *untyped, const op_context *context)
@@ -119,8 +110,7 @@ const char *experts_unsupported(const void *untyped, const op_context *context)
     const auto &args = *static_cast<const experts_args *>(untyped);
     const char *reason =
         unsupported_block(args.gate.arena, args.up.arena, args.down.arena, args.top_k, context);
-    bool is_few =
-        args.is_in_host_memory || args.n_tokens <= (is_slow_in_integers(args.gate.arena.format) ? 2 : 4);
+    bool is_few = args.is_in_host_memory || args.n_tokens <= 2;
     return reason || is_few ? reason : TOO_MANY_TOKENS;
 }
 
@@ -154,8 +144,8 @@ void run_experts(const void *untyped, const op_context *context)
 
 } // namespace
 
-extern const kernel hopper_linear_packed = {OP_LINEAR,          "hopper/packed", 15,
+extern const kernel hopper_linear_packed = {OP_LINEAR,          "hopper/packed", 16,
                                             linear_unsupported, nullptr,         run_linear};
-extern const kernel hopper_mlp_packed = {OP_MLP, "hopper/packed", 15, mlp_unsupported, mlp_scratch, run_mlp};
-extern const kernel hopper_experts_packed = {OP_EXPERTS,          "hopper/packed", 15,
+extern const kernel hopper_mlp_packed = {OP_MLP, "hopper/packed", 16, mlp_unsupported, mlp_scratch, run_mlp};
+extern const kernel hopper_experts_packed = {OP_EXPERTS,          "hopper/packed", 16,
                                              experts_unsupported, experts_scratch, run_experts};

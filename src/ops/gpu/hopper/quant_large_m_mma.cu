@@ -61,8 +61,8 @@ struct multiplying_warp {
     const large_m_tiling &p;
     int warp = uniform((int)threadIdx.x / LANES);
     uint8_t *entries = reinterpret_cast<uint8_t *>(steps_of(p, 2));
-    operand_table table = operand_table::at(entries, p.ring.family, p.table_stride);
-    weight_ring ring = {p.ring, entries + p.table_bytes + warp *p.ring.ring_bytes()};
+    operand_table table = operand_table::at(entries, p.ring.family, p.table);
+    weight_ring ring = {p.ring, entries + p.table.n_bytes + warp *p.ring.ring_bytes(), 1};
     int side = 0;
 
     /* Places beyond the tile's last token hold anything, which reaches only sums that are not stored. */
@@ -84,7 +84,7 @@ struct multiplying_warp {
     {
         run_operands operands;
         with_quantised_family(p.ring.family, [&]<weight_format FAMILY>() {
-            dequantise_operands<FAMILY>(operands, staged, first_run + (int)threadIdx.x % 4, table);
+            dequantise_operands<FAMILY>(operands, staged, first_run, (int)threadIdx.x % 4, table);
         });
         /* Half of the warps dequantise on each side of the barrier, so that the others are using the tensor
          * cores then. */
@@ -107,7 +107,7 @@ struct multiplying_warp {
         seek_item(ring, p, item, warp);
 #pragma unroll 1
         for (int i = 0; i < RING_STAGES; i++)
-            ring.fetch(p.ring.code_bytes);
+            ring.fetch(p.ring.code_bits);
     }
 
     DEVICE void multiply_item(tile_sums &sums, const work_item &item)
@@ -122,7 +122,7 @@ struct multiplying_warp {
                     __syncthreads();
                 multiply_step(sums, staged, run, item.tokens.n_places);
             }
-            ring.fetch(p.ring.code_bytes);
+            ring.fetch(p.ring.code_bits);
         }
         cp_async_wait<0>();
     }
@@ -134,8 +134,7 @@ struct multiplying_warp {
         row_pair pair = row_pair::locate(p, item.row_tile, in_tile);
         if (!pair.exists(product))
             return;
-        float factors[2] = {pair.factor(product, item.tokens.expert, 0),
-                            pair.factor(product, item.tokens.expert, 1)};
+        float factors[2] = {pair.factor(p, item.tokens.expert, 0), pair.factor(p, item.tokens.expert, 1)};
 #pragma unroll
         for (int i = 0; i < MAX_TOKENS / 4; i++) {
             int in_tokens = i / 2 * 8 + (int)threadIdx.x % 4 * 2 + i % 2,
@@ -174,7 +173,7 @@ struct multiplying_warp {
 
 __global__ void __launch_bounds__(THREADS, 1) quant_large_m_mma(const __grid_constant__ large_m_tiling p)
 {
-    operand_table::fill(reinterpret_cast<uint8_t *>(steps_of(p, 2)), p.ring.family, p.table_stride);
+    operand_table::fill(reinterpret_cast<uint8_t *>(steps_of(p, 2)), p.ring.family, p.table, blockDim.x);
     __syncthreads();
     /* Dense weights start to stream before the activations exist. Experts are unknown until they are grouped.
      */
@@ -188,11 +187,6 @@ __global__ void __launch_bounds__(THREADS, 1) quant_large_m_mma(const __grid_con
 
 /* ---- Planning ---- */
 
-int table_bytes_within(weight_format family, int n_bytes)
-{
-    return operand_table::count_entries(family) * operand_table::stride_within(family, n_bytes);
-}
-
 int room_beside_rings(const matrix &weight, const op_context *context)
 {
     return capabilities_of(context).block_shared_bytes -
@@ -202,7 +196,7 @@ int room_beside_rings(const matrix &weight, const op_context *context)
 int max_tile_tokens(const matrix &weight, const op_context *context)
 {
     int room = room_beside_rings(weight, context) -
-               table_bytes_within(format_family(weight.format), MIN_TABLE_BYTES);
+               plan_table(format_family(weight.format), MIN_TABLE_BYTES).n_bytes;
     int n_groups = room / (2 * GROUP_TOKENS * (int)sizeof(token_step));
     INVARIANT(n_groups > 0);
     return MIN(n_groups * GROUP_TOKENS, MAX_TOKENS);
@@ -220,7 +214,7 @@ void multiply(const large_m_gemm &product, const op_context *context)
     int tile_tokens = product.n_experts
                           ? product.groups.tile_places
                           : MIN(max_tile_tokens(weight, context), ROUND_UP(product.n_tokens, GROUP_TOKENS));
-    large_m_tiling p = tile_large_m(product, WARPS, tile_tokens, 1);
+    large_m_tiling p = tile_large_m(product, plan_ring(weight.format, weight.n_in), WARPS, tile_tokens, 1);
     int n_tiles = p.n_row_tiles *
                   (product.n_experts ? product.groups.max_tiles : CEIL_DIV(product.n_tokens, tile_tokens));
     /* Splits change the order of a sum, so deterministic mode has none. */
@@ -228,9 +222,8 @@ void multiply(const large_m_gemm &product, const op_context *context)
         p.n_splits = MAX(MIN(n_sms / n_tiles, MIN(MAX_SPLITS, p.ring.n_stages)), 1);
 
     int room = room_beside_rings(weight, context) - 2 * tile_tokens * (int)sizeof(token_step);
-    p.table_stride = operand_table::stride_within(p.ring.family, MIN(room, MAX_TABLE_BYTES));
-    p.table_bytes = operand_table::count_entries(p.ring.family) * p.table_stride;
-    size_t shared_bytes = capabilities_of(context).block_shared_bytes - room + p.table_bytes;
+    p.table = plan_table(p.ring.family, MIN(room, MAX_TABLE_BYTES));
+    size_t shared_bytes = capabilities_of(context).block_shared_bytes - room + p.table.n_bytes;
     launch(quant_large_m_mma, {dim3(MIN(n_tiles * p.n_splits, n_sms)), THREADS, shared_bytes}, p, context);
     add_up_splits(p, context);
 }

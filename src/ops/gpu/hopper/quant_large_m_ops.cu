@@ -301,6 +301,8 @@ void run_experts(const large_m_backend &backend, const void *untyped, const op_c
     auto [groups, x, inner] = take_experts_buffers(scratch, args, backend.expert_tile_tokens(args, context));
     int width = args.gate.arena.n_in;
     groups.rows = nullptr;
+    groups.even_step =
+        16; /* Every tile dequantises the whole matrix, which a short last one would not hide. */
     group_by_expert(args, groups, context);
     convert_activations(x, {args.x, width, args.n_tokens, width, groups.places, args.top_k},
                         interleaving::PAIRS, context);

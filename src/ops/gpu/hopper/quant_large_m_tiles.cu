@@ -37,11 +37,12 @@ int count_row_tiles(const large_m_gemm &product, int n_parts, int n_warps)
     return n_tiles;
 }
 
-large_m_tiling tile_large_m(const large_m_gemm &product, int n_warps, int tile_tokens, int n_splits)
+large_m_tiling tile_large_m(const large_m_gemm &product, const ring_plan &ring, int n_warps, int tile_tokens,
+                            int n_splits)
 {
-    const matrix &weight = product.parts[0].weight.arena;
     large_m_tiling p = {.product = product,
-                        .ring = plan_ring(weight.format, weight.n_in),
+                        .ring = ring,
+                        .inverse_gain = 1 / operand_gain(ring.family),
                         .tile_tokens = tile_tokens,
                         .tile_pairs = n_warps * QUANT_TILE_ROWS / 2,
                         .n_splits = n_splits};

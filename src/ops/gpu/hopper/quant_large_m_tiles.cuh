@@ -11,7 +11,9 @@ constexpr int MAX_SPLITS = 16;
 struct large_m_tiling {
     large_m_gemm product;
     ring_plan ring;
-    int tile_tokens, table_stride, table_bytes;
+    table_plan table;
+    float inverse_gain; /* of the operands */
+    int tile_tokens;
     int tile_pairs; /* Each lane has a pair of rows: two neighbours, or the same row of gate and up. */
     int n_row_tiles, end_row_tiles[MAX_PROJECTIONS];
     int n_splits;
@@ -25,8 +27,9 @@ struct large_m_tiling {
 
 /* Of the first n_parts, for blocks in which so many warps have 16 rows each. */
 int count_row_tiles(const large_m_gemm &product, int n_parts, int n_warps);
-/* Sets everything but the table's size. */
-large_m_tiling tile_large_m(const large_m_gemm &product, int n_warps, int tile_tokens, int n_splits);
+/* Sets everything but the table. */
+large_m_tiling tile_large_m(const large_m_gemm &product, const ring_plan &ring, int n_warps, int tile_tokens,
+                            int n_splits);
 /* Follows a GEMM, and launches nothing if that had no splits. */
 void add_up_splits(const large_m_tiling &p, const op_context *context);
 
@@ -60,17 +63,19 @@ struct work_list {
 
     DEVICE work_item at(uint32_t index) const
     {
-        uint32_t split = index % p.n_splits, tile = index / p.n_splits;
-        uint32_t band_tiles = p.product.n_experts ? 1 : BAND_TILES;
-        uint32_t band_items = band_tiles * CEIL_DIV(p.n_row_tiles, CLUSTER_SIZE);
-        uint32_t band_start = tile / band_items * band_tiles, in_band = tile % band_items;
-        band_tiles = min(band_tiles, n_token_tiles - band_start);
-        int token_tile = band_start + in_band % band_tiles, first_token = token_tile * p.tile_tokens;
-        expert_tile tokens = {0, first_token, min(p.product.n_tokens - first_token, p.tile_tokens)};
+        uint32_t n_row_groups = CEIL_DIV(p.n_row_tiles, CLUSTER_SIZE), rank = blockIdx.x % CLUSTER_SIZE;
         if (p.product.n_experts)
-            tokens = p.product.groups.tiles[token_tile];
+            return {.tokens = p.product.groups.tiles[index / n_row_groups],
+                    .row_tile = (int)(index % n_row_groups * CLUSTER_SIZE + rank),
+                    .end_stage = p.ring.n_stages};
+        uint32_t split = index % p.n_splits, tile = index / p.n_splits,
+                 band_items = BAND_TILES * n_row_groups;
+        uint32_t band_start = tile / band_items * BAND_TILES, in_band = tile % band_items;
+        uint32_t band_tiles = min((uint32_t)BAND_TILES, n_token_tiles - band_start);
+        int first_token = (int)(band_start + in_band % band_tiles) * p.tile_tokens;
+        expert_tile tokens = {0, first_token, min(p.product.n_tokens - first_token, p.tile_tokens)};
         return {.tokens = tokens,
-                .row_tile = (int)(in_band / band_tiles * CLUSTER_SIZE + blockIdx.x % CLUSTER_SIZE),
+                .row_tile = (int)(in_band / band_tiles * CLUSTER_SIZE + rank),
                 .split = (int)split,
                 .first_stage = (int)(split * p.ring.n_stages / p.n_splits),
                 .end_stage = (int)((split + 1) * p.ring.n_stages / p.n_splits)};
@@ -112,20 +117,23 @@ struct row_pair {
         return is_clamped_for_f16(product.limit) ? pair_interleaved_source(index) : index;
     }
 
-    DEVICE float factor(const large_m_gemm &product, int expert, int half) const
+    /* What the row's sums must be multiplied by. */
+    DEVICE float factor(const large_m_tiling &p, int expert, int half) const
     {
-        matrix weight = matrix_of(product, expert, half);
-        return operand_factor(format_family(weight.format), weight.scales);
+        return p.inverse_gain *
+               (p.ring.family == FORMAT_NVFP4 ? *matrix_of(p.product, expert, half).scales : 1);
     }
 };
 
 /* Points a warp's ring at the first stage of its 16 rows of an item. */
 DEVICE void seek_item(weight_ring &ring, const large_m_tiling &p, const work_item &item, const int &warp)
 {
-    ring.seek(item.first_stage, [&](int i) {
-        row_pair pair = row_pair::locate(p, item.row_tile, warp * 8 + i % 8);
-        return static_cast<const uint8_t *>(pair.matrix_of(p.product, item.tokens.expert, i / 8).data) +
-               (int64_t)pair.row(p.product, i / 8) * p.ring.layout.row_bytes;
+    row_pair first = row_pair::locate(p, item.row_tile, warp * 8);
+    const void *matrices[2] = {first.matrix_of(p.product, item.tokens.expert, 0).data,
+                               first.matrix_of(p.product, item.tokens.expert, 1).data};
+    ring.seek(item.first_stage, [&](int half, int i) {
+        return static_cast<const uint8_t *>(matrices[half]) +
+               (int64_t)row_pair{first.part, first.index + i}.row(p.product, half) * p.ring.layout.row_bytes;
     });
 }
 

@@ -5,10 +5,11 @@
  * dequantiser straight into it. The tokens are the operand in shared memory, which one thread fills by TMA.
  * Each tile uses the narrowest wgmma that covers its tokens, so an expert costs what its tokens need.
  *
- * There are two shapes of block. A narrow one has four warpgroups and up to 96 tokens, which gives the
- * schedulers enough warps to hide the dequantiser's latency. A wide one has two warpgroups and up to 256
- * tokens, and hides it behind its own wgmmas. Two wide blocks form a cluster that shares its activations by
- * multicast, since L2 could not supply each block alone. */
+ * There are three shapes of block. A narrow one has four warpgroups and up to 64 tokens, which gives the
+ * schedulers enough warps to hide the dequantiser's latency. A medium one has three and up to 144 tokens, so
+ * that two can dequantise while the third has the tensor cores. A wide one has two and up to 256 tokens, and
+ * each dequantises while its own wgmmas run. Two medium or wide blocks form a cluster that shares its
+ * activations by multicast, since L2 could not supply each block alone. */
 #include "ops/gpu/hopper/quant_large_m_tiles.cuh"
 #include "ops/gpu/hopper/wgmma_any_n.cuh"
 
@@ -20,16 +21,24 @@ namespace
 {
 
 struct narrow_block {
-    static constexpr int WARPGROUPS = 4, MAX_TOKENS = 96, CLUSTER_SIZE = 1;
-    static constexpr bool OVERLAPS = false;
-    static constexpr int WIDTHS[] = {16, 32, 48, 64, 80, MAX_TOKENS}; /* of its wgmmas */
+    static constexpr int WARPGROUPS = 4, MAX_TOKENS = 64, CLUSTER_SIZE = 1;
+    /* SPECIALISES compiles the whole inner loop for each format. */
+    static constexpr bool OVERLAPS = false, SPECIALISES = true;
+    static constexpr int WIDTHS[] = {16, 32, 48, MAX_TOKENS}; /* of its wgmmas */
     static constexpr int CONSUMER_REGISTERS = 112, PRODUCER_REGISTERS = 32;
+};
+
+struct medium_block {
+    static constexpr int WARPGROUPS = 3, MAX_TOKENS = 144, CLUSTER_SIZE = 2;
+    static constexpr bool OVERLAPS = false, SPECIALISES = false;
+    static constexpr int WIDTHS[] = {32, 64, 80, 96, 112, 128, MAX_TOKENS};
+    static constexpr int CONSUMER_REGISTERS = 160, PRODUCER_REGISTERS = 32;
 };
 
 struct wide_block {
     static constexpr int WARPGROUPS = 2, MAX_TOKENS = 256, CLUSTER_SIZE = 2;
     /* A warpgroup dequantises its next step while its wgmmas run. */
-    static constexpr bool OVERLAPS = true;
+    static constexpr bool OVERLAPS = true, SPECIALISES = false;
     static constexpr int WIDTHS[] = {64, 112, 128, 160, 192, 208, 224, 240, MAX_TOKENS};
     static constexpr int CONSUMER_REGISTERS = 232, PRODUCER_REGISTERS = 40;
 };
@@ -45,7 +54,8 @@ struct large_m_params : large_m_tiling {
 
 /* The panels, the format's table and the rings follow this in shared memory. */
 struct alignas(SWIZZLE_ALIGNMENT) large_m_shared {
-    /* A step waits for both of its panels at once, but frees the first as soon as it can. */
+    /* A step waits for both of its panels at once, and frees them together. Only a wide block, which has room
+     * for few panels, frees the first as soon as it can. */
     mbarrier filled[MAX_PANELS / 2], emptied[MAX_PANELS];
     volatile uint32_t zero; /* for replace_operands() */
 
@@ -67,7 +77,8 @@ DEVICE void load_activations(const large_m_params &p, large_m_shared &shared)
         int n_boxes = CEIL_DIV(item.tokens.n_places, BOX_TOKENS);
         int end = min(item.end_stage * p.ring.stage_values, p.ring.n_in);
         for (int column = item.first_stage * p.ring.stage_values; column < end; column += PANEL_VALUES) {
-            shared.emptied[at.stage].wait_phase(at.round - 1);
+            if (Block::OVERLAPS || at.stage % 2 == 0)
+                shared.emptied[at.stage].wait_phase(at.round - 1);
             mbarrier &filled = shared.filled[at.stage / 2];
             if (at.stage % 2 == 0)
                 filled.arrive_expect_tx(2 * n_boxes * BOX_BYTES);
@@ -84,7 +95,8 @@ DEVICE void load_activations(const large_m_params &p, large_m_shared &shared)
     }
     /* The block must outlive the other block's last arrivals at its barriers. */
     for (int i = 0; Block::CLUSTER_SIZE > 1 && i < p.n_panels; i++, at.advance(p.n_panels))
-        shared.emptied[at.stage].wait_phase(at.round - 1);
+        if (Block::OVERLAPS || at.stage % 2 == 0)
+            shared.emptied[at.stage].wait_phase(at.round - 1);
 }
 
 /* ---- The consumers ---- */
@@ -98,15 +110,15 @@ struct consumer {
     work_list<Block::CLUSTER_SIZE> work = {p};
     int warp = uniform((int)threadIdx.x / LANES);
     uint8_t *entries = shared.panel(p, p.n_panels);
-    operand_table table = operand_table::at(entries, p.ring.family, p.table_stride);
-    weight_ring ring = {p.ring, entries + p.table_bytes + warp *p.ring.ring_bytes()};
+    operand_table table = operand_table::at(entries, p.ring.family, p.table);
+    weight_ring ring = {p.ring, entries + p.table.n_bytes + warp *p.ring.ring_bytes(), 1};
     int fetched_item = work.first(), n_fetchable = 0;
 
     large_m_shared &barriers =
         *reinterpret_cast<large_m_shared *>(pinned_shared(reinterpret_cast<uint8_t *>(&shared)));
     /* Lane i of each warp tells block i of the cluster when a panel is free. */
     uint32_t first_emptied = opaque(address_in_block(shared.emptied, threadIdx.x % Block::CLUSTER_SIZE));
-    uint32_t releases = opaque(threadIdx.x % LANES < Block::CLUSTER_SIZE), own_run = opaque(threadIdx.x % 4);
+    uint32_t releases = opaque(threadIdx.x % LANES < Block::CLUSTER_SIZE), own_run = kept(threadIdx.x % 4);
     ring_cursor steps; /* Each has two panels. */
     uint32_t first_panel = (uint32_t)wgmma_descriptor(barriers.panel(p, 0));
     int busy_panel = -1; /* the first of the two that wgmmas are still reading */
@@ -129,12 +141,14 @@ struct consumer {
     DEVICE void finish_wgmmas(float (&sums)[N_SUMS])
     {
         bool has_panels = releases && (!Block::OVERLAPS || busy_panel >= 0);
-        wgmma_wait<1>(sums);
+        wgmma_wait<Block::OVERLAPS ? 1 : 0>(sums);
         if (has_panels)
             arrive_in_cluster(first_emptied + busy_panel * sizeof(mbarrier));
-        wgmma_wait<0>(sums);
-        if (has_panels)
-            arrive_in_cluster(first_emptied + (busy_panel + 1) * sizeof(mbarrier));
+        if constexpr (Block::OVERLAPS) {
+            wgmma_wait<0>(sums);
+            if (has_panels)
+                arrive_in_cluster(first_emptied + (busy_panel + 1) * sizeof(mbarrier));
+        }
         busy_panel = -1;
     }
 
@@ -161,7 +175,7 @@ struct consumer {
             for (int k = 0; k < RUN_QUADS; k++) {
                 wgmma_f16_any_n<WIDTH>(sums, operands[k],
                                        wgmma_descriptor_of((k < 4 ? first : second) + k % 4 * 2));
-                if (k % 4 == 3)
+                if (k == RUN_QUADS - 1 || (Block::OVERLAPS && k == 3))
                     wgmma_commit();
             }
         } else if (n_tokens <= WIDTH) {
@@ -174,16 +188,16 @@ struct consumer {
     /* The inner loop. It multiplies consecutive stages of one item, and refills the ring behind them. */
     template <typename Dequantise>
     DEVICE void multiply_stages(float (&sums)[N_SUMS], run_operands &operands, int first_stage, int end_stage,
-                                int n_tokens, int stage_values, int code_bytes, Dequantise dequantise)
+                                int n_tokens, int code_bits, Dequantise dequantise)
     {
 #pragma unroll 1
         for (int stage = first_stage; stage < end_stage; stage++) {
             staged_rows staged = ring.wait(stage);
-            int n_runs = min(stage_values, p.ring.n_in - stage * stage_values) / RUN_VALUES;
+            uint32_t n_values = min(p.ring.stage_values, p.ring.n_in - stage * p.ring.stage_values), step = 0;
 #pragma unroll 1
-            for (int run = 0; run < n_runs; run += STEP_VALUES / RUN_VALUES) {
+            do {
                 run_operands next;
-                dequantise(Block::OVERLAPS ? next : operands, staged, run + own_run);
+                dequantise(Block::OVERLAPS ? next : operands, staged, step * (STEP_VALUES / RUN_VALUES));
                 barriers.filled[steps.stage].wait_phase(steps.round);
                 if (Block::OVERLAPS) {
                     finish_wgmmas(sums);
@@ -196,32 +210,32 @@ struct consumer {
                 steps.advance((uint32_t)p.n_panels / 2);
                 if (!Block::OVERLAPS)
                     finish_wgmmas(sums);
-            }
-            ring.fetch(code_bytes);
+            } while (++step < n_values / STEP_VALUES);
+            ring.fetch(code_bits);
         }
     }
 
-    /* The wide block's many wgmmas are compiled once, so it branches on the format at every step, while the
-     * tensor cores work on the step before. The narrow block has the whole loop for each format. */
+    /* The larger blocks' many wgmmas are compiled once, so they branch on the format at every step, while the
+     * tensor cores are busy. */
     DEVICE void multiply_item(float (&sums)[N_SUMS], const work_item &item)
     {
         int n_tokens = uniform(item.tokens.n_places);
         run_operands operands = {};
         for (int stage = item.first_stage; stage < item.end_stage;) {
             int n_stages = min(seek_ring(), item.end_stage - stage);
-            if constexpr (Block::OVERLAPS)
-                multiply_stages(sums, operands, stage, stage + n_stages, n_tokens, p.ring.stage_values,
-                                p.ring.code_bytes, [&](run_operands &to, const staged_rows &staged, int run) {
+            if constexpr (!Block::SPECIALISES)
+                multiply_stages(sums, operands, stage, stage + n_stages, n_tokens, p.ring.code_bits,
+                                [&](run_operands &to, const staged_rows &staged, int run) {
                                     with_quantised_family(p.ring.family, [&]<weight_format FAMILY>() {
-                                        dequantise_operands<FAMILY>(to, staged, run, table);
+                                        dequantise_operands<FAMILY>(to, staged, run, own_run & 3, table);
                                     });
                                 });
             else
                 with_quantised_family(p.ring.family, [&]<weight_format FAMILY>() {
-                    multiply_stages(sums, operands, stage, stage + n_stages, n_tokens, stage_values(FAMILY),
-                                    stage_code_bytes(FAMILY),
+                    multiply_stages(sums, operands, stage, stage + n_stages, n_tokens,
+                                    traits_of(FAMILY).code_bits,
                                     [&](run_operands &to, const staged_rows &staged, int run) {
-                                        dequantise_operands<FAMILY>(to, staged, run, table);
+                                        dequantise_operands<FAMILY>(to, staged, run, own_run & 3, table);
                                     });
                 });
             stage += n_stages;
@@ -240,12 +254,11 @@ struct consumer {
         row_pair pair = row_pair::locate(p, item.row_tile, in_tile);
         if (!pair.exists(product))
             return;
-        float factors[2] = {pair.factor(product, item.tokens.expert, 0),
-                            pair.factor(product, item.tokens.expert, 1)};
-        int64_t first_token = item.tokens.first_place + sums_column();
+        float factors[2] = {pair.factor(p, item.tokens.expert, 0), pair.factor(p, item.tokens.expert, 1)};
+        int first_token = item.tokens.first_place + sums_column();
         const float *token_scales = product.x.scales ? product.x.scales + first_token : nullptr;
         auto for_each_token = [&]<typename T>(T *out, int stride, auto convert) {
-            out += first_token * stride;
+            out += (int64_t)first_token * stride;
 #pragma unroll
             for (int first = 0; first < Block::MAX_TOKENS; first += BOX_TOKENS) {
                 if (first >= n_tokens)
@@ -286,7 +299,7 @@ struct consumer {
 #pragma unroll 1
         for (int i = 0; i < RING_STAGES; i++, n_fetchable--) {
             seek_ring();
-            ring.fetch(p.ring.code_bytes);
+            ring.fetch(p.ring.code_bits);
         }
         pdl_wait();
         for (int index = work.first(); index < work.end(); index += work.step()) {
@@ -311,7 +324,7 @@ __global__ void __launch_bounds__((Block::WARPGROUPS + 1) * WARPGROUP, 1)
         shared.zero = 0;
         fence_mbarrier_init();
     }
-    operand_table::fill(shared.panel(p, p.n_panels), p.ring.family, p.table_stride);
+    operand_table::fill(shared.panel(p, p.n_panels), p.ring.family, p.table, blockDim.x);
     __syncthreads();
     if (Block::CLUSTER_SIZE > 1) {
         cluster_arrive();
@@ -335,18 +348,42 @@ __global__ void __launch_bounds__((Block::WARPGROUPS + 1) * WARPGROUP, 1)
 
 /* ---- Planning ---- */
 
+/* What planning knows about a shape of block. */
+struct block_kind {
+    void (*function)(large_m_params);
+    int n_warps, max_tokens, cluster_size;
+    double weight_cycles; /* to dequantise one weight, as fitted to an H200 */
+};
+
+template <typename Block>
+constexpr block_kind kind_of(double weight_cycles)
+{
+    return {quant_large_m<Block>, 4 * Block::WARPGROUPS, Block::MAX_TOKENS, Block::CLUSTER_SIZE,
+            weight_cycles};
+}
+
+const block_kind KINDS[] = {kind_of<narrow_block>(0.046), kind_of<medium_block>(0.066),
+                            kind_of<wide_block>(0.088)};
+
 struct large_m_shape {
-    bool is_wide;
+    const block_kind *kind;
     int tile_tokens, n_splits;
 
-    int n_warps() const
+    int panel_bytes() const
     {
-        return 4 * (is_wide ? wide_block::WARPGROUPS : narrow_block::WARPGROUPS);
+        return ROUND_UP(tile_tokens, BOX_TOKENS) * SWIZZLE_BYTES;
     }
 
-    int cluster_size() const
+    /* The shared memory for the rings, the table and any further panels. */
+    int room() const
     {
-        return is_wide ? wide_block::CLUSTER_SIZE : narrow_block::CLUSTER_SIZE;
+        return MAX_SHARED_BYTES - (int)sizeof(large_m_shared) - MIN_PANELS * panel_bytes();
+    }
+
+    ring_plan ring_for(const matrix &weight) const
+    {
+        int table_bytes = plan_table(format_family(weight.format), MAX_SHARED_BYTES).n_bytes;
+        return plan_ring(weight.format, weight.n_in, (room() - table_bytes) / kind->n_warps);
     }
 };
 
@@ -356,50 +393,53 @@ int count_items(const large_m_gemm &product, const large_m_shape &shape)
     int n_token_tiles =
         product.n_experts ? product.groups.max_tiles : CEIL_DIV(product.n_tokens, shape.tile_tokens);
     return n_token_tiles *
-           ROUND_UP(count_row_tiles(product, product.n_parts, shape.n_warps()), shape.cluster_size()) *
+           ROUND_UP(count_row_tiles(product, product.n_parts, shape.kind->n_warps),
+                    shape.kind->cluster_size) *
            shape.n_splits;
 }
 
 size_t count_partials(const large_m_gemm &product, const large_m_shape &shape)
 {
     return (size_t)shape.n_splits * product.n_tokens *
-           count_row_tiles(product, product.n_parts, shape.n_warps()) * shape.n_warps() * QUANT_TILE_ROWS;
+           count_row_tiles(product, product.n_parts, shape.kind->n_warps) * shape.kind->n_warps *
+           QUANT_TILE_ROWS;
 }
 
 /* A model of a dense GEMM's time, in cycles. */
 double estimate_cycles(const large_m_gemm &product, const large_m_shape &shape, const ring_plan &ring,
                        int n_sms)
 {
-    const double NARROW_WEIGHTS_PER_CYCLE = 19, WIDE_WEIGHTS_PER_CYCLE = 9, MACS_PER_CYCLE = 1550;
+    /* Even where dequantising is the limit, the wgmmas take some of its time. */
+    const double MACS_PER_CYCLE = 1550, OVERLAPPED_MACS_PER_CYCLE = 4000;
     const double ITEM_CYCLES = 1500, REDUCE_CYCLES = 4000, PARTIAL_BYTES_PER_CYCLE = 1200;
-    double n_weights = (double)shape.n_warps() * QUANT_TILE_ROWS * ring.stage_values *
+    double n_weights = (double)shape.kind->n_warps * QUANT_TILE_ROWS * ring.stage_values *
                        CEIL_DIV(ring.n_stages, shape.n_splits);
-    double weights_per_cycle = MIN(shape.is_wide ? WIDE_WEIGHTS_PER_CYCLE : NARROW_WEIGHTS_PER_CYCLE,
-                                   MACS_PER_CYCLE / shape.tile_tokens);
-    double cycles =
-        CEIL_DIV(count_items(product, shape), n_sms) * (ITEM_CYCLES + n_weights / weights_per_cycle);
+    double weight_cycles = MAX(shape.kind->weight_cycles + shape.tile_tokens / OVERLAPPED_MACS_PER_CYCLE,
+                               shape.tile_tokens / MACS_PER_CYCLE);
+    double cycles = CEIL_DIV(count_items(product, shape), n_sms) * (ITEM_CYCLES + n_weights * weight_cycles);
     double partial_bytes = (double)(count_partials(product, shape) * sizeof(float));
     return cycles + (shape.n_splits > 1 ? REDUCE_CYCLES + partial_bytes / PARTIAL_BYTES_PER_CYCLE : 0);
 }
 
-large_m_shape choose_dense_shape(const large_m_gemm &product, const ring_plan &ring,
-                                 const op_context *context)
+large_m_shape choose_dense_shape(const large_m_gemm &product, const op_context *context)
 {
     /* Splits change the order of a sum, so deterministic mode has none. The tiles' sizes change nothing. */
-    int max_splits = context->role == NO_ROLE ? MIN(MAX_SPLITS, ring.n_stages) : 1;
+    int max_splits = context->role == NO_ROLE ? MAX_SPLITS : 1;
     large_m_shape best = {};
     double best_cycles = INFINITY;
-    for (int capacity : {64, narrow_block::MAX_TOKENS, 128, 192, wide_block::MAX_TOKENS}) {
-        int tile_tokens =
-            ROUND_UP(CEIL_DIV(product.n_tokens, CEIL_DIV(product.n_tokens, capacity)), WGMMA_N_STEP);
-        for (int n_splits = 1; n_splits <= max_splits; n_splits++) {
-            large_m_shape shape = {capacity > narrow_block::MAX_TOKENS, tile_tokens, n_splits};
-            if (n_splits > 1 && count_partials(product, shape) > quant_partials_count(context))
-                break;
-            double cycles = estimate_cycles(product, shape, ring, context->device->n_sms);
-            if (cycles < best_cycles) {
-                best = shape;
-                best_cycles = cycles;
+    for (const block_kind &kind : KINDS) {
+        int fewest_tiles = CEIL_DIV(product.n_tokens, kind.max_tokens);
+        for (int n_tiles : {fewest_tiles, fewest_tiles + 1}) {
+            large_m_shape shape = {&kind, ROUND_UP(CEIL_DIV(product.n_tokens, n_tiles), WGMMA_N_STEP)};
+            ring_plan ring = shape.ring_for(product.parts[0].weight.arena);
+            for (shape.n_splits = 1; shape.n_splits <= MIN(max_splits, ring.n_stages); shape.n_splits++) {
+                if (shape.n_splits > 1 && count_partials(product, shape) > quant_partials_count(context))
+                    break;
+                double cycles = estimate_cycles(product, shape, ring, context->device->n_sms);
+                if (cycles < best_cycles) {
+                    best = shape;
+                    best_cycles = cycles;
+                }
             }
         }
     }
@@ -409,40 +449,47 @@ large_m_shape choose_dense_shape(const large_m_gemm &product, const ring_plan &r
 int expert_tile_tokens(const experts_args &args, const op_context *)
 {
     int mean_tokens = args.n_tokens * args.top_k / args.n_experts;
-    if (mean_tokens <= 40)
-        return 64;
-    return mean_tokens <= 96 ? narrow_block::MAX_TOKENS : wide_block::MAX_TOKENS;
+    if (mean_tokens <= 58)
+        return narrow_block::MAX_TOKENS;
+    return mean_tokens <= 132 ? medium_block::MAX_TOKENS : wide_block::MAX_TOKENS;
+}
+
+large_m_shape expert_shape(int tile_tokens)
+{
+    const block_kind *kind = KINDS;
+    while (kind->max_tokens < tile_tokens)
+        kind++;
+    return {kind, tile_tokens, 1};
 }
 
 void multiply(const large_m_gemm &product, const op_context *context)
 {
     const f16_rows &x = product.x;
     const matrix &weight = product.parts[0].weight.arena;
-    ring_plan ring = plan_ring(weight.format, weight.n_in);
-    int expert_tokens = product.groups.tile_places;
-    large_m_shape shape = product.n_experts
-                              ? large_m_shape{expert_tokens > narrow_block::MAX_TOKENS, expert_tokens, 1}
-                              : choose_dense_shape(product, ring, context);
-    large_m_params p = {tile_large_m(product, shape.n_warps(), shape.tile_tokens, shape.n_splits)};
-    p.panel_bytes = ROUND_UP(shape.tile_tokens, BOX_TOKENS) * SWIZZLE_BYTES;
+    large_m_shape shape =
+        product.n_experts ? expert_shape(product.groups.tile_places) : choose_dense_shape(product, context);
+    const block_kind &kind = *shape.kind;
+    large_m_params p = {
+        tile_large_m(product, shape.ring_for(weight), kind.n_warps, shape.tile_tokens, shape.n_splits)};
+    p.panel_bytes = shape.panel_bytes();
     cuuint64_t stride = x.stride * sizeof(bf16);
     p.x = make_tensor_map(x.data, {weight.n_in * sizeof(bf16), 1, (cuuint64_t)product.n_tokens},
                           {stride, stride}, 1, BOX_TOKENS);
 
     /* The table gets what the fewest panels leave, and more panels get what the table leaves. */
-    int room = MAX_SHARED_BYTES - (int)sizeof(large_m_shared) - shape.n_warps() * p.ring.ring_bytes();
-    p.table_stride = operand_table::stride_within(p.ring.family, room - MIN_PANELS * p.panel_bytes);
-    p.table_bytes = operand_table::count_entries(p.ring.family) * p.table_stride;
-    room -= p.table_bytes;
-    p.n_panels = MIN(room / p.panel_bytes / 2 * 2, MAX_PANELS);
-    INVARIANT(p.n_panels >= MIN_PANELS);
+    int room = shape.room() - kind.n_warps * p.ring.ring_bytes();
+    p.table = plan_table(p.ring.family, room);
+    room -= p.table.n_bytes;
+    INVARIANT(room >= 0);
+    int n_further = MIN(room / p.panel_bytes / 2 * 2, MAX_PANELS - MIN_PANELS);
+    p.n_panels = MIN_PANELS + n_further;
 
-    int max_blocks = context->device->n_sms / shape.cluster_size() * shape.cluster_size();
-    launch(shape.is_wide ? quant_large_m<wide_block> : quant_large_m<narrow_block>,
+    int max_blocks = context->device->n_sms / kind.cluster_size * kind.cluster_size;
+    launch(kind.function,
            {.grid = dim3(MIN(count_items(product, shape), max_blocks)),
-            .n_threads = (shape.n_warps() + 4) * LANES,
-            .shared_bytes = (size_t)(MAX_SHARED_BYTES - room + p.n_panels * p.panel_bytes),
-            .cluster_blocks = shape.cluster_size()},
+            .n_threads = (kind.n_warps + 4) * LANES,
+            .shared_bytes = (size_t)(MAX_SHARED_BYTES - room + n_further * p.panel_bytes),
+            .cluster_blocks = kind.cluster_size},
            p, context);
     add_up_splits(p, context);
 }

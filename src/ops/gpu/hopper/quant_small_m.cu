@@ -1,5 +1,6 @@
-/* GEMMs of quantised weights in which each matrix meets at most 8 tokens: decode, verify steps, and the
- * experts of short prefills. Limit: memory bandwidth, and below 5 bits the instructions that dequantise.
+/* GEMMs of quantised weights in which each matrix meets at most 8 tokens: decode and verify steps, and the
+ * experts that quant_rows.cu cannot take. Limit: memory bandwidth, and below 5 bits the instructions that
+ * dequantise.
  *
  * The weights are the wide side of mma.sync, and the tokens its narrow side. A block takes a range of 16-row
  * tiles. It lays their stages end to end and cuts that list evenly among its warps, so that no shape leaves
@@ -12,14 +13,9 @@ namespace
 {
 
 constexpr int MAX_WARPS = 16, SCHEDULERS = 4;
-constexpr int MIN_TABLE_BYTES = 16 << 10, MAX_TABLE_BYTES = 64 << 10;
+constexpr int MIN_TABLE_BYTES = 16 << 10, MAX_TABLE_BYTES = 96 << 10, SPARE_RING_BYTES = 160 << 10;
 
 using tile_sums = float[4];
-
-/* The format's table and the rings follow this in shared memory. */
-struct small_m_shared {
-    float4 partial_sums[MAX_WARPS][LANES];
-};
 
 /* Sixteen rows of one matrix, and the tokens that meet them. Token i is column i of the MMA. */
 struct small_m_tile {
@@ -30,7 +26,6 @@ struct small_m_tile {
 struct small_m_block {
     const small_m_gemm &p;
     const small_m_part &part;
-    small_m_shared &shared = *shared_memory<small_m_shared>();
     const matrix &weight = part.of.weight;
     bool is_quantised = format_is_quantised(weight.format);
 
@@ -43,7 +38,7 @@ struct small_m_block {
     {
         if (!part.experts)
             return {{.expert = 0, .first_place = 0, .n_places = p.n_tokens}, index};
-        return {p.groups.tiles[index / part.n_tiles], index % part.n_tiles};
+        return {p.groups.tiles[(uint32_t)index / part.n_tiles], (int)((uint32_t)index % part.n_tiles)};
     }
 
     /* A gated tile is eight rows of the gate, and then the same eight of the up projection. */
@@ -59,9 +54,9 @@ struct small_m_block {
     DEVICE void seek(weight_ring &ring, const small_m_tile &tile, int stage) const
     {
         const void *first = matrix_of(tile, 0).data, *second = matrix_of(tile, 1).data;
-        ring.seek(stage, [&](int i) {
-            int row = p.is_gated ? tile.index * 8 + i % 8 : tile.index * QUANT_TILE_ROWS + i;
-            return static_cast<const uint8_t *>(i < 8 ? first : second) +
+        ring.seek(stage, [&](int half, int i) {
+            int row = (p.is_gated ? tile.index : 2 * tile.index + half) * 8 + i;
+            return static_cast<const uint8_t *>(half ? second : first) +
                    (int64_t)min(row, weight.n_out - 1) * p.ring.layout.row_bytes;
         });
     }
@@ -85,6 +80,10 @@ struct small_m_block {
     DEVICE void store(const small_m_tile &tile, const tile_sums &sums) const
     {
         int in_half = threadIdx.x % LANES / 4;
+        float factors[2] = {p.inverse_gain, p.inverse_gain};
+#pragma unroll
+        for (int half = 0; half < 2 && weight.format == FORMAT_NVFP4; half++)
+            factors[half] *= *matrix_of(tile, half).scales;
 #pragma unroll
         for (int i = 0; i < 2; i++) {
             int column = threadIdx.x % 4 * 2 + i;
@@ -92,10 +91,11 @@ struct small_m_block {
             if (column >= tile.tokens.n_places)
                 continue;
             float halves[2] = {sums[i], sums[2 + i]};
-#pragma unroll
-            for (int half = 0; half < 2 && is_quantised; half++)
-                halves[half] = halves[half] * operand_factor(p.ring.family, matrix_of(tile, half).scales) *
-                               part.converted.scale(input_row(tile, column));
+            if (is_quantised) {
+                float scale = part.converted.scale(input_row(tile, column));
+                halves[0] = halves[0] * factors[0] * scale;
+                halves[1] = halves[1] * factors[1] * scale;
+            }
             if (!p.is_gated) {
                 store_value(row, tile.index * QUANT_TILE_ROWS + in_half, halves[0]);
                 store_value(row, tile.index * QUANT_TILE_ROWS + in_half + 8, halves[1]);
@@ -131,23 +131,23 @@ struct lane_activations {
 /* The inner loop. It multiplies consecutive stages of one tile, and refills the ring behind them. */
 template <weight_format FAMILY>
 DEVICE void multiply_stages(tile_sums &sums, weight_ring &ring, const operand_table &table,
-                            lane_activations &x, int first_stage, int end_stage)
+                            lane_activations &x, int own_run, int first_stage, int end_stage)
 {
-    int own_run = opaque(threadIdx.x % 4) * 2;
 #pragma unroll 1
     for (int stage = first_stage; stage < end_stage; stage++) {
         staged_rows staged = ring.wait(stage);
-#pragma unroll 1
-        for (int done = 0; done < stage_values(FAMILY); done += SPAN_VALUES) {
-            int column = stage * stage_values(FAMILY) + done;
-            if (done > 0 && column >= ring.plan.n_in)
+        int column = stage * ring.plan.stage_values;
+        int end_column = min(column + ring.plan.stage_values, ring.plan.n_in);
+#pragma unroll
+        for (int done = 0; done < (traits_of(FAMILY).code_bits < 8 ? 2 : 1) * SPAN_VALUES;
+             done += SPAN_VALUES) {
+            if (done > 0 && column + done >= end_column)
                 break;
-            x.load_span(column);
+            x.load_span(column + done);
 #pragma unroll
             for (int turn = 0; turn < 2; turn++) {
                 run_operands operands;
-                dequantise_operands<FAMILY>(operands, staged, done / SPAN_VALUES << 3 | (own_run & 6) | turn,
-                                            table);
+                dequantise_operands<FAMILY>(operands, staged, done / RUN_VALUES, (own_run & 6) | turn, table);
 #pragma unroll
                 for (int i = 0; i < RUN_OCTETS; i++) {
                     mma_f16(sums, operands[2 * i], x.runs[turn][i].x, x.runs[turn][i].y);
@@ -155,7 +155,7 @@ DEVICE void multiply_stages(tile_sums &sums, weight_ring &ring, const operand_ta
                 }
             }
         }
-        ring.fetch(stage_code_bytes(FAMILY));
+        ring.fetch(traits_of(FAMILY).code_bits);
     }
 }
 
@@ -187,18 +187,27 @@ DEVICE void multiply_plain(tile_sums &sums, const matrix &weight, int tile, cons
     }
 }
 
-/* One warp's share of a block's stages. */
+/* Consecutive stages of one tile. */
+struct tile_piece {
+    int tile, first_stage, end_stage;
+};
+
+/* One warp's share of a block's stages. Shared memory holds the format's table, and then the rings. */
 struct small_m_warp {
     small_m_block &block;
     const ring_plan &plan = block.p.ring;
     int warp = uniform((int)threadIdx.x / LANES);
-    uint8_t *entries = reinterpret_cast<uint8_t *>(&block.shared + 1), *rings = entries + block.p.table_bytes;
-    operand_table table = operand_table::at(entries, plan.family, block.p.table_stride);
-    weight_ring ring = {plan, rings + warp *plan.ring_bytes()};
+    operand_table table = operand_table::at(shared_memory<uint8_t>(), plan.family, block.p.table);
+    weight_ring ring = {plan, slots_of(warp), 2};
+    int own_run = (int)kept(threadIdx.x % 4 * 2);
 
-    /* Stages are numbered from the block's first. */
-    int first_tile = 0, block_tiles = 0;
-    int n_fetched = 0, seek_at = 0; /* The ring must move to another tile once n_fetched reaches seek_at. */
+    int first_tile = 0, block_tiles = 0; /* Stages are numbered from the block's first. */
+    int n_pieces = 0, n_pieces_fetched = 0, n_fetchable = 0;
+
+    DEVICE uint8_t *slots_of(int other_warp) const
+    {
+        return shared_memory<uint8_t>() + block.p.table.n_bytes + other_warp * plan.ring_bytes();
+    }
 
     DEVICE int first_stage_of(int other_warp) const
     {
@@ -206,35 +215,43 @@ struct small_m_warp {
                      32);
     }
 
-    DEVICE void take_share(int index, int n_blocks)
+    DEVICE void take_share(uint32_t index, uint32_t n_blocks)
     {
-        int n_tiles = block.count_tiles(), share = n_tiles / n_blocks, n_larger = n_tiles % n_blocks;
-        first_tile = index * share + min(index, n_larger);
-        block_tiles = share + (index < n_larger);
-        n_fetched = seek_at = first_stage_of(warp);
+        uint32_t n_tiles = block.count_tiles(), share = n_tiles / n_blocks, n_larger = n_tiles % n_blocks;
+        first_tile = (int)(index * share + min(index, n_larger));
+        block_tiles = (int)(share + (index < n_larger));
+        int start = first_stage_of(warp), length = first_stage_of(warp + 1) - start;
+        n_pieces = length > 0 ? CEIL_DIV(start % plan.n_stages + length, plan.n_stages) : 0;
+    }
+
+    DEVICE tile_piece piece_at(int index) const
+    {
+        int start = first_stage_of(warp), tile = (int)((uint32_t)start / plan.n_stages) + index;
+        int tile_start = tile * plan.n_stages;
+        return {first_tile + tile, max(start - tile_start, 0),
+                min(first_stage_of(warp + 1) - tile_start, plan.n_stages)};
     }
 
     /* Returns how many stages the ring can now fetch in a row. */
     DEVICE int seek_ring()
     {
-        int end = first_stage_of(warp + 1);
-        if (n_fetched == seek_at && n_fetched < end && block.is_quantised) {
-            int stage = n_fetched % plan.n_stages;
-            block.seek(ring, block.tile_at(first_tile + n_fetched / plan.n_stages), stage);
-            seek_at = min(n_fetched - stage + plan.n_stages, end);
-        } else if (n_fetched == seek_at) {
+        if (n_fetchable == 0 && n_pieces_fetched < n_pieces && block.is_quantised) {
+            tile_piece piece = piece_at(n_pieces_fetched++);
+            block.seek(ring, block.tile_at(piece.tile), piece.first_stage);
+            n_fetchable = piece.end_stage - piece.first_stage;
+        } else if (n_fetchable == 0) {
             ring.seek_past_end();
-            seek_at = INT32_MAX;
+            n_fetchable = INT32_MAX;
         }
-        return seek_at - n_fetched;
+        return n_fetchable;
     }
 
     DEVICE void start_ring()
     {
 #pragma unroll 1
-        for (int i = 0; i < RING_STAGES; i++, n_fetched++) {
+        for (int i = 0; i < RING_STAGES; i++, n_fetchable--) {
             seek_ring();
-            ring.fetch(plan.code_bytes);
+            ring.fetch(plan.code_bits);
         }
     }
 
@@ -267,24 +284,23 @@ struct small_m_warp {
         while (stage < end_stage) {
             int n_stages = min(seek_ring(), end_stage - stage);
             with_quantised_family(plan.family, [&]<weight_format FAMILY>() {
-                multiply_stages<FAMILY>(sums, ring, table, x, stage, stage + n_stages);
+                multiply_stages<FAMILY>(sums, ring, table, x, own_run, stage, stage + n_stages);
             });
             stage += n_stages;
-            n_fetched += n_stages;
+            n_fetchable -= n_stages;
         }
     }
 
+    /* They take the place of a warp's ring, once that is drained. */
     DEVICE float4 &partial_sums_of(int other_warp) const
     {
-        return block.shared.partial_sums[other_warp][threadIdx.x % LANES];
+        return reinterpret_cast<float4 *>(slots_of(other_warp))[threadIdx.x % LANES];
     }
 
     /* Adds the sums of the later warps that worked on the tile which ends at that stage. */
     DEVICE void add_partial_sums(tile_sums &sums, int tile_end) const
     {
         for (int other = warp + 1; first_stage_of(other) < tile_end; other++) {
-            if (first_stage_of(other) == first_stage_of(other + 1))
-                continue;
             float4 theirs = partial_sums_of(other);
             sums[0] += theirs.x;
             sums[1] += theirs.y;
@@ -295,14 +311,13 @@ struct small_m_warp {
 
     DEVICE void multiply()
     {
-        int end = first_stage_of(warp + 1);
         tile_sums sums;
+        float4 partial_sums = {};
         small_m_tile tile = {};
         bool owns_open_tile = false;
-        for (int done = first_stage_of(warp); done < end;) {
-            int stage = done % plan.n_stages, end_stage = min(stage + end - done, plan.n_stages);
-            tile = block.tile_at(first_tile + done / plan.n_stages);
-            done += end_stage - stage;
+        for (int index = 0; index < n_pieces; index++) {
+            auto [tile_index, stage, end_stage] = piece_at(index);
+            tile = block.tile_at(tile_index);
 #pragma unroll
             for (float &sum : sums)
                 sum = 0;
@@ -312,16 +327,18 @@ struct small_m_warp {
                 multiply_plain_tile(sums, tile, stage, end_stage);
 
             if (stage > 0)
-                partial_sums_of(warp) = make_float4(sums[0], sums[1], sums[2], sums[3]);
+                partial_sums = make_float4(sums[0], sums[1], sums[2], sums[3]);
             else if (end_stage == plan.n_stages)
                 block.store(tile, sums);
             else
                 owns_open_tile = true;
         }
         cp_async_wait<0>();
+        warp_barrier();
+        partial_sums_of(warp) = partial_sums;
         __syncthreads();
         if (owns_open_tile) {
-            add_partial_sums(sums, ROUND_UP(end, plan.n_stages));
+            add_partial_sums(sums, ROUND_UP(first_stage_of(warp + 1), plan.n_stages));
             block.store(tile, sums);
         }
     }
@@ -342,13 +359,13 @@ __global__ void __launch_bounds__(MAX_WARPS *LANES, 1) quant_small_m(const __gri
     /* Dense weights start to stream before the activations exist. Experts are unknown until they are grouped.
      */
     if (part.experts) {
-        operand_table::fill(warp.entries, p.ring.family, p.table_stride);
+        operand_table::fill(shared_memory<uint8_t>(), p.ring.family, p.table, blockDim.x);
         pdl_wait();
     }
     warp.take_share(blockIdx.x - first_block, part.end_block - first_block);
     warp.start_ring();
     if (!part.experts)
-        operand_table::fill(warp.entries, p.ring.family, p.table_stride);
+        operand_table::fill(shared_memory<uint8_t>(), p.ring.family, p.table, blockDim.x);
     __syncthreads();
     pdl_wait();
     pdl_launch_dependents();
@@ -387,22 +404,19 @@ void run_quant_small_m(small_m_gemm gemm, const op_context *context)
     while (!format_is_quantised(quantised->of.weight.format))
         quantised++;
     const matrix &weight = quantised->of.weight;
-    gemm.ring = plan_ring(weight.format, weight.n_in);
+    int room = capabilities_of(context).block_shared_bytes;
+    gemm.ring =
+        plan_ring(weight.format, weight.n_in, room > SPARE_RING_BYTES ? SPARE_RING_BYTES / MAX_WARPS : 0);
+    gemm.inverse_gain = 1 / operand_gain(gemm.ring.family);
     /* The rings get what a small table leaves, and then the table grows into what they leave. */
-    auto fit_table = [&](int n_bytes) {
-        gemm.table_stride = operand_table::stride_within(gemm.ring.family, n_bytes);
-        gemm.table_bytes = operand_table::count_entries(gemm.ring.family) * gemm.table_stride;
-    };
-    int room = capabilities_of(context).block_shared_bytes - (int)sizeof(small_m_shared);
-    fit_table(MIN_TABLE_BYTES);
-    int n_warps =
-        MIN((room - gemm.table_bytes) / gemm.ring.ring_bytes() / SCHEDULERS * SCHEDULERS, MAX_WARPS);
-    fit_table(MIN(room - n_warps * gemm.ring.ring_bytes(), MAX_TABLE_BYTES));
+    int ring_room = room - plan_table(gemm.ring.family, MIN_TABLE_BYTES).n_bytes;
+    int n_warps = MIN(ring_room / gemm.ring.ring_bytes() / SCHEDULERS * SCHEDULERS, MAX_WARPS);
+    gemm.table = plan_table(gemm.ring.family, MIN(room - n_warps * gemm.ring.ring_bytes(), MAX_TABLE_BYTES));
     gemm.warp_share = (uint32_t)CEIL_DIV(1ULL << 32, n_warps);
     for (small_m_part *part = gemm.parts; part < gemm.parts + gemm.n_parts; part++)
         part->n_tiles =
             CEIL_DIV(part->of.weight.n_out, gemm.is_gated ? QUANT_TILE_ROWS / 2 : QUANT_TILE_ROWS);
     int n_blocks = deal_blocks(gemm, context->device->n_sms);
-    size_t shared_bytes = sizeof(small_m_shared) + gemm.table_bytes + n_warps * gemm.ring.ring_bytes();
+    size_t shared_bytes = gemm.table.n_bytes + n_warps * gemm.ring.ring_bytes();
     launch(quant_small_m, {dim3(n_blocks), n_warps * LANES, shared_bytes}, gemm, context);
 }

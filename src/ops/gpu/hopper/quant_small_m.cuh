@@ -31,7 +31,8 @@ struct small_m_gemm {
 
     /* run_quant_small_m() sets these. */
     ring_plan ring;
-    int table_stride, table_bytes;
+    table_plan table;
+    float inverse_gain;  /* of the operands */
     uint32_t warp_share; /* 2^32 divided by the number of warps, and rounded up */
 
     small_m_part parts[MAX_PROJECTIONS];

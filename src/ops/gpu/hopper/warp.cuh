@@ -29,6 +29,13 @@ DEVICE uint32_t multiply_f16x2(uint32_t a, uint32_t b)
     return product;
 }
 
+DEVICE uint32_t subtract_f16x2(uint32_t a, uint32_t b)
+{
+    uint32_t difference;
+    asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(difference) : "r"(a), "r"(b));
+    return difference;
+}
+
 DEVICE uint32_t fma_f16x2(uint32_t a, uint32_t b, uint32_t c)
 {
     uint32_t result;
@@ -84,6 +91,48 @@ DEVICE uint8_t *pinned_shared(uint8_t *address)
     return static_cast<uint8_t *>(__cvta_shared_to_generic(opaque(shared_address(address))));
 }
 
+/* Returns `value`. The assembler cannot see that it does, so it keeps the result in a register, where it
+ * would otherwise compute it again in every turn of a loop. Every lane takes part. */
+DEVICE uint32_t kept(uint32_t value)
+{
+    int lane = (int)threadIdx.x % LANES;
+    return shuffle(value + lane, lane) - lane;
+}
+
+DEVICE uint8_t *kept_shared(uint8_t *address)
+{
+    return static_cast<uint8_t *>(__cvta_shared_to_generic(kept(shared_address(address))));
+}
+
+/* An address in shared memory, plus the dot product of two words' unsigned bytes. One instruction thus picks
+ * a byte, multiplies it by a table's stride, and adds the table's address. */
+DEVICE const uint8_t *plus_byte_products(const uint8_t *shared, uint32_t bytes, uint32_t factors)
+{
+    return static_cast<uint8_t *>(__cvta_shared_to_generic(__dp4a(bytes, factors, shared_address(shared))));
+}
+
+/* The same for two 16-bit halves, and the two low bytes of `factors`. */
+DEVICE const uint8_t *plus_half_products(const uint8_t *shared, uint32_t halves, uint32_t factors)
+{
+    return static_cast<uint8_t *>(
+        __cvta_shared_to_generic(__dp2a_lo(halves, factors, shared_address(shared))));
+}
+
+/* word >> 16, on the multiplier's pipe, for code that keeps the ALU busy. */
+DEVICE uint32_t high_half(uint32_t word)
+{
+    return __dp2a_lo(word, 0x0100U, 0U);
+}
+
+/* One half of a word, twice. The F16 instructions can do this to their operands for free. */
+DEVICE uint32_t repeat_half(uint32_t pair, int half)
+{
+    uint16_t halves[2];
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
+    asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(halves[half]));
+    return pair;
+}
+
 /* As __byte_perm(), without its mask: a digit's top bit fills the byte with its sign. */
 DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t digits)
 {
@@ -104,6 +153,16 @@ DEVICE void mma_f16(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t
     asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
         "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
         : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+/* c[16 x 8] += a[16 x 32] . b[32 x 8] in signed bytes. The registers are as for mma_bf16(), with a quad in
+ * place of each pair. */
+DEVICE void mma_int8(int (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1)
+{
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 

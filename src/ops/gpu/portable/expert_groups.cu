@@ -57,9 +57,11 @@ __global__ void __launch_bounds__(MAX_GROUPED_EXPERTS) group_pairs(const __grid_
 
     int count = cursors[expert], n_tiles = CEIL_DIV(count, groups.tile_places);
     int first_place = sum_before(count, warp_totals[0]), first_tile = sum_before(n_tiles, warp_totals[1]);
+    int n_places = groups.even_step > 0 && n_tiles > 1 ? ROUND_UP(CEIL_DIV(count, n_tiles), groups.even_step)
+                                                       : groups.tile_places;
     for (int i = 0; i < n_tiles; i++) {
-        int done = i * groups.tile_places;
-        groups.tiles[first_tile + i] = {expert, first_place + done, min(count - done, groups.tile_places)};
+        int done = i * n_places;
+        groups.tiles[first_tile + i] = {expert, first_place + done, min(count - done, n_places)};
     }
     if (threadIdx.x == blockDim.x - 1)
         *groups.n_tiles = first_tile + n_tiles;

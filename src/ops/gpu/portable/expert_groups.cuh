@@ -22,6 +22,9 @@ struct expert_groups {
     int32_t *places;    /* [n_tokens, top_k], or NO_PLACE */
     int32_t *rows;      /* [place]: its token; null if the caller does not need it */
     bf16 *results;      /* [place, down.n_out] */
+    /* If it is above zero, an expert's tiles are about equal, in multiples of so many places. Otherwise all
+     * but the last are full. */
+    int even_step;
 };
 
 expert_groups carve_expert_groups(scratch_carver &scratch, const experts_args &args, int tile_places);

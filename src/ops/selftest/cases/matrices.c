@@ -12,6 +12,7 @@
 #define STREAM SELFTEST_EACH(t, "hopper/stream", PORTABLE)
 #define DIRECT SELFTEST_EACH(t, "hopper/direct", PORTABLE)
 #define PACKED SELFTEST_EACH(t, "hopper/packed", PORTABLE)
+#define ROWS "hopper/rows"
 #define MMA SELFTEST_EACH(t, "hopper/mma", PORTABLE)
 #define DEQUANT SELFTEST_EACH(t, "hopper/dequant_wgmma", DEQUANT_MMA, PORTABLE)
 #define WGMMA SELFTEST_EACH(t, "hopper/wgmma", TILES, PORTABLE)
@@ -209,7 +210,7 @@ SELFTEST_CASE(linear_mma_in_every_format, SELFTEST_SMALL)
     check_formats(t, "hopper/mma", 8, FORMAT_Q4_0, (part_shape)LOGITS(51, 1120));
 }
 
-/* The token counts reach every width of wgmma, in both shapes of block. */
+/* The token counts reach every width of wgmma, in each shape of block. */
 SELFTEST_CASE(linear_dequant_at_every_width, SELFTEST_LARGE)
 {
     for (int32_t n_tokens = 9; n_tokens <= 256; n_tokens += 16)
@@ -429,7 +430,56 @@ MLP_CASE(packed_q8_four_tokens, SELFTEST_SMALL, PACKED, 4, Q8, 1056, 160)
 MLP_CASE(packed_shared_expert, SELFTEST_REAL, PACKED, 1, Q8, 4096, 2048)
 MLP_CASE(dequant_nvfp4_clamps, SELFTEST_LARGE, DEQUANT, 270, FORMAT_NVFP4, 384, 256)
 EXPERTS_CASE(packed_nvfp4_clamps, SELFTEST_SMALL, PACKED, 1, FORMAT_NVFP4, 160, 1056, 6, 3)
-EXPERTS_CASE(packed_q4_three_tokens, SELFTEST_SMALL, PACKED, 3, FORMAT_Q4_0, 160, 1056, 6, 3)
+EXPERTS_CASE(packed_q4_two_tokens, SELFTEST_SMALL, PACKED, 2, FORMAT_Q4_0, 160, 1056, 6, 3)
+/* One of the tokens is padding, unless it is alone. The code books multiply one or two in integers, and more
+ * in F16. */
+SELFTEST_CASE(experts_rows_in_every_format, SELFTEST_SMALL)
+{
+    for (weight_format format = FORMAT_Q4_0; (int)format < N_FORMATS; format++)
+        for (int32_t n_tokens = format >= FORMAT_IQ2_XXS && format <= FORMAT_IQ3_S ? 2 : 4; n_tokens <= 4;
+             n_tokens++)
+            check_experts(t, ROWS, n_tokens, (block_shape){format, 256, 256, 1, 1});
+}
+
+/* As mlp_quantised_keeps_any_magnitude. The first expert multiplies in integers, and the second in F16. */
+SELFTEST_CASE(experts_rows_keep_any_magnitude, SELFTEST_SMALL)
+{
+    enum { WIDTH = 256, N_TOKENS = 4 };
+    const float magnitudes[] = {1e-9F, 1e6F};
+    for (size_t i = 0; i < COUNT_OF(magnitudes); i++) {
+        int32_t *ids = selftest_blank_ints(t, N_TOKENS);
+        for (int32_t token = 0; token < N_TOKENS; token++)
+            ids[token] = token > 0;
+        experts_args args = {N_TOKENS, 2, 1, .ids = ids, .limit = INFINITY};
+        args.topk_weights = selftest_random(t, FORMAT_F32, N_TOKENS, 0.1F, 1);
+        args.x = selftest_random(t, BF16, (int64_t)N_TOKENS * WIDTH, -magnitudes[i], magnitudes[i]);
+        args.out = selftest_random(t, BF16, (int64_t)N_TOKENS * WIDTH, 0, 0);
+        args.gate = selftest_experts(t, FORMAT_IQ2_XS, 2, WIDTH, WIDTH);
+        args.up = selftest_experts(t, FORMAT_IQ2_XS, 2, WIDTH, WIDTH);
+        args.down = selftest_experts(t, FORMAT_IQ3_XXS, 2, WIDTH, WIDTH);
+        selftest_run(t, OP_EXPERTS, ROWS, &args, sizeof args);
+        selftest_expect_close(t, "out", args.out, TWO_ROUNDINGS);
+    }
+}
+
+/* The widths give teams of every size. Above 4,096, a warp takes two spans of a row. */
+SELFTEST_CASE(experts_rows_at_every_width, SELFTEST_LARGE)
+{
+    const weight_format formats[] = {FORMAT_IQ2_XS, FORMAT_Q4_K, FORMAT_IQ3_XXS, FORMAT_IQ1_M, FORMAT_IQ2_S};
+    for (int32_t spans = 1; spans <= 24; spans += spans < 16 ? 1 : 2)
+        check_experts(t, ROWS, 7,
+                      (block_shape){formats[spans % 5], 256 * spans, 256 * (1 + spans % 3), 4, 2});
+}
+
+EXPERTS_CASE(rows_ragged_teams, SELFTEST_SMALL, ROWS, 8, FORMAT_INT4_G128_Z, 768, 256, 1, 1)
+EXPERTS_CASE(rows_two_spans, SELFTEST_SMALL, ROWS, 3, FORMAT_IQ2_XS, 4608, 256, 1, 1)
+EXPERTS_CASE(rows_grouped_in_blocks, SELFTEST_SMALL, ROWS, 8, FORMAT_IQ2_S, 256, 256, 9, 4)
+EXPERTS_CASE(rows_several_tiles_each, SELFTEST_SMALL, ROWS, 12, FORMAT_IQ3_XXS, 256, 256, 4, 2)
+EXPERTS_CASE(rows_iq2_flash, SELFTEST_REAL, ROWS, 8, FORMAT_IQ2_XS, 4096, 2048, 20, 8)
+EXPERTS_CASE(rows_iq3_dsa, SELFTEST_LARGE, ROWS, 5, FORMAT_IQ3_S, 6144, 2048, 16, 8)
+EXPERTS_CASE(rows_nvfp4_eighth, SELFTEST_LARGE, ROWS, 150, FORMAT_NVFP4, 4096, 256, 256, 8)
+EXPERTS_CASE(rows_iq2_flash_32, SELFTEST_TIMED, ROWS, 32, FORMAT_IQ2_XS, 4096, 2048, 288, 8)
+EXPERTS_CASE(rows_nvfp4_flash_32, SELFTEST_TIMED, ROWS, 32, FORMAT_NVFP4, 4096, 2048, 288, 8)
 EXPERTS_CASE(mma_nvfp4_clamps, SELFTEST_SMALL, MMA, 3, FORMAT_NVFP4, 160, 1056, 6, 3)
 EXPERTS_CASE(mma_nvfp4_sorted, SELFTEST_SMALL, MMA, 21, FORMAT_NVFP4, 288, 96, 11, 2)
 EXPERTS_CASE(mma_iq2_flash, SELFTEST_REAL, MMA, 8, FORMAT_IQ2_XS, 4096, 2048, 20, 8)
@@ -445,6 +495,7 @@ EXPERTS_CASE(dequant_iq3_ragged, SELFTEST_REAL, DEQUANT, 700, FORMAT_IQ3_XXS, 51
 EXPERTS_CASE(dequant_nvfp4_few_rows_each, SELFTEST_LARGE, DEQUANT, 300, FORMAT_NVFP4, 384, 128, 50, 4)
 EXPERTS_CASE(dequant_int4_several_tiles_each, SELFTEST_LARGE, DEQUANT, 900, FORMAT_INT4_G128_Z, 640, 384, 6,
              2)
+EXPERTS_CASE(dequant_q4_medium_tiles, SELFTEST_LARGE, DEQUANT, 500, FORMAT_Q4_K, 1280, 512, 8, 2)
 EXPERTS_CASE(dequant_iq2_flash_8192, SELFTEST_TIMED, DEQUANT, 8192, FORMAT_IQ2_XS, 4096, 2048, 288, 8)
 EXPERTS_CASE(dequant_nvfp4_flash_8192, SELFTEST_TIMED, DEQUANT, 8192, FORMAT_NVFP4, 4096, 2048, 288, 8)
 
