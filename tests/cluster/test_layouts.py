@@ -14,6 +14,7 @@ import pytest
 from support import TINY
 from support.cases import alternatives, generate, tolerances
 from support.expected import MODELS, all_cases
+from support.handovers import over_tcp
 from support.layouts import deployed
 
 pytestmark = pytest.mark.heavy
@@ -62,6 +63,7 @@ ON_A_GPU = [
     ("tp4-dp2-ep", "auto", "tiny-flash", False),
     ("dp2-ep", "fp8", "tiny-dsa", True),
     ("tp2>tp1", "fp8", "tiny-flash", True),
+    ("tcp:tp1>tp1", "auto", "tiny-flash", True),
     ("pp2", "fp8", "tiny-dsa", True),
     ("pp3", "auto", "tiny-flash", True),
     ("tp2-pp2>pp3", "fp8", "tiny-flash", False),
@@ -147,6 +149,8 @@ def test_a_layout_answers_every_case(glim, cases_of_one_rank, layout, cache, mod
             cases = {name: case for name, case in cases.items() if name in QUICK_CASES}
         if cache != "auto":
             cases, tolerance = cases_of_one_rank(model, cache, tuple(cases)), 0.01
+    is_over_tcp = layout.startswith("tcp:")
+    glim, layout = over_tcp(glim) if is_over_tcp else glim, layout.removeprefix("tcp:")
     with deployed(glim, TINY / model, layout, [*flags, "--log-level", "DEBUG"]) as (front, servers):
         errors = at_once(lambda case: generate(front, case, rounds_to_fp8=glim.device != "cpu"), cases)
         # A lone request leaves any other replica idle, and this one also finds its prefix cached.
@@ -157,6 +161,9 @@ def test_a_layout_answers_every_case(glim, cases_of_one_rank, layout, cache, mod
             assert servers[-1].metric("spec_decode_num_accepted_tokens_total") > 0
         if ">" in layout:
             assert servers[1].metric("handovers_fetched_total") >= len(errors)
+            servers[0].wait_for_log(
+                f"decode server at 127.0.0.1 use {'TCP' if is_over_tcp else 'UCX'}", timeout=10
+            )
         if layout == "tp2":
             assert "one_shot" in servers[0].log
     print(f"\n{layout} {cache} {model}: worst {max(errors.values()):.5f}, mean {fmean(errors.values()):.5f}")
