@@ -54,6 +54,13 @@ struct attend_shared {
     key_list list; /* for which the main loop has no registers */
 };
 
+/* The same value, kept in a register. The assembler would otherwise derive whatever depends on the thread's
+ * index again in each turn of a loop. The whole warp calls it. */
+DEVICE int pinned(int value)
+{
+    return shuffle(value, (int)(threadIdx.x % LANES));
+}
+
 struct thread_place {
     unsigned lane = pinned((int)(threadIdx.x % LANES)), warp = uniform(threadIdx.x / LANES);
 };

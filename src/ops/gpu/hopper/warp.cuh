@@ -279,10 +279,3 @@ DEVICE int bank_swizzle(int row)
 {
     return (row & 1) << 2 | (row & 2) | (row >> 2 & 1);
 }
-
-/* The same value, kept in a register. The assembler would otherwise derive whatever depends on the thread's
- * index again in each turn of a loop. The whole warp calls it. */
-DEVICE int pinned(int value)
-{
-    return shuffle(value, (int)(threadIdx.x % LANES));
-}
