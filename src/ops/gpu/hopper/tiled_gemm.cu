@@ -273,13 +273,14 @@ void consider(gemm_plan &best, tiled_params params, const op_context *context)
         shortest = MIN(shortest, part->of.weight.n_in);
         longest = MAX(longest, part->of.weight.n_in);
     }
+    int n_waves = CEIL_DIV(n_blocks, n_sms);
     int max_splits =
         context->role == NO_ROLE ? MIN(MIN(n_sms / n_blocks, shortest / FP8_BLOCK), MAX_SPLITS) : 1;
     double input_cycles = INPUT_CYCLES + n_tokens * Block::ROWS / PRODUCTS_PER_CYCLE +
                           (n_tokens + Block::ROWS) / COPIED_VALUES_PER_CYCLE;
     for (int n_splits = 1; n_splits <= MAX(max_splits, 1); n_splits++) {
         int n_inputs = CEIL_DIV(longest, n_splits * FP8_BLOCK) * FP8_BLOCK;
-        double cycles = CEIL_DIV(n_blocks, n_sms) * (BLOCK_CYCLES + n_inputs * input_cycles);
+        double cycles = n_waves * (BLOCK_CYCLES + n_inputs * input_cycles);
         if (n_splits > 1)
             cycles += PARTIAL_SUM_CYCLES * n_tokens * Block::ROWS * n_blocks * n_splits / n_sms;
         if (!best.launch || cycles < best.cycles)
