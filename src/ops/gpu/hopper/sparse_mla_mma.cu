@@ -530,9 +530,14 @@ void run(const void *untyped, const op_context *context)
         launch_blocks<block_shape<4, 2>>(args, context);
 }
 
-const char *unsupported_reason(const void *args, const op_context *context)
+/* A long prefill with few heads is bound by gathering. The portable kernel has two blocks on each SM, and is
+ * up to a tenth faster there. */
+const char *unsupported_reason(const void *untyped, const op_context *context)
 {
-    const char *reason = unsupported_latents(*static_cast<const attend_args *>(args));
+    const auto &args = *static_cast<const attend_args *>(untyped);
+    if (context->role == NO_ROLE && args.n_heads <= 16 && args.batch.n_tokens > 1024)
+        return "the batch has too many tokens for so few heads";
+    const char *reason = unsupported_latents(args);
     return reason ? reason : require_mma_sync(context);
 }
 

@@ -86,8 +86,10 @@ static void check_attend(selftest_context *t, batch_view batch, attend_shape sha
     args.lse = shape.has_lse ? selftest_blank(t, FORMAT_F32, n_queries) : NULL;
     selftest_set_work(t, (double)n_listed * args.cache.row_bytes,
                       2.0 * (double)n_listed * shape.n_heads * (width + RANK));
-    selftest_run(t, OP_ATTEND, SELFTEST_EACH(t, "hopper/wgmma", "hopper/mma", "portable/tiles"), &args,
-                 sizeof args);
+    const char *kernel_name = shape.n_heads <= 16 && batch.n_tokens > 1024
+                                  ? SELFTEST_EACH(t, "hopper/wgmma", "portable/tiles")
+                                  : SELFTEST_EACH(t, "hopper/wgmma", "hopper/mma", "portable/tiles");
+    selftest_run(t, OP_ATTEND, kernel_name, &args, sizeof args);
     selftest_expect_close(t, "out", args.out, 5e-3);
     if (shape.has_lse)
         expect_same_lse(t, args.lse, n_queries);
