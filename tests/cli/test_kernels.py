@@ -52,7 +52,8 @@ def test_other_nvidia_cards_get_the_tuned_kernels_that_they_can_run(
     found = listing(with_kernels, "--arch", arch)
     used = {key for key, verdict in found.items() if "unused" not in verdict}
     for operation in ("linear", "mlp", "experts"):
-        assert {(operation, f"hopper/{name}") for name in ("stream", "mma", "tiles", "dequant_mma")} <= used
+        few = "rows" if operation == "experts" and has_clusters else "mma"
+        assert {(operation, f"hopper/{name}") for name in ("stream", few, "tiles", "dequant_mma")} <= used
         assert found[operation, "hopper/wgmma"] == "unused: it needs wgmma, which only Hopper has"
     assert {("kda", "hopper/chunked"), ("select", "hopper/select"), ("attend", "portable/tiles")} <= used
     assert (("moe", "hopper/row") in used) == has_fp8
