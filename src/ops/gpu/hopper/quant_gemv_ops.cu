@@ -103,6 +103,15 @@ void run_mlp(const void *untyped, const op_context *context)
     multiply_by(p, PACKED_PLAIN, args.down, context->scratch, args.out, context);
 }
 
+/* These formats look their levels up, which takes the GEMV longer than reading them. From two tokens, the
+ * tensor-core kernel makes up for its slower start. */
+bool is_slow_in_integers(weight_format format)
+{
+    weight_format family = format_family(format);
+    return family == FORMAT_NVFP4 || family == FORMAT_MXFP4 ||
+           (family >= FORMAT_IQ1_S && family <= FORMAT_IQ4_XS);
+}
+
 /* Each token reads its own experts, which wastes little while tokens seldom choose the same. Over PCIe, the
  * GEMV's long copies are four times as fast as the short ones of the tensor-core kernels. */
 const char *experts_unsupported(const void *untyped, const op_context *context)
@@ -110,7 +119,8 @@ const char *experts_unsupported(const void *untyped, const op_context *context)
     const auto &args = *static_cast<const experts_args *>(untyped);
     const char *reason =
         unsupported_block(args.gate.arena, args.up.arena, args.down.arena, args.top_k, context);
-    bool is_few = args.is_in_host_memory || args.n_tokens <= 2;
+    bool is_few =
+        args.is_in_host_memory || args.n_tokens <= (is_slow_in_integers(args.gate.arena.format) ? 1 : 2);
     return reason || is_few ? reason : TOO_MANY_TOKENS;
 }
 

@@ -4,8 +4,12 @@
 namespace
 {
 
-/* Above this many tokens for each expert, on average, too many would be read twice. */
-constexpr int MAX_MEAN_TOKENS = 7;
+/* Above this many tokens for each expert, on average, too many would be read twice. That costs less below
+ * four bits. */
+int max_mean_tokens(weight_format format)
+{
+    return traits_of(format).code_bits < 4 ? 9 : 6;
+}
 
 const char *experts_unsupported(const void *untyped, const op_context *context)
 {
@@ -20,7 +24,7 @@ const char *experts_unsupported(const void *untyped, const op_context *context)
     if (gate.format != args.up.arena.format)
         return "gate and up must have one format";
     if (args.n_tokens > ROWS_TILE_TOKENS &&
-        (int64_t)args.n_tokens * args.top_k > MAX_MEAN_TOKENS * args.n_experts)
+        (int64_t)args.n_tokens * args.top_k > (int64_t)max_mean_tokens(gate.format) * args.n_experts)
         return "the experts have too many tokens each";
     if (const char *reason = unsupported_rows(gate, context))
         return reason;
