@@ -62,6 +62,28 @@ def test_a_sweep_times_decode_prefill_and_a_verify_step(glim):
     assert rows["prefill:toy@40"]["bytes"] > 0
 
 
+def test_a_chunk_follows_a_cached_context_and_its_floor_counts_only_its_own_tokens(glim):
+    result = glim.run("bench", "chunk:toy@192", "prefill:toy@64", "--json", "--device", glim.device)
+    assert result.returncode == 0, result.stderr
+    chunk, prompt = json.loads(result.stdout)["workloads"]
+    assert (chunk["name"], chunk["tokens"], chunk["cached_tokens"]) == ("chunk:toy@192", 64, 192)
+    assert chunk["fp8_flops"] == prompt["fp8_flops"]
+    # One MLA layer has 4 heads and latents of 512. It selects 64 tokens and the open pool of up to 3 more.
+    more_pairs = sum(64 + length % 4 for length in range(193, 257)) - sum(range(1, 65))
+    assert chunk["bf16_flops"] - prompt["bf16_flops"] == more_pairs * 4 * 2 * 2 * 512
+    calls = [{part["operation"]: part["calls"] for part in row["breakdown"]} for row in (chunk, prompt)]
+    assert calls[0]["attend"] == calls[1]["attend"] == 1
+
+
+def test_a_ranks_floor_in_prefill_is_the_whole_models_divided_by_the_ranks(glim):
+    result = glim.run("bench", "prefill:toy@40", "prefill:toy-tp2@40", "verify:toy-tp2", "--json", "--device", glim.device)
+    assert result.returncode == 0, result.stderr
+    whole, rank, verify = json.loads(result.stdout)["workloads"]
+    assert (rank["tp_size"], verify["tp_size"], verify["drafts"]) == (2, 2, 3)
+    assert 2 * rank["fp8_flops"] == whole["fp8_flops"] > 0
+    assert 2 * rank["bf16_flops"] == whole["bf16_flops"] > 0
+
+
 def test_text_is_labelled_synthetic(glim):
     result = glim.run("bench", "toy-prefill", "--device", glim.device)
     assert result.returncode == 0, result.stderr
@@ -79,6 +101,7 @@ def test_text_is_labelled_synthetic(glim):
         (["toy-prefill@2"], "takes no number of streams"),
         (["sweep:tyo"], "unknown benchmark model 'tyo'; there are flash-"),
         (["prefill:toy@65"], "from 1 to 64 tokens, not '65'"),
+        (["chunk:toy@100"], "a multiple of 64 tokens, which is a page, not 100"),
         (["deep:toy"], "deep has a model of its own"),
     ],
 )

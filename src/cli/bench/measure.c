@@ -48,10 +48,10 @@ struct bench_run {
     int32_t n_submitted, n_unfinished;
     int32_t n_ticks; /* steps since every stream began to generate, or prompts prefilled */
     uint64_t last_ticked_step;
-    double run_start;
+    double run_start, submitted_at;
     glim_stats at_first_run;
     int64_t n_routings, n_distinct_experts, n_uses, n_hot_uses;
-    bool is_profiling, is_ending, has_failed;
+    bool is_filling_cache, is_profiling, is_ending, has_failed;
     error failure;
 };
 
@@ -64,7 +64,7 @@ static int32_t warm_up_steps(const workload *w)
 static int32_t context_limit(const workload *w)
 {
     if (w->kind == WORKLOAD_PREFILL)
-        return w->n_tokens + 1;
+        return w->n_cached_tokens + w->n_tokens + 1;
     int32_t n_spare = SPARE_TOKENS * (1 + w->n_drafts);
     return MAX(w->n_tokens + n_spare, w->kind == WORKLOAD_HTTP ? 2 * served_tokens(w) : 0);
 }
@@ -76,12 +76,14 @@ void workload_reserve(const workload *w, glim_options *options)
         return;
     }
     if (options->host_cache_bytes == 0)
-        options->host_cache_bytes = -1; /* no prompt is ever sent twice */
+        options->host_cache_bytes = -1; /* the GPU holds every prefix that is sent twice */
     options->target_step_ms = -1;       /* start_decode() counts on prefill filling every step */
     options->max_model_len = MAX(options->max_model_len, context_limit(w));
     options->max_num_seqs = MAX(options->max_num_seqs, w->n_streams);
     options->num_pages = MAX(options->num_pages, w->n_streams * pages_for(context_limit(w)));
-    options->num_pages = MAX(options->num_pages, pages_for(options->max_model_len));
+    /* A chunk's prompt is submitted before the last one's pages are released. */
+    int32_t n_spare = w->n_cached_tokens > 0 ? w->n_tokens + 1 : 0;
+    options->num_pages = MAX(options->num_pages, pages_for(options->max_model_len) + pages_for(n_spare));
 }
 
 /* ---- Observing, which graphs would hide ---- */
@@ -159,10 +161,12 @@ static void on_event(void *user, const glim_event *event);
 
 static void submit(bench_run *s, stream *which, int32_t n_prompt, int32_t max_tokens)
 {
+    /* The cached context is the start of the first prompt. */
+    uint64_t first_key = random_bits(s->seed, 0);
     uint64_t key = random_bits(s->seed, (uint64_t)s->n_submitted++);
     int32_t *prompt = xcalloc((size_t)n_prompt, sizeof *prompt);
     for (int32_t i = 0; i < n_prompt; i++)
-        prompt[i] = random_token(key, i, s->model->model_info.vocab_size);
+        prompt[i] = random_token(i < s->workload->n_cached_tokens ? first_key : key, i, s->model->model_info.vocab_size);
 
     glim_request request = glim_request_defaults(s->engine);
     request.prompt = prompt;
@@ -172,6 +176,7 @@ static void submit(bench_run *s, stream *which, int32_t n_prompt, int32_t max_to
     request.ignore_eos = true;
     glim_error refusal;
     *which = (stream){.bench_run = s, .length = n_prompt}; /* its first event may come at once */
+    s->submitted_at = monotonic_seconds();
     which->id = glim_submit(s->engine, &request, on_event, which, &refusal);
     if (!which->id)
         die("the benchmark's own request was refused: %s", refusal.message);
@@ -250,8 +255,14 @@ static void on_decode_step(bench_run *s, int32_t tick)
 
 static void start_prompt(bench_run *s)
 {
-    s->run_start = monotonic_seconds();
-    submit(s, &s->streams[0], s->workload->n_tokens, 1);
+    submit(s, &s->streams[0], s->workload->n_cached_tokens + s->workload->n_tokens, 1);
+}
+
+/* Flash resumes only from a snapshot, and one is taken at the last page boundary before a prompt's last token. */
+static void fill_prefix_cache(bench_run *s)
+{
+    s->is_filling_cache = true;
+    submit(s, &s->streams[0], s->workload->n_cached_tokens + 1, 1);
 }
 
 /* At each prompt's first token. One prompt warms up, the next ones are timed, and the last is observed. */
@@ -262,7 +273,7 @@ static void on_prefill_done(bench_run *s, int32_t tick)
         return;
     }
     if (tick > 0)
-        s->out->seconds[tick - 1] = monotonic_seconds() - s->run_start;
+        s->out->seconds[tick - 1] = monotonic_seconds() - s->submitted_at;
     record_expert_hit_rate(s, tick);
     if (tick == N_TIMED_RUNS) {
         watch_routing(s, true);
@@ -281,9 +292,13 @@ static void handle_event(bench_run *s, stream *which, const glim_event *event)
         s->has_failed = true;
         fail(&s->failure, "%s", event->error ? event->error : "a stream ended before the timed steps did");
         end_run(s);
-    } else if (event->n_cached_tokens > 0) {
+    } else if (s->is_filling_cache) {
+        s->is_filling_cache = false;
+        start_prompt(s);
+    } else if ((int64_t)event->n_cached_tokens != w->n_cached_tokens) {
         s->has_failed = true;
-        fail(&s->failure, "a prompt was found in the prefix cache, so its time would mean nothing");
+        fail(&s->failure, "the prefix cache had %d tokens of a prompt instead of %d, so its time would mean nothing",
+             (int32_t)event->n_cached_tokens, w->n_cached_tokens);
         end_run(s);
     } else if (w->kind == WORKLOAD_PREFILL) {
         on_prefill_done(s, s->n_ticks++);
@@ -314,7 +329,9 @@ static void run_requests(bench_run *s)
     pthread_mutex_init(&s->lock, NULL);
     pthread_cond_init(&s->has_ended, NULL);
     pthread_mutex_lock(&s->lock);
-    if (s->workload->kind == WORKLOAD_PREFILL)
+    if (s->workload->n_cached_tokens > 0)
+        fill_prefix_cache(s);
+    else if (s->workload->kind == WORKLOAD_PREFILL)
         start_prompt(s);
     else
         start_decode(s);
@@ -330,7 +347,7 @@ static void run_requests(bench_run *s)
 static floor_work floor_of_wave(const worker *model, const workload *w, double n_distinct_experts)
 {
     int32_t n_prompt = served_tokens(w);
-    floor_work work = floor_of_prefill(&model->config, model->weights, n_prompt);
+    floor_work work = floor_of_chunk(&model->config, model->weights, 0, n_prompt);
     work.bf16_flops *= w->n_streams;
     work.fp8_flops *= w->n_streams;
     for (int32_t length = n_prompt + 1; length < 2 * n_prompt; length++)
@@ -375,7 +392,7 @@ static floor_work floor_of_sweep(const worker *model, const workload *w, int32_t
                                  double n_distinct_experts)
 {
     bool is_prefill = w->kind == WORKLOAD_PREFILL;
-    floor_work work = floor_of_prefill(&model->config, model->weights, is_prefill ? n_tokens : 1);
+    floor_work work = floor_of_chunk(&model->config, model->weights, 0, is_prefill ? n_tokens : 1);
     work.bf16_flops *= w->n_streams * (1 + w->n_drafts);
     work.fp8_flops *= w->n_streams * (1 + w->n_drafts);
     work.bytes = floor_of_decode(&model->config, model->weights, dispatcher_activations(model->ops),
@@ -418,7 +435,7 @@ bool workload_measure(const workload *w, glim_engine *engine, uint64_t seed, mea
         return bench_time_http_waves(w, engine, ~seed, out->seconds, N_TIMED_RUNS, err);
     }
     out->work = w->kind == WORKLOAD_PREFILL
-                    ? floor_of_prefill(&model->config, model->weights, w->n_tokens)
+                    ? floor_of_chunk(&model->config, model->weights, w->n_cached_tokens, w->n_tokens)
                     : floor_of_decode(&model->config, model->weights, dispatcher_activations(model->ops),
                                       w->n_streams, out->n_tokens, out->n_distinct_experts);
     if (w->is_swept)

@@ -82,6 +82,8 @@ static void print_details(const measurement *m, FILE *out)
         fprintf(out, "%s: %s, prefill of %d tokens; %.2f GFLOP in BF16 and %.2f in FP8 a token", w->name,
                 w->model->name, m->n_tokens, m->work.bf16_flops / m->n_tokens / 1e9,
                 m->work.fp8_flops / m->n_tokens / 1e9);
+    if (w->n_cached_tokens > 0)
+        fprintf(out, "; after %d cached tokens", w->n_cached_tokens);
     fprintf(out, "; %.1f of %d experts used\n", m->n_distinct_experts, m->n_experts);
     if (w->model->is_skewed)
         fprintf(out, "  36%% of them are favoured, and take %.1f%% of the uses\n",
@@ -244,6 +246,7 @@ static json_object *json_of_measurement(const bench_report *report, const measur
     summary s = summarise(report, m);
     put_count(object, "streams", m->workload->n_streams);
     put_count(object, "tokens", m->n_tokens);
+    put_count(object, "cached_tokens", m->workload->n_cached_tokens);
     put_count(object, "experts", m->n_experts);
     put_number(object, "distinct_experts", m->n_distinct_experts);
     put_count(object, "host_experts", m->n_offloaded);

@@ -148,18 +148,18 @@ floor_work floor_of_decode(const model_config *config, const model_weights *weig
     return (floor_work){.bytes = work.bytes + n_streams * state_bytes(config, activations, n_tokens)};
 }
 
-static double attention_flops(const model_config *config, int32_t n_tokens)
+static double attention_flops(const model_config *config, int32_t n_cached, int32_t n_tokens)
 {
     const mla_config *mla = &config->checkpoint.mla;
     double n_pairs = 0, flops = 0;
-    for (int32_t length = 1; length <= n_tokens; length++)
+    for (int32_t length = n_cached + 1; length <= n_cached + n_tokens; length++)
         n_pairs += selected_rows(&config->checkpoint.indexer, length);
     for (int32_t i = config_local_layers(config).first; i < config_local_layers(config).end; i++) {
         if (config->checkpoint.layers[i].mixer == MIXER_MLA)
             flops += 2 * n_pairs * config_local_heads(config, SPLIT_MLA).count *
                      (2 * mla->kv_rank + mla->rope_dim);
         else if (config->checkpoint.layers[i].mixer == MIXER_GQA)
-            flops += 2.0 * n_tokens * (n_tokens + 1) * config_local_heads(config, SPLIT_GQA).count *
+            flops += 2.0 * n_tokens * (2 * n_cached + n_tokens + 1) * config_local_heads(config, SPLIT_GQA).count *
                      config->checkpoint.gqa.head_dim;
     }
     return flops;
@@ -178,19 +178,55 @@ static void remove_split_work(floor_work *token, const model_config *config, con
     }
 }
 
-floor_work floor_of_prefill(const model_config *config, const model_weights *weights, int32_t n_tokens)
+/* The same for every replicated matrix, as if the ranks divided all work evenly. */
+static void remove_repeated_work(floor_work *token, const model_config *config, const model_weights *weights)
+{
+    double others = 1 - 1.0 / MAX(config->parallel.tp_size, 1);
+    for (int32_t i = config_local_layers(config).first; i < config_local_layers(config).end; i++) {
+        const layer_weights *layer = &weights->layers[i];
+        const indexer_weights *indexer = &layer->indexer;
+        /* clang-format off */
+        const matrix replicated[] = {
+            layer->before_mixer.projection, layer->before_feed_forward.projection,
+            layer->kda.forget_a, layer->kda.gate_a, layer->mla.q_a, layer->mla.kv_a, layer->moe.router,
+            indexer->query, indexer->key, indexer->head_weights, indexer->pool_gate,
+        };
+        /* clang-format on */
+        for (size_t j = 0; j < COUNT_OF(replicated); j++)
+            add_matrix(token, replicated[j], -others);
+    }
+}
+
+static floor_work work_of_token(const model_config *config, const model_weights *weights)
 {
     int32_t n_replicas = config->parallel.expert_parallel ? MAX(config->parallel.dp_size, 1) : 1;
-    floor_work token =
-        count_layers(config, weights, 0, config->checkpoint.n_layers, n_replicas * local_top_k(config));
-    if (splits_tokens(config, n_tokens))
-        remove_split_work(&token, config, weights);
+    return count_layers(config, weights, 0, config->checkpoint.n_layers, n_replicas * local_top_k(config));
+}
+
+static floor_work work_of_tokens(const model_config *config, const model_weights *weights, floor_work token,
+                                 int32_t n_cached, int32_t n_tokens)
+{
     floor_work head = {0};
     add_matrix(&head, weights->lm_head, 1);
     return (floor_work){
-        .bf16_flops = n_tokens * token.bf16_flops + head.bf16_flops + attention_flops(config, n_tokens),
+        .bf16_flops = n_tokens * token.bf16_flops + head.bf16_flops + attention_flops(config, n_cached, n_tokens),
         .fp8_flops = n_tokens * token.fp8_flops + head.fp8_flops,
     };
+}
+
+floor_work floor_of_prefill(const model_config *config, const model_weights *weights, int32_t n_tokens)
+{
+    floor_work token = work_of_token(config, weights);
+    if (splits_tokens(config, n_tokens))
+        remove_split_work(&token, config, weights);
+    return work_of_tokens(config, weights, token, 0, n_tokens);
+}
+
+floor_work floor_of_chunk(const model_config *config, const model_weights *weights, int32_t n_cached, int32_t n_tokens)
+{
+    floor_work token = work_of_token(config, weights);
+    remove_repeated_work(&token, config, weights);
+    return work_of_tokens(config, weights, token, n_cached, n_tokens);
 }
 
 double floor_of_routed(const model_config *config, const model_weights *weights, double n_experts)

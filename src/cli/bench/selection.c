@@ -1,12 +1,14 @@
 /* Turns the words after `glim bench` into workloads: named ones, sweeps and their sizes, and agents. */
 #include "base/buffer.h"
 #include "cli/bench/workloads.h"
+#include "ops/ops.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 enum { MAX_STREAMS = 4096, SWEEP_CONTEXT = 4096, SWEEP_DRAFTS = 3, AGENT_SESSIONS = 16, AGENT_DRAFTS = 3 };
+enum { CHUNK_CONTEXT = 131072, MAX_CHUNK_CONTEXT = 1048576 };
 
 /* Many are not powers of two, so that a kernel which is tuned only for those shows up. */
 static const int32_t SWEEP_STREAMS[] = {1, 2, 3, 4, 6, 8, 11, 16, 23, 32, 50, 90, 128, 256};
@@ -51,7 +53,7 @@ static bool parse_named(workload *chosen, const word_parts *word, error *err)
         return false;
     *chosen = *found;
     if (word->model)
-        return fail(err, "%s has a model of its own; sweep, decode, verify, prefill and agents take one",
+        return fail(err, "%s has a model of its own; sweep, decode, verify, prefill, chunk and agents take one",
                     found->name);
     if (word->count && found->kind == WORKLOAD_PREFILL)
         return fail(err, "%s reads one prompt at a time, and takes no number of streams", found->name);
@@ -109,12 +111,31 @@ static bool parse_agents(workload *chosen, const word_parts *word, int32_t n_dra
     return true;
 }
 
+static bool parse_chunk(workload *chosen, const word_parts *word, error *err)
+{
+    const bench_model *model = bench_model_find(word->model ? word->model : "flash-wide", err);
+    if (!model)
+        return false;
+    int32_t context = model->runs_on_cpu ? 2 * PAGE_TOKENS : CHUNK_CONTEXT;
+    if (!read_count(&context, word, MAX_CHUNK_CONTEXT - model->step_tokens, "tokens of context", err))
+        return false;
+    if (context % PAGE_TOKENS != 0)
+        return fail(err, "the context of a chunk must be a multiple of %d tokens, which is a page, not %d",
+                    PAGE_TOKENS, context);
+    *chosen = (workload){.model = model, .kind = WORKLOAD_PREFILL, .n_streams = 1,
+                         .n_tokens = model->step_tokens, .n_cached_tokens = context};
+    snprintf(chosen->name, sizeof chosen->name, "chunk:%s@%d", model->name, context);
+    return true;
+}
+
 static size_t parse_parts(workload *chosen, const word_parts *word, error *err)
 {
     if (strcmp(word->name, "agents") == 0)
         return parse_agents(chosen, word, 0, err);
     if (strcmp(word->name, "agents-mtp") == 0)
         return parse_agents(chosen, word, AGENT_DRAFTS, err);
+    if (strcmp(word->name, "chunk") == 0)
+        return parse_chunk(chosen, word, err);
     bool is_sweep = strcmp(word->name, "sweep") == 0, is_prefill = strcmp(word->name, "prefill") == 0;
     bool is_verify = strcmp(word->name, "verify") == 0;
     if (!is_sweep && !is_prefill && !is_verify && strcmp(word->name, "decode") != 0)

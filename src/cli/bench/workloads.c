@@ -79,35 +79,37 @@ static const bench_model flash_wide = {
 #define DSA_FIELDS \
     IN_FP8 COMMON_FIELDS REAL_FIELDS \
     "\"architectures\": [\"GlmMoeDsaForCausalLM\"], \"hidden_size\": 6144, \"q_lora_rank\": 2048," \
-    "\"qk_nope_head_dim\": 192, \"qk_rope_head_dim\": 64, \"rope_theta\": 8000000, \"n_routed_experts\": 256,"
+    "\"qk_nope_head_dim\": 192, \"qk_rope_head_dim\": 64, \"rope_theta\": 8000000,"
 
 static const bench_model dsa_wide = {
     .name = "dsa-wide",
     .config_json = "{" DSA_FIELDS
         "\"indexer_types\": [\"full\", \"full\", \"full\", \"shared\", \"shared\", \"shared\"],"
-        "\"num_hidden_layers\": 6, \"first_k_dense_replace\": 1}",
+        "\"num_hidden_layers\": 6, \"first_k_dense_replace\": 1, \"n_routed_experts\": 256}",
     .step_tokens = 8192,
 };
 
-static const bench_model flash_share = {
-    .name = "Flash, one rank of 4",
-    .config_json = "{" IN_FP8 REAL_FLASH_FIELDS
-        "\"num_hidden_layers\": 45, \"first_k_dense_replace\": 3, \"n_routed_experts\": 288}",
-    .step_tokens = 8192,
-    .tp_size = 4,
-};
+#define WHOLE_FLASH_CONFIG(layers, experts) \
+    "{" IN_FP8 REAL_FLASH_FIELDS \
+    "\"num_hidden_layers\": " #layers ", \"first_k_dense_replace\": 3, \"n_routed_experts\": " #experts "}"
 
 #define ONE_INDEXER_IN_FOUR ", \"full\", \"shared\", \"shared\", \"shared\""
-#define SIX_TIMES(text) text text text text text text
+#define THREE_TIMES(text) text text text
+#define INDEXERS_OF_36_LAYERS THREE_TIMES(THREE_TIMES(ONE_INDEXER_IN_FOUR))
+#define INDEXERS_OF_76_LAYERS ONE_INDEXER_IN_FOUR INDEXERS_OF_36_LAYERS INDEXERS_OF_36_LAYERS
+#define WHOLE_DSA_CONFIG(layers, later_indexers, experts) \
+    "{" DSA_FIELDS "\"num_hidden_layers\": " #layers ", \"first_k_dense_replace\": 3," \
+    "\"n_routed_experts\": " #experts ", \"indexer_types\": [\"full\", \"full\"" later_indexers "]}"
 
-static const bench_model dsa_share = {
-    .name = "GLM-5.3, one rank of 8",
-    .config_json = "{" DSA_FIELDS "\"num_hidden_layers\": 78, \"first_k_dense_replace\": 3,"
-        "\"indexer_types\": [\"full\", \"full\"" ONE_INDEXER_IN_FOUR
-        SIX_TIMES(ONE_INDEXER_IN_FOUR ONE_INDEXER_IN_FOUR ONE_INDEXER_IN_FOUR) "]}",
-    .step_tokens = 8192,
-    .tp_size = 8,
-};
+/* One tensor-parallel rank's share of a model. The whole shares need an H200. To fit 80 GB, those for decode
+ * have fewer experts, since a few tokens read only a few, and those for prefill have fewer layers. */
+#define ONE_RANK_OF(n_ranks) .step_tokens = 8192, .tp_size = n_ranks
+static const bench_model flash_tp4 = {"flash-tp4", WHOLE_FLASH_CONFIG(45, 288), ONE_RANK_OF(4)};
+static const bench_model flash_tp4_192e = {"flash-tp4-192e", WHOLE_FLASH_CONFIG(45, 192), ONE_RANK_OF(4)};
+static const bench_model flash_tp4_24 = {"flash-tp4-24", WHOLE_FLASH_CONFIG(24, 288), ONE_RANK_OF(4)};
+static const bench_model dsa_tp8 = {"dsa-tp8", WHOLE_DSA_CONFIG(78, INDEXERS_OF_76_LAYERS, 256), ONE_RANK_OF(8)};
+static const bench_model dsa_tp8_160e = {"dsa-tp8-160e", WHOLE_DSA_CONFIG(78, INDEXERS_OF_76_LAYERS, 160), ONE_RANK_OF(8)};
+static const bench_model dsa_tp8_38 = {"dsa-tp8-38", WHOLE_DSA_CONFIG(38, INDEXERS_OF_36_LAYERS, 256), ONE_RANK_OF(8)};
 
 /* For trying the benchmark itself. */
 #define TOY_CONFIG \
@@ -118,6 +120,7 @@ static const bench_model dsa_share = {
     "\"num_hidden_layers\": 4, \"first_k_dense_replace\": 1, \"n_routed_experts\": 8}"
 
 static const bench_model toy = {"toy", TOY_CONFIG, .step_tokens = 64, .runs_on_cpu = true};
+static const bench_model toy_tp2 = {"toy-tp2", TOY_CONFIG, .step_tokens = 64, .tp_size = 2, .runs_on_cpu = true};
 
 static const bench_model toy_dflash = {
     .name = "toy",
@@ -131,7 +134,8 @@ static const bench_model toy_dflash = {
 
 static const bench_model *const models[] = {
     &flash_deep, &flash_wide, &dsa_wide, &flash_q3, &flash_nvfp4,
-    &flash_q3_24, &flash_nvfp4_16, &flash_q4_k_16, &flash_int4_16, &flash_small, &flash_small_q4, &toy,
+    &flash_q3_24, &flash_nvfp4_16, &flash_q4_k_16, &flash_int4_16, &flash_small, &flash_small_q4,
+    &flash_tp4, &flash_tp4_192e, &flash_tp4_24, &dsa_tp8, &dsa_tp8_160e, &dsa_tp8_38, &toy, &toy_tp2,
 };
 
 const workload workloads[] = {
@@ -153,8 +157,8 @@ const workload workloads[] = {
     {"dsa-decode",        &dsa_wide,   WORKLOAD_DECODE,  128,   8192, 12, .is_default = true},
     {"dsa-prefill",       &dsa_wide,   WORKLOAD_PREFILL,   1,   8192,  0, .is_default = true},
     {"dsa-http",          &dsa_wide,   WORKLOAD_HTTP,    128,   1536, 12, .is_default = false},
-    {"flash-tp4",        &flash_share, WORKLOAD_DECODE,    1,   4096, 32, .is_default = false},
-    {"dsa-tp8",           &dsa_share,  WORKLOAD_DECODE,    1,   4096, 32, .is_default = false},
+    {"flash-tp4",        &flash_tp4,   WORKLOAD_DECODE,    1,   4096, 32, .is_default = false},
+    {"dsa-tp8",           &dsa_tp8,    WORKLOAD_DECODE,    1,   4096, 32, .is_default = false},
     {"toy-decode",        &toy,        WORKLOAD_DECODE,    3,     96,  4, .is_default = false},
     {"toy-mtp",           &toy,        WORKLOAD_DECODE,    1,     96,  4, false, .n_drafts = 3},
     {"toy-dflash",        &toy_dflash, WORKLOAD_DECODE,    1,     96,  4, false, .n_drafts = 7},

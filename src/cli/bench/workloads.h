@@ -29,6 +29,7 @@ typedef struct {
     int32_t n_drafts; /* If set, each step drafts and verifies so many tokens. */
     /* It is one size of a sweep, whose floor is the greater of the times to read and to multiply. */
     bool is_swept;
+    int32_t n_cached_tokens; /* In prefill, the prompt follows so many tokens that are in the prefix cache. */
 } workload;
 
 /* The most workloads that one word can stand for. */
@@ -60,5 +61,6 @@ const bench_model *bench_model_find(const char *name, error *err);
  *     NAME[@STREAMS]                a named workload
  *     sweep[:MODEL][@STREAMS]       decode up to so many streams, a verify step, and prompts of many sizes
  *     decode:MODEL[@STREAMS], verify:MODEL[@STREAMS], prefill:MODEL[@TOKENS]      one size of a sweep
+ *     chunk[:MODEL][@CONTEXT]       prefill of one full step after a context that is already cached
  *     agents[:MODEL][@SESSIONS]     multi-turn sessions; agents-mtp does the same with drafts */
 size_t workloads_parse(workload chosen[MAX_SWEEP_SIZES], const char *word, error *err);
