@@ -274,7 +274,7 @@ typedef struct {
     bool is_in_host_memory;
 } experts_args;
 
-/* A whole MoE block for one token: route.logits = x . router^T, and then the three operations, which have the
+/* A whole MoE block for few tokens: route.logits = x . router^T, and then the three operations, which have the
  * same x and `out`. It is a fusion. If no kernel takes it, or a kernel is forced for one of its parts, the
  * caller runs the parts. */
 typedef struct {

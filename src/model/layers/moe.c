@@ -3,6 +3,8 @@
 #include "model/layers/expert_exchange.h"
 #include "model/layers/routed_experts.h"
 
+enum { MAX_FUSED_TOKENS = 8 };
+
 static bool is_partial(const model_config *config)
 {
     return config->parallel.tp_size > 1;
@@ -111,12 +113,12 @@ static void forward(const forward_pass *pass, int32_t layer, const layer_weights
     routed.ids = b->ids;
     routed.topk_weights = b->topk_weights;
 
-    /* For a single token there may be a fused kernel for the whole block. */
+    /* For a few tokens there may be a fused kernel for the whole block. */
     moe_args fused = {routing_of(pass, &w->moe), w->moe.router, shared_expert_of(pass, &w->mlp, routed.out),
                       routed};
     bool is_all_local =
         has_all_experts && !pass->host_experts && !config_has_dp_moe(config) && runs_shared_expert(config);
-    if (is_all_local && routed.n_tokens == 1 && dispatcher_try(pass->ops, OP_MOE, &fused))
+    if (is_all_local && routed.n_tokens <= MAX_FUSED_TOKENS && dispatcher_try(pass->ops, OP_MOE, &fused))
         return;
 
     block_project(pass, projection_to_f32(w->moe.router, routed.x, b->logits));

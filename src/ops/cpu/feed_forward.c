@@ -230,7 +230,7 @@ static void experts_run(const void *args, const op_context *context)
 
 const kernel cpu_experts = {OP_EXPERTS, "cpu/reference", 0, NULL, experts_scratch_bytes, experts_run};
 
-/* ---- The fused MoE block, for one token ---- */
+/* ---- The fused MoE block ---- */
 
 static size_t moe_scratch_bytes(const void *args, const op_context *context)
 {
@@ -244,7 +244,7 @@ static void moe_run(const void *args, const op_context *context)
 {
     const moe_args *a = args;
     projection router = dense_projection(a->router, a->shared.x, (float *)a->route.logits, DTYPE_F32);
-    project(&router, 1, context->activations, context);
+    project(&router, a->shared.n_tokens, context->activations, context);
     route_run(&a->route, context);
     mlp_run(&a->shared, context);
     experts_run(&a->routed, context);

@@ -356,11 +356,10 @@ const char *unsupported_reason(const void *untyped, const op_context *context)
         return reason;
     if (const char *reason = require_nondeterministic(context))
         return reason;
-    const matrix matrices[] = {args.shared.gate,       args.shared.up,       args.shared.down,
-                               args.routed.gate.arena, args.routed.up.arena, args.routed.down.arena};
-    for (const matrix &weight : matrices)
-        if (weight.format != FORMAT_FP8_BLOCK || args.router.format != FORMAT_BF16)
-            return "it takes a BF16 router and block-FP8 experts";
+    if (args.shared.n_tokens > 1)
+        return "it takes one token";
+    if (const char *reason = unsupported_fused_moe(args))
+        return reason;
     int width = args.router.n_in, inner = args.shared.gate.n_out;
     if (width % FP8_BLOCK || width > MAX_ROW_WARPS * SPAN_BYTES)
         return "the hidden width must be a multiple of 128, up to 6,144";
@@ -374,4 +373,4 @@ const char *unsupported_reason(const void *untyped, const op_context *context)
 
 } // namespace
 
-extern const kernel hopper_moe_row = {OP_MOE, "hopper/row", 0, unsupported_reason, scratch_bytes, run};
+extern const kernel hopper_moe_row = {OP_MOE, "hopper/row", 20, unsupported_reason, scratch_bytes, run};

@@ -17,19 +17,6 @@ struct experts_params {
     stream_plan plan;
 };
 
-/* Runs the block's share of `n_matrices`. Since a job starts with empty rings, a block keeps to one matrix
- * when that leaves few blocks idle. */
-template <bool IS_GATED, typename Run>
-DEVICE void for_own_jobs(const matrix &shape, int n_matrices, Run run)
-{
-    int matrix_tiles = CEIL_DIV(shape.n_out, TILE_OUTPUTS<IS_GATED>), n_blocks = gridDim.x;
-    if (int n_idle = n_blocks % max(n_matrices, 1); 8 * n_idle <= n_blocks)
-        n_blocks -= n_idle;
-    auto start = [&](int block) { return n_matrices * matrix_tiles * min(block, n_blocks) / n_blocks; };
-    for_each_job(start(blockIdx.x), start(blockIdx.x + 1), matrix_tiles, run);
-    pdl_wait();
-}
-
 /* Computes the rows of `inner` from first_place on. */
 template <bool STAGES_INPUTS, typename Input>
 DEVICE void stream_gated(const experts_params &p, expert_tile rows, int first_tile, int n_tiles,

@@ -23,6 +23,7 @@ struct stream_plan {
     int input_stride; /* a row's values, a scale for each chunk in FP8, and padding that spreads rows over
                          banks */
     int n_stages;     /* 0 if nothing fits */
+    int reserved_bytes; /* at the end, for the kernel's own use */
 
     __host__ __device__ int n_teams() const
     {
@@ -39,9 +40,14 @@ struct stream_plan {
         return n_stages * STAGE_BYTES + row * input_stride;
     }
 
+    __host__ __device__ int reserved_offset() const
+    {
+        return input_offset(n_inputs) + 2 * pass_sums() * (int)sizeof(float);
+    }
+
     size_t shared_bytes() const
     {
-        return input_offset(n_inputs) + 2 * pass_sums() * sizeof(float);
+        return reserved_offset() + reserved_bytes;
     }
 };
 
@@ -78,11 +84,11 @@ inline stream_plan fit_stages(stream_plan plan, const matrix &weight, int n_tile
 
 /* Ending a pass costs about as much as one stage, which favours small teams. But memory is slower for a team
  * that reads less than 512 bytes of a long row at a time. */
-inline stream_plan plan_stream(const matrix &weight, int n_tokens, int n_tiles, const op_context *context)
+inline stream_plan plan_stream(const matrix &weight, int n_tokens, int n_tiles, const op_context *context, int reserved_bytes = 0)
 {
     const int FULL_SPEED_SHIFT = 2, SHORT_ROW_CHUNKS = 8;
     auto with_teams = [&](int shift) {
-        return fit_stages({shift, shift, n_tokens, n_tokens}, weight, n_tiles, context);
+        return fit_stages({shift, shift, n_tokens, n_tokens, 0, 0, reserved_bytes}, weight, n_tiles, context);
     };
     auto cost = [&](const stream_plan &plan) {
         return CEIL_DIV(n_tiles, plan.n_teams()) * (count_turns(weight, plan.row_shift) + 1);
@@ -111,4 +117,14 @@ inline const char *unsupported_stream(const matrix &gate, const matrix &down, in
 {
     const char *reason = unsupported_stream(gate, n_tokens, context);
     return reason ? reason : unsupported_stream(down, n_tokens, context);
+}
+
+inline const char *unsupported_fused_moe(const moe_args &args)
+{
+    const matrix matrices[] = {args.shared.gate,       args.shared.up,       args.shared.down,
+                               args.routed.gate.arena, args.routed.up.arena, args.routed.down.arena};
+    for (const matrix &weight : matrices)
+        if (weight.format != FORMAT_FP8_BLOCK || args.router.format != FORMAT_BF16)
+            return "it takes a BF16 router and block-FP8 experts";
+    return nullptr;
 }

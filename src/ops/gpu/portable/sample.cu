@@ -1,7 +1,7 @@
 /* Samples tokens, with exact top-k and top-p and no sort. One row is bound by latency, many by bandwidth.
  *
  * Settings live on the device, so there are always four launches, and a row skips what it has no use for.
- * In the first three, a block takes a chunk of a row:
+ * In the first three, a block takes a chunk of a row, or with many rows several chunks:
  *   survey   finds the row's range and softmax denominator, which is all that greedy rows need;
  *   count    makes a histogram of counts and masses over even steps down from the greatest logit;
  *   sift     scores the tokens of bins that are surely kept, and lists those of bins where a cut falls;
@@ -58,16 +58,17 @@ struct chunk_logits {
     int first_id;
     const sample_row &row;
 
-    DEVICE explicit chunk_logits(const sample_row &of_row)
-        : first_id((int)(blockIdx.x * CHUNK_TOKENS + threadIdx.x)), row(of_row)
+    DEVICE chunk_logits(const sample_row &of_row, int chunk)
+        : first_id(chunk * CHUNK_TOKENS + (int)threadIdx.x), row(of_row)
     {
 #pragma unroll
         for (int i = 0; i < PER_THREAD; i++)
             values[i] = row.logits[id_within_row(i)];
+        if (row.is_raw)
+            return;
 #pragma unroll
         for (int i = 0; i < PER_THREAD; i++)
-            values[i] =
-                row.is_raw ? values[i] : adjusted_logit_given(&row.changes, id_within_row(i), values[i], 0);
+            values[i] = adjusted_logit_given(&row.changes, id_within_row(i), values[i], 0);
         adjust_drafts();
     }
 
@@ -105,7 +106,7 @@ struct chunk_logits {
 DEVICE void survey_chunk(const sample_job &, sample_row &row)
 {
     __shared__ float partials[THREADS / LANES];
-    chunk_logits chunk(row);
+    chunk_logits chunk(row, blockIdx.x);
     rank best = 0;
     float least = INFINITY, exp_sum = 0.0F;
     chunk.for_each([&](float logit, int id) {
@@ -127,61 +128,79 @@ DEVICE void survey_chunk(const sample_job &, sample_row &row)
     }
 }
 
-DEVICE void count_chunk(const sample_job &job, sample_row &row)
+DEVICE void count_chunks(const sample_job &job, sample_row &row)
 {
     __shared__ histogram bins;
-    if (!row.has_cuts())
+    if (!row.has_cuts() || !row.read_surveys(job))
         return;
-    chunk_logits chunk(row);
-    if (!row.read_surveys(job))
-        return;
-
     bins.clear();
     __syncthreads();
-    chunk.for_each([&](float logit, int) { bins.add(row.bin_of(logit), row.total_of(logit)); });
+#pragma unroll 1
+    for (int chunk = blockIdx.x; chunk < job.n_chunks; chunk += gridDim.x)
+        chunk_logits(row, chunk).for_each([&](float logit, int) { bins.add(row.bin_of(logit), row.total_of(logit)); });
     __syncthreads();
     for (int bin = (int)threadIdx.x; bin < N_BINS; bin += THREADS)
         if (bins.count[bin] > 0)
             row.scratch->bins.add(bin, bins.get(bin));
 }
 
-DEVICE void sift_chunk(const sample_job &job, sample_row &row)
+/* The best score of the warp's surely kept tokens, if it beats `best`. An exact score takes a division and two
+ * slow logarithms, so a lane scores only its token with the greatest bound, unless its second might win too. */
+DEVICE rank score_chunk(const chunk_logits &chunk, const cut_bins &cuts, rank best)
 {
-    __shared__ histogram totals;
-    __shared__ uint32_t n_listed, first_listed;
-    if (!row.is_random && !row.has_cuts())
-        return;
-    chunk_logits chunk(row);
-    if (!row.read_surveys(job))
-        return;
-    if (threadIdx.x == 0)
-        n_listed = 0;
-    cut_bins cuts(row, totals);
-
-    rank best_score = 0;
-    uint32_t n_own = 0;
+    const sample_row &row = chunk.row;
+    const score_bounds bounds(row);
+    float first = -INFINITY, second = -INFINITY, first_logit = 0.0F;
+    int first_id = -1;
     chunk.for_each([&](float logit, int id) {
-        if (row.is_random && cuts.surely_keeps(row.bin_of(logit)))
-            best_score = max(best_score, row.score(logit, id));
-        n_own += cuts.lists(row.bin_of(logit));
+        float bound = cuts.surely_keeps(row.bin_of(logit)) ? bounds.of(logit, id) : -INFINITY;
+        second = fmaxf(second, fminf(first, bound));
+        if (bound > first)
+            first = bound, first_logit = logit, first_id = id;
     });
-    best_score = block_best(best_score);
-    if (threadIdx.x == 0)
-        atomicMax(&row.scratch->best_score, best_score);
-    if (!row.has_cuts())
-        return;
+    best = warp_best(first_id < 0 ? best : max(best, row.score(first_logit, first_id)));
+    if (second > -INFINITY && score_bounds::may_reach(second, value_of(best))) {
+#pragma unroll 1
+        for (int id = chunk.first_id; id < min(chunk.first_id + CHUNK_TOKENS, row.vocab_size); id += THREADS)
+            if (float logit = row.adjust(row.logits[id], id); row.keeps(logit) && cuts.surely_keeps(row.bin_of(logit)))
+                best = max(best, row.score(logit, id));
+    }
+    return best;
+}
 
-    /* The list's order varies from run to run, but nothing depends on it. */
-    uint32_t place = n_own > 0 ? atomicAdd(&n_listed, n_own) : 0;
-    __syncthreads();
-    if (threadIdx.x == 0)
-        first_listed = atomicAdd(&row.scratch->n_listed, n_listed);
-    __syncthreads();
-    place += first_listed;
+/* The list's order varies from run to run, but nothing depends on it. */
+DEVICE void list_chunk(const chunk_logits &chunk, const cut_bins &cuts)
+{
+    const sample_row &row = chunk.row;
+    uint32_t n_own = 0;
+    chunk.for_each([&](float logit, int) { n_own += cuts.lists(row.bin_of(logit)); });
+    if (n_own == 0)
+        return;
+    uint32_t place = atomicAdd(&row.scratch->n_listed, n_own);
     chunk.for_each([&](float logit, int id) {
         if (cuts.lists(row.bin_of(logit)) && place < MAX_LISTED)
             row.scratch->listed[place++] = rank_of(logit, id);
     });
+}
+
+DEVICE void sift_chunks(const sample_job &job, sample_row &row)
+{
+    __shared__ histogram totals;
+    if ((!row.is_random && !row.has_cuts()) || !row.read_surveys(job))
+        return;
+    cut_bins cuts(row, totals);
+    rank best_score = 0;
+#pragma unroll 1
+    for (int index = blockIdx.x; index < job.n_chunks; index += gridDim.x) {
+        chunk_logits chunk(row, index);
+        if (row.is_random)
+            best_score = score_chunk(chunk, cuts, best_score);
+        if (row.has_cuts())
+            list_chunk(chunk, cuts);
+    }
+    best_score = block_best(best_score);
+    if (threadIdx.x == 0)
+        atomicMax(&row.scratch->best_score, best_score);
 }
 
 /* The bound keeps the registers that adjusting would like from costing plain rows their occupancy. */
@@ -364,14 +383,23 @@ size_t scratch_bytes(const void *args, const op_context *)
     return scratch.n_bytes;
 }
 
+/* These stages have a cost for each block, that of a whole histogram in global memory. */
+template <void (*STAGE)(const sample_job &, sample_row &), int BLOCKS_PER_SM>
+void launch_in_one_wave(const sample_job &job, const op_context *context)
+{
+    int row_blocks = MAX(BLOCKS_PER_SM * context->device->n_sms / job.args.n_tokens, 1);
+    int block_chunks = CEIL_DIV(job.n_chunks, row_blocks);
+    launch(over_chunks<STAGE, BLOCKS_PER_SM>, {dim3(CEIL_DIV(job.n_chunks, block_chunks), job.args.n_tokens), THREADS}, job, context);
+}
+
 void run(const void *args, const op_context *context)
 {
     scratch_carver scratch = {context->scratch};
     sample_job job = plan(args, scratch);
     launch_shape chunks = {dim3(job.n_chunks, job.args.n_tokens), THREADS};
     launch(over_chunks<survey_chunk, 5>, chunks, job, context);
-    launch(over_chunks<count_chunk, 5>, chunks, job, context);
-    launch(over_chunks<sift_chunk, 4>, chunks, job, context);
+    launch_in_one_wave<count_chunks, 5>(job, context);
+    launch_in_one_wave<sift_chunks, 4>(job, context);
     launch(decide_rows, {dim3(1, job.args.n_tokens), THREADS}, job, context);
 }
 

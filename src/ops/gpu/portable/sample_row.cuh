@@ -178,4 +178,29 @@ struct sample_row {
     }
 };
 
+/* Cheap upper bounds on sample_row::score(). The noise is -log(-log(1 - d)) for a uniform d, and so is at most
+ * -log(d), which it approaches for the small d that win. */
+struct score_bounds {
+    uint64_t key;
+    float greatest, inverse_temperature;
+
+    DEVICE explicit score_bounds(const sample_row &row)
+        : key(noise_key(row.request.seed, row.request.position)), greatest(row.greatest),
+          inverse_temperature(fminf(1.0F / row.request.temperature, 0x1p127F))
+    {
+    }
+
+    DEVICE float of(float logit, int id) const
+    {
+        float bits = (float)(uint32_t)(random_bits(key, (uint64_t)id) >> 32);
+        return (logit - greatest) * inverse_temperature + (32.0F - __log2f(bits + 0.5F)) * (float)M_LN2;
+    }
+
+    /* The margin is far more than the rounding of either. */
+    static DEVICE bool may_reach(float bound, float score)
+    {
+        return bound + 1e-3F * (1.0F + fabsf(bound)) >= score;
+    }
+};
+
 } // namespace

@@ -448,22 +448,23 @@ EXPERTS_CASE(dequant_int4_several_tiles_each, SELFTEST_LARGE, DEQUANT, 900, FORM
 EXPERTS_CASE(dequant_iq2_flash_8192, SELFTEST_TIMED, DEQUANT, 8192, FORMAT_IQ2_XS, 4096, 2048, 288, 8)
 EXPERTS_CASE(dequant_nvfp4_flash_8192, SELFTEST_TIMED, DEQUANT, 8192, FORMAT_NVFP4, 4096, 2048, 288, 8)
 
-static void check_moe(selftest_context *t, selftest_role role, block_shape shape)
+static void check_moe(selftest_context *t, const char *kernel_name, batch_view batch, block_shape shape)
 {
+    int64_t n_tokens = batch.n_tokens;
     moe_args args = {.router = selftest_matrix(t, BF16, shape.n_experts, shape.width)};
-    args.route = (route_args){SELFTEST_BATCH(t, {9, 1, role}), .n_experts = shape.n_experts,
+    args.route = (route_args){batch, .n_experts = shape.n_experts,
                               .top_k = shape.top_k, .normalise = true, .scale = 2.5F};
-    args.route.logits = selftest_blank(t, FORMAT_F32, shape.n_experts);
+    args.route.logits = selftest_blank(t, FORMAT_F32, n_tokens * shape.n_experts);
     args.route.bias = selftest_random(t, FORMAT_F32, shape.n_experts, -0.5F, 0.5F);
-    args.route.ids = selftest_blank_ints(t, shape.top_k);
-    args.route.topk_weights = selftest_blank(t, FORMAT_F32, shape.top_k);
+    args.route.ids = selftest_blank_ints(t, n_tokens * shape.top_k);
+    args.route.topk_weights = selftest_blank(t, FORMAT_F32, n_tokens * shape.top_k);
     /* Logits stay where their sigmoids differ, and a limit as low still clamps often. */
     args.shared =
-        (mlp_args){1, exact_rows(t, 1, shape.width, 8), selftest_blank(t, BF16, shape.width), .limit = 1};
+        (mlp_args){batch.n_tokens, exact_rows(t, batch.n_tokens, shape.width, 8), selftest_blank(t, BF16, n_tokens * shape.width), .limit = 1};
     args.shared.gate = selftest_matrix(t, shape.format, shape.inner, shape.width);
     args.shared.up = selftest_matrix(t, shape.format, shape.inner, shape.width);
     args.shared.down = selftest_matrix(t, shape.format, shape.width, shape.inner);
-    args.routed = (experts_args){1,
+    args.routed = (experts_args){batch.n_tokens,
                                  shape.n_experts,
                                  shape.top_k,
                                  args.shared.x,
@@ -476,7 +477,7 @@ static void check_moe(selftest_context *t, selftest_role role, block_shape shape
     args.routed.down = selftest_experts(t, shape.format, shape.n_experts, shape.width, shape.inner);
     selftest_set_work(t, 3 * (shape.top_k + 1) * matrix_bytes(args.shared.gate) + matrix_bytes(args.router),
                       0);
-    selftest_run(t, OP_MOE, "hopper/row", &args, sizeof args);
+    selftest_run(t, OP_MOE, kernel_name, &args, sizeof args);
     selftest_expect_close(t, "logits", args.route.logits, 1e-5);
     selftest_expect_equal(t, "ids", args.route.ids);
     selftest_expect_close(t, "topk_weights", args.route.topk_weights, 1e-5);
@@ -486,7 +487,7 @@ static void check_moe(selftest_context *t, selftest_role role, block_shape shape
 #define MOE_CASE(name, size, role, ...)                                                                      \
     SELFTEST_CASE(moe_##name, size)                                                                          \
     {                                                                                                        \
-        check_moe(t, role, (block_shape){FP8, __VA_ARGS__});                                                 \
+        check_moe(t, "hopper/row", SELFTEST_BATCH(t, {9, 1, role}), (block_shape){FP8, __VA_ARGS__});                                                 \
     }
 
 MOE_CASE(shortest_rows, SELFTEST_SMALL, SELFTEST_DECODE, 640, 128, 37, 11)
@@ -497,3 +498,24 @@ MOE_CASE(flash, SELFTEST_REAL, SELFTEST_DECODE, 4096, 2048, 16, 8)
 MOE_CASE(flash_quarter, SELFTEST_LARGE, SELFTEST_DECODE, 4096, 512, 40, 8)
 MOE_CASE(dsa_eighth, SELFTEST_LARGE, SELFTEST_DECODE, 6144, 256, 288, 8)
 MOE_CASE(dsa, SELFTEST_LARGE, SELFTEST_DECODE, 6144, 2048, 9, 8)
+
+#define MOE_STREAM_CASE(name, size, n_tokens, ...) \
+    SELFTEST_CASE(moe_stream_##name, size) \
+    { \
+        check_moe(t, "hopper/stream", SELFTEST_BATCH(t, {9, n_tokens, SELFTEST_PREFILL}), (block_shape){FP8, __VA_ARGS__}); \
+    }
+
+MOE_STREAM_CASE(one_token, SELFTEST_SMALL, 1, 256, 128, 5, 2)
+MOE_STREAM_CASE(tokens_share_experts, SELFTEST_SMALL, 8, 384, 384, 4, 3)
+MOE_STREAM_CASE(most_experts, SELFTEST_SMALL, 8, 128, 128, 320, 8)
+MOE_STREAM_CASE(long_rows, SELFTEST_SMALL, 3, 128, 1152, 3, 1)
+MOE_STREAM_CASE(flash, SELFTEST_REAL, 5, 4096, 2048, 16, 8)
+MOE_STREAM_CASE(flash_quarter, SELFTEST_LARGE, 4, 4096, 512, 40, 8)
+MOE_STREAM_CASE(dsa_eighth, SELFTEST_LARGE, 8, 6144, 256, 72, 8)
+
+SELFTEST_CASE(moe_stream_padding, SELFTEST_SMALL)
+{
+    const block_shape shape = {FP8, 256, 128, 7, 2};
+    check_moe(t, "hopper/stream", SELFTEST_BATCH(t, {9, 1, SELFTEST_DECODE}, {9, 1, SELFTEST_PADDING}, {3, 1, SELFTEST_DECODE}), shape);
+    check_moe(t, "hopper/stream", SELFTEST_BATCH(t, {9, 1, SELFTEST_PADDING}, {9, 1, SELFTEST_PADDING}), shape);
+}
