@@ -9,6 +9,9 @@
 #include <unistd.h>
 
 enum { JOINING_SECONDS = 300, ONE_SHOT_TRIAL_SECONDS = 30 };
+/* Each half of an overlapped step reads every expert. In a smaller step, that could take longer than the
+ * all-reduces that it hides. */
+enum { SLOW_LINK_OVERLAP_TOKENS = 4096 };
 
 _Static_assert((int)MAX_RANKS <= MAX_GROUP_RANKS, "one communicator may have every rank");
 
@@ -176,6 +179,35 @@ static bool agree_on_tp_speed(communicators *comms, error *err)
         is_slow = context->peer_gpus[i] != 0 && !device_has_nvlink(comms->dev, context->peer_gpus[i]);
     bool ok = cluster_max(context->ranks, &is_slow, err);
     comms->view.is_tp_slow = is_slow > 0;
+    if (context->place.tp_size > 1)
+        comms->view.overlap_threshold = context->overlap_threshold > 0 ? context->overlap_threshold
+                                        : comms->view.is_tp_slow       ? SLOW_LINK_OVERLAP_TOKENS
+                                                                       : 0;
+    return ok;
+}
+
+/* Ranks of different --node-rank can be on one machine, and then only their UUIDs show that they have one
+ * GPU. Without UUIDs, the count within this rank's host stands. */
+static bool count_ranks_on_gpu(rank_context *context, device *dev, error *err)
+{
+    device_uuid own = {{0}}, *all = xcalloc((size_t)cluster_size(context->ranks), sizeof *all);
+    bool has_uuid = device_read_uuid(dev, &own);
+    bool ok = cluster_all_gather(context->ranks, &own, sizeof own, all, err);
+    int32_t count = 0;
+    for (int32_t rank = 0; ok && has_uuid && rank < cluster_size(context->ranks); rank++)
+        count += memcmp(&own, &all[rank], sizeof own) == 0;
+    context->n_on_device = MAX(context->n_on_device, count);
+    free(all);
+    return ok;
+}
+
+/* If any ranks share a GPU, all must use NCCL's sockets. */
+static bool allow_shared_gpus(const rank_context *context, error *err)
+{
+    double most_on_a_gpu = context->n_on_device;
+    bool ok = cluster_max(context->ranks, &most_on_a_gpu, err);
+    if (ok && most_on_a_gpu > 1)
+        cluster_allow_shared_gpu(cluster_rank(context->ranks));
     return ok;
 }
 
@@ -185,6 +217,8 @@ static bool connect_all(communicators *comms, const model_config *config, dtype 
     if (!comms->is_abandoned)
         return false;
     *comms->is_abandoned = 0;
+    if (!allow_shared_gpus(&comms->context, err))
+        return false;
     cluster_set_deadline(comms->context.ranks, JOINING_SECONDS,
                          "NCCL cannot connect the ranks; run with NCCL_DEBUG=WARN to see why");
     for (channel_kind channel = CHANNEL_TP_COLLECTIVES; channel < N_CHANNELS; channel++)
@@ -195,9 +229,11 @@ static bool connect_all(communicators *comms, const model_config *config, dtype 
            open_one_shot(comms, config, activations, err);
 }
 
-communicators *communicators_open(const rank_context *context, device *dev, const model_config *config,
+communicators *communicators_open(rank_context *context, device *dev, const model_config *config,
                                   dtype activations, error *err)
 {
+    if (!count_ranks_on_gpu(context, dev, err))
+        return NULL;
     communicators *comms = xmalloc(sizeof *comms);
     *comms = (communicators){.context = *context, .dev = dev};
     if (connect_all(comms, config, activations, err)) {

@@ -8,8 +8,9 @@
 
 typedef struct communicators communicators;
 
-/* The device and the cluster must outlive them. */
-communicators *communicators_open(const rank_context *context, device *dev, const model_config *config,
+/* The device and the cluster must outlive them. It adds to the context's n_on_device any ranks of other
+ * hosts that turn out to have the same GPU. */
+communicators *communicators_open(rank_context *context, device *dev, const model_config *config,
                                   dtype activations, error *err);
 /* The device must be idle, and any CUDA graphs that use them must have been freed. Accepts null. */
 void communicators_close(communicators *comms);

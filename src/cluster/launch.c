@@ -76,6 +76,7 @@ static rank_context context_of(const cluster_options *o, int32_t rank)
                                     .dcp_size = o->dcp_size,
                                     .expert_parallel = o->expert_parallel},
                           .may_use_one_shot = !o->disables_one_shot && n_on_host % size == 0,
+                          .overlap_threshold = o->overlap_threshold,
                           .n_on_host = n_on_host};
 }
 
@@ -109,6 +110,15 @@ static void put_device_first(const char *variable, int32_t own, int32_t n_used)
     free(names);
 }
 
+void cluster_allow_shared_gpu(int32_t rank)
+{
+    char name[32];
+    snprintf(name, sizeof name, "glim-rank-%d", rank);
+    setenv("NCCL_HOSTID", name, true);
+    setenv("NCCL_NET", "Socket", false);
+    setenv("NCCL_IB_DISABLE", "1", false);
+}
+
 static void select_gpu(const cluster_options *o, int32_t rank, rank_context *context)
 {
     int32_t devices[MAX_RANKS] = {0}, own = rank % context->n_on_host, n_used = 0;
@@ -130,14 +140,8 @@ static void select_gpu(const cluster_options *o, int32_t rank, rank_context *con
     setenv("NCCL_RUNTIME_CONNECT", "0", false);
     if (o->n_hosts <= 1)
         setenv("NCCL_SOCKET_IFNAME", "lo", false);
-    if (context->n_on_device > 1) {
-        /* NCCL lets ranks share a GPU only if it believes that they are on different hosts. */
-        char name[32];
-        snprintf(name, sizeof name, "glim-rank-%d", rank);
-        setenv("NCCL_HOSTID", name, true);
-        setenv("NCCL_NET", "Socket", false);
-        setenv("NCCL_IB_DISABLE", "1", false);
-    }
+    if (context->n_on_device > 1)
+        cluster_allow_shared_gpu(rank);
 }
 
 /* ---- Forking ---- */

@@ -1,5 +1,6 @@
 /* The forward pass through the decoder layers. It is the same for prefill, decode and verify steps, for every
  * architecture and on every back end. */
+#include "model/layers/token_split.h"
 #include "model/model_internal.h"
 
 forward_pass model_begin_pass(const language_model *model, const forward_input *input)
@@ -49,9 +50,15 @@ static bool drafter_reads_layers(const model_config *config)
     return drafter_of(config) && drafter_of(config)->save_hidden;
 }
 
-/* The residual has just had the previous block's output added. */
-static void show_to_drafter(const forward_pass *pass, int32_t layer, residual_view residual)
+static residual_view residual_of_pass(const forward_pass *pass)
 {
+    return residual_of(pass->config, pass->buffers, pass->config->checkpoint.residual.n_streams);
+}
+
+/* The residual has just had the previous block's output added. */
+static void show_to_drafter(const forward_pass *pass, int32_t layer)
+{
+    residual_view residual = residual_of_pass(pass);
     residual.output = NULL;
     if (drafter_reads_layers(pass->config))
         drafter_of(pass->config)
@@ -92,17 +99,52 @@ static bool reads_sequences(const model_config *config, int32_t layer)
     return !mixer->reads_sequences || mixer->reads_sequences(config, layer);
 }
 
+/* These join a block to the one before, and have all of a layer's all-reduces. */
+
+static void norm_before_mixer(const language_model *model, const forward_pass *pass, int32_t layer)
+{
+    residual_view residual = residual_of_pass(pass);
+    if (layer == 0)
+        residual.output = NULL; /* no block has run yet */
+    residual_add_and_norm(pass, residual, &model->weights->layers[layer].before_mixer,
+                          follows_partial_output(model->config, layer));
+}
+
+static void norm_before_feed_forward(const language_model *model, const forward_pass *pass, int32_t layer)
+{
+    residual_add_and_norm(pass, residual_of_pass(pass), &model->weights->layers[layer].before_feed_forward,
+                          block_mixer(model->config, layer)->is_partial(model->config));
+}
+
+static void begin_mixer(const language_model *model, const forward_pass *pass, int32_t layer)
+{
+    show_to_drafter(pass, layer);
+    block_mixer(model->config, layer)->begin(pass, layer, &model->weights->layers[layer]);
+}
+
+static void attend(const language_model *model, const forward_pass *pass, int32_t layer)
+{
+    const layer_block *mixer = block_mixer(model->config, layer);
+    if (mixer->attend)
+        mixer->attend(pass, layer, &model->weights->layers[layer]);
+}
+
+static void end_mixer(const language_model *model, const forward_pass *pass, int32_t layer)
+{
+    block_mixer(model->config, layer)->end(pass, layer, &model->weights->layers[layer]);
+}
+
+static void feed_forward(const language_model *model, const forward_pass *pass, int32_t layer)
+{
+    block_feed_forward(model->config, layer)->forward(pass, layer, &model->weights->layers[layer]);
+}
+
 /* These three make up a layer. */
 
 static void begin_layer(const language_model *model, const forward_pass *pass, int32_t layer)
 {
-    const layer_weights *w = &model->weights->layers[layer];
-    residual_view residual = model_residual(model);
-    if (layer == 0)
-        residual.output = NULL; /* no block has run yet */
-    residual_add_and_norm(pass, residual, &w->before_mixer, follows_partial_output(model->config, layer));
-    show_to_drafter(pass, layer, residual);
-    block_mixer(model->config, layer)->begin(pass, layer, w);
+    norm_before_mixer(model, pass, layer);
+    begin_mixer(model, pass, layer);
 }
 
 static void run_sequences(const language_model *model, const forward_pass *pass, int32_t layer)
@@ -113,12 +155,10 @@ static void run_sequences(const language_model *model, const forward_pass *pass,
 
 static void end_layer(const language_model *model, const forward_pass *pass, int32_t layer)
 {
-    const model_config *config = model->config;
-    const layer_weights *w = &model->weights->layers[layer];
-    const layer_block *mixer = block_mixer(config, layer);
-    mixer->end(pass, layer, w);
-    residual_add_and_norm(pass, model_residual(model), &w->before_feed_forward, mixer->is_partial(config));
-    block_feed_forward(config, layer)->forward(pass, layer, w);
+    attend(model, pass, layer);
+    end_mixer(model, pass, layer);
+    norm_before_feed_forward(model, pass, layer);
+    feed_forward(model, pass, layer);
 }
 
 /* Gives every rank the whole residual, and all the hidden states that the drafter reads. */
@@ -131,6 +171,76 @@ static void end_decoder_pass(const forward_pass *pass)
                             block_bytes(pass, drafter_of(config)->hidden_width(config)));
 }
 
+/* ---- A pass whose all-reduces overlap computation ----
+ *
+ * Only the middle of a mixer needs the whole batch. Everything else runs on two halves in turn: while the
+ * main stream computes one half, the side stream all-reduces and normalises the other. */
+
+/* Only the second half has padding where the ranks divide the residual by tokens. */
+static int32_t tokens_in_first_half(const forward_pass *pass)
+{
+    return ROUND_UP(pass->batch.n_tokens / 2, pass->config->parallel.tp_size * 4);
+}
+
+/* Experts on other replicas or in host memory would be exchanged or uploaded once for each half. */
+static bool overlaps_collectives(const forward_pass *pass)
+{
+    int32_t n_tokens = pass->batch.n_tokens, threshold = pass->comms->overlap_threshold;
+    return threshold > 0 && n_tokens >= threshold && tokens_in_first_half(pass) < n_tokens &&
+           pass->batch.n_decode_tokens < n_tokens && !config_has_dp_moe(pass->config) && !pass->host_experts;
+}
+
+typedef void layer_part(const language_model *model, const forward_pass *pass, int32_t layer);
+
+/* The part starts after all work so far on both streams. The main stream's next work waits for all of that
+ * too, but not for this part. */
+static void run_on_side_stream(layer_part *part, const language_model *model, const forward_pass *half,
+                               int32_t layer)
+{
+    dispatcher_join(model->ops);
+    dispatcher_begin_side_work(model->ops);
+    part(model, half, layer);
+    dispatcher_end_side_work(model->ops);
+}
+
+static void run_layers_in_halves(const language_model *model, const forward_pass *whole)
+{
+    int32_t n_first = tokens_in_first_half(whole);
+    const workspace later_rows =
+        workspace_from_token(model->memory, model->config, dispatcher_activations(model->ops),
+                             model->max_tokens, model->max_logit_tokens, n_first);
+    forward_pass first = *whole, second = *whole;
+    first.batch = batch_slice(whole->batch, (token_range){.count = n_first});
+    second.batch =
+        batch_slice(whole->batch, (token_range){.first = n_first, .count = whole->batch.n_tokens - n_first});
+    second.buffers = &later_rows;
+
+    index_range layers = config_local_layers(model->config);
+    norm_before_mixer(model, &first, layers.first);
+    for (int32_t layer = layers.first; layer < layers.end; layer++) {
+        run_on_side_stream(norm_before_mixer, model, &second, layer);
+        begin_mixer(model, &first, layer);
+        dispatcher_join(model->ops);
+        begin_mixer(model, &second, layer);
+
+        run_sequences(model, whole, layer);
+        attend(model, whole, layer);
+
+        end_mixer(model, &first, layer);
+        run_on_side_stream(norm_before_feed_forward, model, &first, layer);
+        end_mixer(model, &second, layer);
+        run_on_side_stream(norm_before_feed_forward, model, &second, layer);
+        feed_forward(model, &first, layer);
+        if (layer + 1 < layers.end)
+            run_on_side_stream(norm_before_mixer, model, &first, layer + 1);
+        else
+            dispatcher_join(model->ops);
+        feed_forward(model, &second, layer);
+    }
+    end_decoder_pass(&first);
+    end_decoder_pass(&second);
+}
+
 /* ---- A whole pass ---- */
 
 void model_forward(language_model *model, const forward_input *input)
@@ -138,6 +248,10 @@ void model_forward(language_model *model, const forward_input *input)
     const forward_pass pass = begin_decoder_pass(model, input);
     index_range layers = config_local_layers(model->config);
     embed_tokens(model, input);
+    if (overlaps_collectives(&pass)) {
+        run_layers_in_halves(model, &pass);
+        return;
+    }
     for (int32_t layer = layers.first; layer < layers.end; layer++) {
         begin_layer(model, &pass, layer);
         run_sequences(model, &pass, layer);

@@ -21,8 +21,10 @@ typedef struct {
     struct communicator *pp; /* to the ranks with the same tp_rank in the replica's other stages */
     struct communicator *dp; /* to the ranks with the same tp_rank and stage in the other replicas */
     lamport_view lamport_buffers;
-    bool
-        is_tp_slow; /* PCIe or a network, and not NVLink, connects some tensor-parallel ranks; equal on all */
+    /* These two are equal on all ranks. */
+    bool is_tp_slow;           /* PCIe or a network, and not NVLink, connects some tensor-parallel ranks */
+    int32_t overlap_threshold; /* A prefill of so many tokens overlaps its all-reduces with computation; 0 if
+                                  none does. */
 } rank_comms;
 
 /* Borrows its arguments, and allocates nothing on the device. `config` is weights_config(weights). */

@@ -45,6 +45,9 @@ typedef struct {
     void (*graph_free)(device *d, device_graph *graph);
     /* Null if device_open() gives a sibling. */
     device *(*open_sibling)(device *d);
+    /* These may be null. */
+    void *(*fork)(device *d);
+    bool (*read_uuid)(device *d, device_uuid *uuid);
 } device_backend;
 
 /* A back end that has more state makes this the first member of its own struct. */

@@ -184,6 +184,16 @@ bool device_has_nvlink(device *d, int32_t other_gpu)
     return !d->backend->has_nvlink || d->backend->has_nvlink(d, other_gpu);
 }
 
+bool device_read_uuid(device *d, device_uuid *uuid)
+{
+    return d->backend->read_uuid && d->backend->read_uuid(d, uuid);
+}
+
+void *device_fork_side_stream(device *d)
+{
+    return d->backend->fork ? d->backend->fork(d) : d->stream;
+}
+
 void device_upload_on_side_stream(device *d, void *to, const void *from_host, size_t n_bytes)
 {
     (d->backend->upload_on_side_stream ? d->backend->upload_on_side_stream

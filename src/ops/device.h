@@ -75,14 +75,24 @@ void device_unshare(device *d, void *memory, size_t n_bytes, const memory_handle
  * to tell apart. */
 bool device_has_nvlink(device *d, int32_t other_gpu);
 
+/* A GPU's UUID, which is the same in every process and differs between hosts. */
+typedef struct {
+    char bytes[16];
+} device_uuid;
+
+/* Returns false on a back end that has none. */
+bool device_read_uuid(device *d, device_uuid *uuid);
+
 /* These are queued in the stream. Pinned memory must stay unchanged until the copy has run. Other host memory
  * may be reused as soon as the call returns. */
 void device_upload(device *d, void *to, const void *from_host, size_t n_bytes);
 void device_download(device *d, void *to_host, const void *from, size_t n_bytes);
 void device_copy(device *d, void *to, const void *from, size_t n_bytes);
 void device_set_bytes(device *d, void *to, uint8_t value, size_t n_bytes);
-/* This upload starts after all earlier work, and overlaps later work until device_join_side_stream(). It
- * cannot be captured in a graph. */
+/* Returns a second stream, whose next work starts after all earlier work and overlaps later work until
+ * device_join_side_stream(). A device that has only one stream returns that. */
+void *device_fork_side_stream(device *d);
+/* Forks, and uploads in the side stream. It cannot be captured in a graph. */
 void device_upload_on_side_stream(device *d, void *to, const void *from_host, size_t n_bytes);
 void device_join_side_stream(device *d);
 

@@ -57,6 +57,15 @@ bool dispatcher_try(dispatcher *d, op_id op, const void *args);
 FOR_EACH_OP(OP_FUNCTION)
 #undef OP_FUNCTION
 
+/* ---- A second stream ---- */
+
+/* The operations between these two calls go to the device's side stream, and have scratch memory of their
+ * own. They start after all earlier operations, and overlap later ones until dispatcher_join(). */
+void dispatcher_begin_side_work(dispatcher *d);
+void dispatcher_end_side_work(dispatcher *d);
+/* Later operations start after all side work so far. */
+void dispatcher_join(dispatcher *d);
+
 /* ---- Planning ---- */
 
 /* Until dispatcher_end_planning(), operations are recorded and not run, so their pointers may be null.

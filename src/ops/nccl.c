@@ -29,10 +29,14 @@ static bool open_library(device_kind kind, error *err)
            error_prefix(err, "to use several GPUs");
 }
 
+/* Some of NCCL's descriptions end with advice to set NCCL_DEBUG. */
 static bool check(int status, const char *action, error *err)
 {
-    return status == ncclSuccess ||
-           fail(err, "NCCL failed to %s: %s; NCCL_DEBUG=WARN says more", action, ncclGetErrorString(status));
+    if (status == ncclSuccess)
+        return true;
+    const char *description = ncclGetErrorString(status);
+    return fail(err, "NCCL failed to %s: %s%s", action, description,
+                strstr(description, "NCCL_DEBUG") ? "" : " (run with NCCL_DEBUG=WARN for details)");
 }
 
 /* ncclAlltoAll() takes only equal counts. Sends and receives in one group progress together, and may name the

@@ -274,9 +274,9 @@ typedef struct {
     bool is_in_host_memory;
 } experts_args;
 
-/* A whole MoE block for few tokens: route.logits = x . router^T, and then the three operations, which have the
- * same x and `out`. It is a fusion. If no kernel takes it, or a kernel is forced for one of its parts, the
- * caller runs the parts. */
+/* A whole MoE block for few tokens: route.logits = x . router^T, and then the three operations, which have
+ * the same x and `out`. It is a fusion. If no kernel takes it, or a kernel is forced for one of its parts,
+ * the caller runs the parts. */
 typedef struct {
     route_args route;
     matrix router;

@@ -46,7 +46,16 @@ FURTHER = [
     ("tp2-dcp2-pp2", "auto", "tiny-dsa", True),
     ("tp2-dcp2-dp2-ep", "auto", "tiny-flash", True),
 ]
-# CI runs only these of them, and the rows of TABLE with the default cache.
+# A layout that ends with OVERLAPPING runs nearly every prefill in halves, with the all-reduces in a second stream.
+OVERLAPPING = "+overlap"
+OVERLAPPED = [
+    ("tp2+overlap", "auto", "tiny-flash", True),
+    ("tp4+overlap", "auto", "tiny-dsa", False),
+    ("hosts:tp2+overlap", "auto", "tiny-dsa", True),
+    ("tp2-pp2-dcp2+overlap", "auto", "tiny-flash", True),
+    ("tp2-ep+overlap", "auto", "tiny-flash", False),
+]
+# CI runs only these of them, the first of OVERLAPPED, and the rows of TABLE with the default cache.
 COVERING = [
     ("pp2", "auto", "tiny-dsa", False),
     ("pp3", "auto", "tiny-flash", True),
@@ -67,6 +76,8 @@ ON_A_GPU = [
     ("tp2-pp2>pp3", "fp8", "tiny-flash", False),
     ("tp4-dcp4", "auto", "tiny-flash", True),
     ("tp2>tp2-dcp2", "fp8", "tiny-dsa", True),
+    ("tp2+overlap", "auto", "tiny-flash", True),
+    ("hosts:tp2+overlap", "auto", "tiny-dsa", True),
 ]
 SHORT_CASES = ["chat-france", "two-plus-two", "needle-40", "needle-230"]
 QUICK_CASES = ("chat-france", "count", "tool-parallel", "needle-8", "needle-40", "picture-red")
@@ -89,10 +100,10 @@ DRAFTS = [
 def pytest_generate_tests(metafunc):
     if "layout" in metafunc.fixturenames:
         is_cpu = metafunc.config.getoption("--device") == "cpu"
-        usual = [row for row in TABLE if row[1] == "auto"] + COVERING
+        usual = [row for row in TABLE if row[1] == "auto"] + COVERING + OVERLAPPED[:1]
         extended = [
             pytest.param(*row, marks=pytest.mark.extended)
-            for row in dict.fromkeys(TABLE + CROSSING + FURTHER)
+            for row in dict.fromkeys(TABLE + CROSSING + FURTHER + OVERLAPPED)
             if row not in usual
         ]
         metafunc.parametrize(("layout", "cache", "model", "drafts"), usual + extended if is_cpu else ON_A_GPU)
@@ -134,6 +145,9 @@ def cases_of_one_rank(glim):
 def test_a_layout_answers_every_case(glim, cases_of_one_rank, layout, cache, model, drafts):
     """Guards against experts' partial sums that are never combined, and state that is resharded wrongly."""
     flags = [*SIZES, "--kv-cache-dtype", cache, *(DRAFTS if drafts else [])]
+    if layout.endswith(OVERLAPPING):
+        layout = layout.removesuffix(OVERLAPPING)
+        flags += ["--tp-overlap-threshold", 16, "--enforce-eager"]  # a step in piecewise graphs stays whole
     if glim.device != "cpu":
         cases = {
             name: case for name, case in all_cases(model).items() if name in [*SHORT_CASES, "picture-red"]

@@ -39,10 +39,13 @@ typedef struct {
     bool is_pinned;
 } allocation;
 
-typedef struct {
+typedef struct fake_gpu {
     device base;
     device_graph queue; /* what has not run yet */
     device_graph *capture;
+    struct fake_gpu *side; /* Its queue holds the side stream's work until the join. */
+    uint64_t n_before_fork;
+    fake_side_order side_order;
     uint64_t n_run, n_queued_tokens;
     allocation allocations[MAX_ALLOCATIONS];
     fake_gpu_counts counts;
@@ -164,6 +167,43 @@ static double event_seconds(device *d, device_event *start, device_event *end)
                            start->n_tokens_before);
 }
 
+static void *fork_side_stream(device *d)
+{
+    fake_gpu *gpu = gpu_of(d);
+    INVARIANT(!gpu->capture);
+    gpu->side = gpu->side ? gpu->side : gpu_of(fake_gpu_open(0));
+    gpu->n_before_fork = gpu->n_run + gpu->queue.count;
+    return gpu->side;
+}
+
+static void join_side_stream(device *d)
+{
+    fake_gpu *gpu = gpu_of(d);
+    size_t n_side = gpu->side ? gpu->side->queue.count : 0;
+    if (n_side == 0)
+        return;
+    const command *side = gpu->side->queue.commands;
+    size_t end = gpu->queue.count, fork = MAX(gpu->n_before_fork, gpu->n_run) - gpu->n_run;
+    for (size_t i = 0; i < n_side; i++) {
+        for (const command *beside = gpu->queue.commands + fork; beside < gpu->queue.commands + end; beside++)
+            INVARIANT(beside->context.scratch != side[i].context.scratch &&
+                      beside->context.counters != side[i].context.counters);
+        gpu->counts.n_overlapped_sums += side[i].kernel->op == OP_SUM && fork < end;
+        enqueue(gpu, &side[i]);
+    }
+    if (gpu->side_order == SIDE_WORK_FIRST) {
+        command *first = gpu->queue.commands + fork;
+        memmove(first + n_side, first, (end - fork) * sizeof *first);
+        memcpy(first, side, n_side * sizeof *first);
+    }
+    gpu->side->queue.count = 0;
+}
+
+void fake_gpu_order_side_stream(device *d, fake_side_order order)
+{
+    gpu_of(d)->side_order = order;
+}
+
 static void graph_begin(device *d)
 {
     gpu_of(d)->capture = xcalloc(1, sizeof(device_graph));
@@ -269,11 +309,14 @@ static const kernel *cpu_kernel(op_id op, const void *args, const op_context *co
         if ((*k)->op == op && !((*k)->unsupported_reason && (*k)->unsupported_reason(args, context)) &&
             (!best || (*k)->priority > best->priority))
             best = *k;
-    INVARIANT(best);
     return best;
 }
 
 #define DEFERRING_KERNEL(ID, member)                                                                         \
+    static const char *member##_unsupported(const void *args, const op_context *context)                     \
+    {                                                                                                        \
+        return cpu_kernel(OP_##ID, args, context) ? NULL : "the CPU has no kernel for it";                   \
+    }                                                                                                        \
     static size_t member##_scratch(const void *args, const op_context *context)                              \
     {                                                                                                        \
         const kernel *k = cpu_kernel(OP_##ID, args, context);                                                \
@@ -285,8 +328,11 @@ static const kernel *cpu_kernel(op_id op, const void *args, const op_context *co
                                             .args.member = *(const member##_args *)args,                     \
                                             .context = *context});                                           \
     }                                                                                                        \
-    static const kernel member##_kernel = {                                                                  \
-        .op = OP_##ID, .name = "pretend/cpu", .scratch_bytes = member##_scratch, .run = member##_defer};
+    static const kernel member##_kernel = {.op = OP_##ID,                                                    \
+                                           .name = "pretend/cpu",                                            \
+                                           .unsupported_reason = member##_unsupported,                       \
+                                           .scratch_bytes = member##_scratch,                                \
+                                           .run = member##_defer};
 FOR_EACH_OP(DEFERRING_KERNEL)
 
 #define KERNEL_ADDRESS(ID, member) &member##_kernel,
@@ -296,6 +342,7 @@ static const kernel *const kernels[] = {FOR_EACH_OP(KERNEL_ADDRESS) NULL};
 
 static void close_device(device *d)
 {
+    device_close((device *)gpu_of(d)->side);
     pthread_mutex_destroy(&gpu_of(d)->lock);
     free(gpu_of(d)->queue.commands);
     free(d);
@@ -329,6 +376,8 @@ static const device_backend backend = {
     .graph_launch = graph_launch,
     .graph_free = graph_free,
     .open_sibling = open_sibling,
+    .fork = fork_side_stream,
+    .join = join_side_stream,
 };
 
 device *fake_gpu_open(size_t total_bytes)

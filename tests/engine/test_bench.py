@@ -76,7 +76,9 @@ def test_a_chunk_follows_a_cached_context_and_its_floor_counts_only_its_own_toke
 
 
 def test_a_ranks_floor_in_prefill_is_the_whole_models_divided_by_the_ranks(glim):
-    result = glim.run("bench", "prefill:toy@40", "prefill:toy-tp2@40", "verify:toy-tp2", "--json", "--device", glim.device)
+    result = glim.run(
+        "bench", "prefill:toy@40", "prefill:toy-tp2@40", "verify:toy-tp2", "--json", "--device", glim.device
+    )
     assert result.returncode == 0, result.stderr
     whole, rank, verify = json.loads(result.stdout)["workloads"]
     assert (rank["tp_size"], verify["tp_size"], verify["drafts"]) == (2, 2, 3)

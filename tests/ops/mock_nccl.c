@@ -10,7 +10,7 @@
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 /* NOLINTBEGIN(misc-unused-parameters): the signatures are NCCL's */
 
-enum { SUCCESS = 0 };
+enum { SUCCESS = 0, INVALID_USAGE = 5 };
 
 mock_nccl_state mock_nccl;
 
@@ -26,7 +26,7 @@ PRINTF_LIKE(1, 2) static int record(const char *format, ...)
 
 const char *ncclGetErrorString(int status)
 {
-    return "no error";
+    return mock_nccl.error_description;
 }
 
 int ncclGetUniqueId(nccl_id *id)
@@ -36,7 +36,7 @@ int ncclGetUniqueId(nccl_id *id)
 
 int ncclCommInitRank(void **comm, int n_ranks, nccl_id id, int rank)
 {
-    return SUCCESS;
+    return mock_nccl.error_description ? INVALID_USAGE : SUCCESS;
 }
 
 int ncclCommAbort(void *comm)

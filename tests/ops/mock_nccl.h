@@ -10,6 +10,7 @@ typedef struct {
     /* As in NCCL, an abort takes effect at once, and returns only when the communicator's graphs are gone. */
     sem_t abort_began, graphs_freed;
     atomic_int n_aborted;
+    const char *error_description; /* If it is set, joining a group fails with it. */
 } mock_nccl_state;
 
 extern mock_nccl_state mock_nccl;

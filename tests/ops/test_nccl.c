@@ -13,6 +13,7 @@ static int reset_mock(void **state)
     (void)state;
     mock_nccl.calls[0] = 0;
     mock_nccl.n_aborted = 0;
+    mock_nccl.error_description = NULL;
     return sem_init(&mock_nccl.abort_began, 0, 0) || sem_init(&mock_nccl.graphs_freed, 0, 0);
 }
 
@@ -75,12 +76,32 @@ static void test_abandoning_does_not_wait_for_the_graphs(void **state)
     assert_int_equal(mock_nccl.n_aborted, 2);
 }
 
+/* Both descriptions are NCCL's own. */
+static void test_an_error_advises_nccl_debug_once(void **state)
+{
+    (void)state;
+    const char *const descriptions[][2] = {
+        {"invalid usage (run with NCCL_DEBUG=WARN for details)",
+         "NCCL failed to join a group: invalid usage (run with NCCL_DEBUG=WARN for details)"},
+        {"remote process exited or there was a network error",
+         "NCCL failed to join a group: remote process exited or there was a network error (run with "
+         "NCCL_DEBUG=WARN for details)"},
+    };
+    for (size_t i = 0; i < COUNT_OF(descriptions); i++) {
+        error err;
+        mock_nccl.error_description = descriptions[i][0];
+        assert_null(nccl_join(DEVICE_CUDA, (communicator){.n_ranks = 2}, (nccl_id){{0}}, &err));
+        assert_string_equal(err.message, descriptions[i][1]);
+    }
+}
+
 int main(void)
 {
     alarm(300); /* so that a deadlock fails the test */
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_setup(test_an_all_to_all_is_one_group_without_its_empty_messages, reset_mock),
         cmocka_unit_test_setup(test_abandoning_does_not_wait_for_the_graphs, reset_mock),
+        cmocka_unit_test_setup(test_an_error_advises_nccl_debug_once, reset_mock),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -166,7 +166,8 @@ static void submit(bench_run *s, stream *which, int32_t n_prompt, int32_t max_to
     uint64_t key = random_bits(s->seed, (uint64_t)s->n_submitted++);
     int32_t *prompt = xcalloc((size_t)n_prompt, sizeof *prompt);
     for (int32_t i = 0; i < n_prompt; i++)
-        prompt[i] = random_token(i < s->workload->n_cached_tokens ? first_key : key, i, s->model->model_info.vocab_size);
+        prompt[i] = random_token(i < s->workload->n_cached_tokens ? first_key : key, i,
+                                 s->model->model_info.vocab_size);
 
     glim_request request = glim_request_defaults(s->engine);
     request.prompt = prompt;
@@ -258,7 +259,8 @@ static void start_prompt(bench_run *s)
     submit(s, &s->streams[0], s->workload->n_cached_tokens + s->workload->n_tokens, 1);
 }
 
-/* Flash resumes only from a snapshot, and one is taken at the last page boundary before a prompt's last token. */
+/* Flash resumes only from a snapshot, and one is taken at the last page boundary before a prompt's last
+ * token. */
 static void fill_prefix_cache(bench_run *s)
 {
     s->is_filling_cache = true;
@@ -297,7 +299,8 @@ static void handle_event(bench_run *s, stream *which, const glim_event *event)
         start_prompt(s);
     } else if ((int64_t)event->n_cached_tokens != w->n_cached_tokens) {
         s->has_failed = true;
-        fail(&s->failure, "the prefix cache had %d tokens of a prompt instead of %d, so its time would mean nothing",
+        fail(&s->failure,
+             "the prefix cache had %d tokens of a prompt instead of %d, so its time would mean nothing",
              (int32_t)event->n_cached_tokens, w->n_cached_tokens);
         end_run(s);
     } else if (w->kind == WORKLOAD_PREFILL) {

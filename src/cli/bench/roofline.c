@@ -159,8 +159,8 @@ static double attention_flops(const model_config *config, int32_t n_cached, int3
             flops += 2 * n_pairs * config_local_heads(config, SPLIT_MLA).count *
                      (2 * mla->kv_rank + mla->rope_dim);
         else if (config->checkpoint.layers[i].mixer == MIXER_GQA)
-            flops += 2.0 * n_tokens * (2 * n_cached + n_tokens + 1) * config_local_heads(config, SPLIT_GQA).count *
-                     config->checkpoint.gqa.head_dim;
+            flops += 2.0 * n_tokens * (2 * n_cached + n_tokens + 1) *
+                     config_local_heads(config, SPLIT_GQA).count * config->checkpoint.gqa.head_dim;
     }
     return flops;
 }
@@ -209,7 +209,8 @@ static floor_work work_of_tokens(const model_config *config, const model_weights
     floor_work head = {0};
     add_matrix(&head, weights->lm_head, 1);
     return (floor_work){
-        .bf16_flops = n_tokens * token.bf16_flops + head.bf16_flops + attention_flops(config, n_cached, n_tokens),
+        .bf16_flops =
+            n_tokens * token.bf16_flops + head.bf16_flops + attention_flops(config, n_cached, n_tokens),
         .fp8_flops = n_tokens * token.fp8_flops + head.fp8_flops,
     };
 }
@@ -222,7 +223,8 @@ floor_work floor_of_prefill(const model_config *config, const model_weights *wei
     return work_of_tokens(config, weights, token, 0, n_tokens);
 }
 
-floor_work floor_of_chunk(const model_config *config, const model_weights *weights, int32_t n_cached, int32_t n_tokens)
+floor_work floor_of_chunk(const model_config *config, const model_weights *weights, int32_t n_cached,
+                          int32_t n_tokens)
 {
     floor_work token = work_of_token(config, weights);
     remove_repeated_work(&token, config, weights);

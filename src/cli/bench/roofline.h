@@ -22,7 +22,8 @@ floor_work floor_of_prefill(const model_config *config, const model_weights *wei
 
 /* The same for n_tokens that follow n_cached, except that a tensor-parallel rank's work is the whole model's
  * divided by the number of ranks. Whatever the ranks repeat therefore lowers a benchmark's share. */
-floor_work floor_of_chunk(const model_config *config, const model_weights *weights, int32_t n_cached, int32_t n_tokens);
+floor_work floor_of_chunk(const model_config *config, const model_weights *weights, int32_t n_cached,
+                          int32_t n_tokens);
 
 /* The bytes of so many routed experts in each of the model's own layers. */
 double floor_of_routed(const model_config *config, const model_weights *weights, double n_experts);

@@ -53,7 +53,8 @@ static bool parse_named(workload *chosen, const word_parts *word, error *err)
         return false;
     *chosen = *found;
     if (word->model)
-        return fail(err, "%s has a model of its own; sweep, decode, verify, prefill, chunk and agents take one",
+        return fail(err,
+                    "%s has a model of its own; sweep, decode, verify, prefill, chunk and agents take one",
                     found->name);
     if (word->count && found->kind == WORKLOAD_PREFILL)
         return fail(err, "%s reads one prompt at a time, and takes no number of streams", found->name);
@@ -122,8 +123,11 @@ static bool parse_chunk(workload *chosen, const word_parts *word, error *err)
     if (context % PAGE_TOKENS != 0)
         return fail(err, "the context of a chunk must be a multiple of %d tokens, which is a page, not %d",
                     PAGE_TOKENS, context);
-    *chosen = (workload){.model = model, .kind = WORKLOAD_PREFILL, .n_streams = 1,
-                         .n_tokens = model->step_tokens, .n_cached_tokens = context};
+    *chosen = (workload){.model = model,
+                         .kind = WORKLOAD_PREFILL,
+                         .n_streams = 1,
+                         .n_tokens = model->step_tokens,
+                         .n_cached_tokens = context};
     snprintf(chosen->name, sizeof chosen->name, "chunk:%s@%d", model->name, context);
     return true;
 }

@@ -275,6 +275,10 @@ const option option_table[] = {
      .help = "Distribute whole experts across the GPUs of all replicas, instead of splitting each expert"},
     {"disable-custom-all-reduce", LAYOUT_COMMANDS, OPTION_SWITCH, FIELD(cluster.disables_one_shot),
      .help = "Use NCCL for every all-reduce, instead of glim's one-shot kernel for small ones"},
+    {"tp-overlap-threshold", LAYOUT_COMMANDS, OPTION_SIZE_OR_AUTO, FIELD(cluster.overlap_threshold), "N",
+     "auto", 1, INT32_MAX,
+     .help = "A prefill step of at least so many tokens runs as two halves, so that its all-reduces overlap "
+             "computation. auto is 4096 without NVLink, and never with it"},
     {"rank-devices", LAYOUT_COMMANDS, OPTION_TEXT, FIELD(cluster.devices), "N,N...",
      .help =
          "The index of the visible GPU for each rank on this host. In tests, several ranks may share one"},

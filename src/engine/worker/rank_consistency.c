@@ -57,6 +57,7 @@ bool rank_check_settings(const worker *w, const device_info *info, const glim_op
                    c->parallel.expert_parallel ? " --enable-expert-parallel" : "",
                    w->site.may_use_one_shot ? "" : " without the one-shot all-reduce") &&
            compare(w, err, "--decode-context-parallel-size", "%d", config_kv_shard(c).size) &&
+           compare(w, err, "--tp-overlap-threshold", "%d", w->site.overlap_threshold) &&
            compare(w, err, "their devices", "%s (%d cores)", info->name,
                    info->kind == DEVICE_CPU ? 0 : info->n_sms) &&
            compare(w, err, "--dtype", "%s", options->dtype == GLIM_DTYPE_FLOAT32 ? "float32" : "bfloat16") &&

@@ -41,12 +41,14 @@ typedef struct {
     /* Feed-forward blocks only. */
     void (*forward)(const forward_pass *pass, int32_t layer, const layer_weights *w);
 
-    /* A mixer's forward pass has three parts, so that piecewise graphs can capture the first and the last.
-     * Those two may read of the batch only what model_run_piece() passes on. The middle one has everything
-     * that depends on the sequences, and runs only in the layers for which reads_sequences() is true, or in
-     * all if that is null. */
+    /* A mixer's forward pass has four parts. run_sequences() has everything that depends on the sequences,
+     * and runs only in the layers for which reads_sequences() is true, or in all if that is null. Piecewise
+     * graphs capture the others, which may read of the batch only what model_run_piece() passes on. attend()
+     * may be null. begin() and end(), like a feed-forward block, take each token alone and use no collective,
+     * so they can run on half of a batch. */
     void (*begin)(const forward_pass *pass, int32_t layer, const layer_weights *w);
     void (*run_sequences)(const forward_pass *pass, int32_t layer, const layer_weights *w);
+    void (*attend)(const forward_pass *pass, int32_t layer, const layer_weights *w);
     void (*end)(const forward_pass *pass, int32_t layer, const layer_weights *w);
     bool (*reads_sequences)(const model_config *config, int32_t layer);
 

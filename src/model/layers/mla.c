@@ -83,8 +83,9 @@ static void lay_out(workspace *w, token_allocator *memory, const model_config *c
     b->q_latent = token_alloc(memory, c->q_rank);
     b->kv = token_alloc(memory, c->kv_rank + c->rope_dim);
     b->queries = token_alloc(memory, n_heads * (c->nope_dim + c->rope_dim));
+    token_allocator same_memory = *memory;
+    b->heads_out = token_alloc(&same_memory, n_heads * c->v_dim);
     b->absorbed = token_alloc(memory, n_heads * MAX(c->kv_rank, c->v_dim));
-    b->heads_out = b->absorbed;
     b->attended = token_alloc(memory, n_heads * c->kv_rank);
     lay_out_index_inputs(&b->index_inputs, memory, indexer);
     b->index_weights = token_alloc_floats(memory, indexer->n_heads);
@@ -345,9 +346,14 @@ static void run_sequences(const forward_pass *pass, int32_t layer, const layer_w
     project_and_select(pass, layer, w);
 }
 
-static void end(const forward_pass *pass, int32_t layer, const layer_weights *w)
+static void attend(const forward_pass *pass, int32_t layer, const layer_weights *w)
 {
     attend_absorbed(pass, layer, &w->mla);
+}
+
+static void end(const forward_pass *pass, int32_t layer, const layer_weights *w)
+{
+    (void)layer;
     block_project(pass, projection_of(w->mla.out, pass->buffers->mla.heads_out, pass->buffers->output));
 }
 
@@ -363,6 +369,7 @@ void mla_forward(const forward_pass *pass, int32_t layer, const layer_weights *w
 {
     begin_with_indexer(pass, layer, w);
     run_sequences(pass, layer, w);
+    attend(pass, layer, w);
     end(pass, layer, w);
 }
 
@@ -378,12 +385,14 @@ void mla_attend_stored(const forward_pass *pass, int32_t layer, const layer_weig
 {
     begin_with_indexer(pass, layer, w);
     project_and_select(pass, layer, w);
+    attend(pass, layer, w);
     end(pass, layer, w);
 }
 
 void mla_reuse_selection(const forward_pass *pass, int32_t layer, const layer_weights *w)
 {
     begin_without_indexer(pass, layer, w);
+    attend(pass, layer, w);
     end(pass, layer, w);
 }
 
@@ -393,6 +402,7 @@ const layer_block MLA_BLOCK = {
     .is_partial = is_partial,
     .begin = begin,
     .run_sequences = run_sequences,
+    .attend = attend,
     .end = end,
     .reads_sequences = has_indexer,
     .describe_state = describe_state,

@@ -6,19 +6,25 @@
 /* GPU kernels read a token's list of selected positions in whole tiles. */
 enum { SELECTED_ALIGNMENT = 64 };
 
+static void *alloc_rows(token_allocator *allocator, int64_t width, int32_t value_bytes)
+{
+    void *rows = bump_alloc(&allocator->memory, allocator->n_tokens * width, value_bytes);
+    return block_row(rows, allocator->first_token, width * value_bytes);
+}
+
 void *token_alloc(token_allocator *allocator, int64_t width)
 {
-    return bump_alloc(&allocator->memory, allocator->n_tokens * width, dtype_bytes(allocator->type));
+    return alloc_rows(allocator, width, dtype_bytes(allocator->type));
 }
 
 float *token_alloc_floats(token_allocator *allocator, int64_t width)
 {
-    return bump_alloc(&allocator->memory, allocator->n_tokens * width, sizeof(float));
+    return alloc_rows(allocator, width, sizeof(float));
 }
 
 int32_t *token_alloc_ints(token_allocator *allocator, int64_t width)
 {
-    return bump_alloc(&allocator->memory, allocator->n_tokens * width, sizeof(int32_t));
+    return alloc_rows(allocator, width, sizeof(int32_t));
 }
 
 /* Each of the next three takes its own copy of the allocator, so that their buffers overlap. */
@@ -54,11 +60,12 @@ static void lay_out_drafter(workspace *w, token_allocator memory, const model_co
     w->n_bytes = MAX(w->n_bytes, memory.memory.n_bytes);
 }
 
-workspace workspace_lay_out(void *memory, const model_config *config, dtype type, int32_t max_tokens,
-                            int32_t max_logit_tokens)
+workspace workspace_from_token(void *memory, const model_config *config, dtype type, int32_t max_tokens,
+                               int32_t max_logit_tokens, int32_t first_token)
 {
     const checkpoint_config *c = &config->checkpoint;
-    token_allocator allocator = {.memory = {.base = memory}, .type = type, .n_tokens = max_tokens};
+    token_allocator allocator = {
+        .memory = {.base = memory}, .type = type, .n_tokens = max_tokens, .first_token = first_token};
     /* A reduce-scatter and an all-gather need as many rows from every rank. */
     if (splits_tokens(config, max_tokens))
         allocator.n_tokens = (int64_t)config->parallel.tp_size * tokens_per_rank(config, max_tokens);
@@ -85,6 +92,12 @@ workspace workspace_lay_out(void *memory, const model_config *config, dtype type
     if (drafter_of(config))
         lay_out_drafter(&w, allocator, config);
     return w;
+}
+
+workspace workspace_lay_out(void *memory, const model_config *config, dtype type, int32_t max_tokens,
+                            int32_t max_logit_tokens)
+{
+    return workspace_from_token(memory, config, type, max_tokens, max_logit_tokens, 0);
 }
 
 void verify_log_lay_out(verify_log *log, void *memory, const model_config *config, dtype type,

@@ -10,6 +10,7 @@ typedef struct {
     bump_allocator memory;
     dtype type;
     int64_t n_tokens;
+    int64_t first_token; /* the row to which the results point */
 } token_allocator;
 
 void *token_alloc(token_allocator *allocator, int64_t width);
@@ -53,6 +54,11 @@ typedef struct {
 /* Lays the buffers out in `memory`. With null memory they are null, and n_bytes says how much they need. */
 workspace workspace_lay_out(void *memory, const model_config *config, dtype type, int32_t max_tokens,
                             int32_t max_logit_tokens);
+
+/* The same layout for a part of a batch that starts at a later token. It serves the buffers that pass from
+ * block to block, and those that a feed-forward block or a mixer's begin() and end() use. */
+workspace workspace_from_token(void *memory, const model_config *config, dtype type, int32_t max_tokens,
+                               int32_t max_logit_tokens, int32_t first_token);
 
 /* Recurrent state cannot be rolled back, so a verify step does not update it. Each layer saves its inputs
  * here instead, and the commit replays those of the accepted tokens. */

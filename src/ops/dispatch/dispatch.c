@@ -53,7 +53,7 @@ void dispatcher_free(dispatcher *d)
     if (!d)
         return;
     dispatch_free_profile(d);
-    device_free(d->dev, d->context.counters);
+    device_free(d->dev, d->memory);
     free(d->table.candidates);
     free(d);
 }
@@ -135,9 +135,9 @@ void dispatcher_run(dispatcher *d, op_id op, const void *args)
         die("%s", err.message);
     INVARIANT(op == OP_FILL || op == OP_REORDER || d->context.counters);
     size_t scratch_bytes = scratch_needed(d, k, args);
-    if (scratch_bytes > d->scratch_bytes)
+    if (scratch_bytes > d->scratch_bytes[d->stream])
         die("%s on %s needs %zu bytes of scratch for %d tokens, but %zu were planned", op_name(op), k->name,
-            scratch_bytes, token_count_of(op, args), d->scratch_bytes);
+            scratch_bytes, token_count_of(op, args), d->scratch_bytes[d->stream]);
 
     if (d->mode == MODE_PROFILING)
         dispatch_run_timed(d, k, args);
@@ -155,4 +155,28 @@ bool dispatcher_try(dispatcher *d, op_id op, const void *args)
     else if (d->mode == MODE_PLANNING)
         dispatch_note_rejections(d, op, args);
     return fits;
+}
+
+/* ---- A second stream. A profile times operations one by one, so it keeps them all in the main stream. ----
+ */
+
+void dispatcher_begin_side_work(dispatcher *d)
+{
+    INVARIANT(d->stream == MAIN_STREAM && (d->mode == MODE_PLANNING || d->plan.uses_side_stream));
+    d->plan.uses_side_stream = true;
+    dispatch_select_memory(d, SIDE_STREAM);
+    if (d->mode == MODE_RUNNING)
+        d->context.stream = device_fork_side_stream(d->dev);
+}
+
+void dispatcher_end_side_work(dispatcher *d)
+{
+    dispatch_select_memory(d, MAIN_STREAM);
+    d->context.stream = device_stream(d->dev);
+}
+
+void dispatcher_join(dispatcher *d)
+{
+    if (d->mode == MODE_RUNNING)
+        device_join_side_stream(d->dev);
 }

@@ -16,10 +16,14 @@ typedef struct {
     device_event *start, *end;
 } timed_call;
 
+typedef enum { MAIN_STREAM, SIDE_STREAM, N_STREAMS } stream_index;
+
 struct dispatcher {
     device *dev;
-    op_context context;
-    size_t scratch_bytes;
+    op_context context; /* for the current stream */
+    stream_index stream;
+    uint8_t *memory; /* on the device: each stream's counters and scratch in turn */
+    size_t scratch_bytes[N_STREAMS];
     dispatch_mode mode;
     op_observer *observer;
     void *observer_user;
@@ -27,7 +31,8 @@ struct dispatcher {
     candidate_table table;
 
     struct {
-        size_t scratch_bytes;
+        size_t scratch_bytes[N_STREAMS];
+        bool uses_side_stream;
         uint64_t choices; /* a hash of the kernels chosen, in order */
         bool has_failed;
         error failure; /* the first */
@@ -61,6 +66,8 @@ void dispatch_explain_no_fit(const dispatcher *d, op_id op, const void *args, er
 
 /* ---- planning.c ---- */
 
+/* Points the context at that stream's counters and scratch. */
+void dispatch_select_memory(dispatcher *d, stream_index stream);
 void dispatch_plan_call(dispatcher *d, op_id op, const void *args);
 /* Records each candidate's reason for not supporting the arguments, for `glim kernels`. */
 void dispatch_note_rejections(dispatcher *d, op_id op, const void *args);

@@ -6,7 +6,7 @@
 #include "ops/random.h"
 
 enum { DENSELY_PLANNED_TOKENS = 1024, PLANNED_TOKENS_STEP = 128 };
-enum { COUNTER_BYTES = N_OP_COUNTERS * sizeof(int32_t) };
+enum { COUNTER_BYTES = N_OP_COUNTERS * sizeof(int32_t), SCRATCH_ALIGNMENT = 256 };
 
 void dispatcher_begin_planning(dispatcher *d)
 {
@@ -42,7 +42,7 @@ void dispatch_plan_call(dispatcher *d, op_id op, const void *args)
     size_t scratch_bytes = scratch_needed(d, c->kernel, args);
     c->min_tokens = c->max_tokens > 0 ? MIN(c->min_tokens, n_tokens) : n_tokens;
     c->max_tokens = MAX(c->max_tokens, n_tokens);
-    d->plan.scratch_bytes = MAX(d->plan.scratch_bytes, scratch_bytes);
+    d->plan.scratch_bytes[d->stream] = MAX(d->plan.scratch_bytes[d->stream], scratch_bytes);
     d->plan.choices = random_bits(d->plan.choices, (uint64_t)best);
 }
 
@@ -101,22 +101,38 @@ const kernel_candidate *dispatcher_candidates(const dispatcher *d, op_id op, int
     return d->table.candidates + d->table.first[op];
 }
 
+static size_t side_memory_offset(const size_t scratch_bytes[N_STREAMS])
+{
+    return COUNTER_BYTES + ROUND_UP(scratch_bytes[MAIN_STREAM], SCRATCH_ALIGNMENT);
+}
+
 size_t dispatcher_planned_bytes(const dispatcher *d)
 {
-    return COUNTER_BYTES + d->plan.scratch_bytes;
+    const size_t *scratch_bytes = d->plan.scratch_bytes;
+    return d->plan.uses_side_stream
+               ? side_memory_offset(scratch_bytes) + COUNTER_BYTES + scratch_bytes[SIDE_STREAM]
+               : COUNTER_BYTES + scratch_bytes[MAIN_STREAM];
+}
+
+void dispatch_select_memory(dispatcher *d, stream_index stream)
+{
+    d->stream = stream;
+    size_t offset = stream == SIDE_STREAM ? side_memory_offset(d->scratch_bytes) : 0;
+    d->context.counters = d->memory ? (int32_t *)(d->memory + offset) : NULL;
+    d->context.scratch = d->memory ? d->memory + offset + COUNTER_BYTES : NULL;
 }
 
 bool dispatcher_allocate(dispatcher *d, error *err)
 {
-    _Static_assert(COUNTER_BYTES % 256 == 0, "scratch stays aligned after the counters");
-    device_free(d->dev, d->context.counters);
-    d->context.scratch = NULL;
-    d->scratch_bytes = 0;
-    d->context.counters = device_alloc(d->dev, dispatcher_planned_bytes(d), err);
-    if (!d->context.counters)
+    _Static_assert(COUNTER_BYTES % SCRATCH_ALIGNMENT == 0, "scratch stays aligned after the counters");
+    device_free(d->dev, d->memory);
+    d->memory = device_alloc(d->dev, dispatcher_planned_bytes(d), err);
+    memcpy(d->scratch_bytes, d->plan.scratch_bytes, sizeof d->scratch_bytes);
+    dispatch_select_memory(d, MAIN_STREAM);
+    if (!d->memory)
         return error_prefix(err, "the kernels' scratch memory");
-    device_set_bytes(d->dev, d->context.counters, 0, COUNTER_BYTES);
-    d->context.scratch = d->context.counters + N_OP_COUNTERS;
-    d->scratch_bytes = d->plan.scratch_bytes;
+    device_set_bytes(d->dev, d->memory, 0, COUNTER_BYTES);
+    if (d->plan.uses_side_stream)
+        device_set_bytes(d->dev, d->memory + side_memory_offset(d->scratch_bytes), 0, COUNTER_BYTES);
     return true;
 }

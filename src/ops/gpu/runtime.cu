@@ -164,6 +164,15 @@ bool has_nvlink(device *, int32_t other_gpu)
         (void)cudaGetLastError(); /* or the next launch would report it */
     return has_atomics != 0;
 }
+
+bool read_uuid(device *d, device_uuid *uuid)
+{
+    cudaDeviceProp properties = {};
+    static_assert(sizeof *uuid == sizeof properties.uuid);
+    bool ok = check(d, cudaGetDeviceProperties(&properties, 0), "report its UUID");
+    memcpy(uuid, &properties.uuid, sizeof *uuid);
+    return ok;
+}
 #endif
 
 void upload(device *d, void *to, const void *from_host, size_t n_bytes)
@@ -192,9 +201,15 @@ void follow(device *d, cudaStream_t later, cudaStream_t earlier)
     check(d, cudaStreamWaitEvent(later, own(d)->crossing, 0), "follow an event");
 }
 
-void upload_on_side_stream(device *d, void *to, const void *from_host, size_t n_bytes)
+void *fork_side_stream(device *d)
 {
     follow(d, own(d)->side_stream, stream_of(d));
+    return own(d)->side_stream;
+}
+
+void upload_on_side_stream(device *d, void *to, const void *from_host, size_t n_bytes)
+{
+    fork_side_stream(d);
     check(d, cudaMemcpyAsync(to, from_host, n_bytes, cudaMemcpyHostToDevice, own(d)->side_stream), "upload");
 }
 
@@ -281,6 +296,19 @@ void graph_launch(device *d, device_graph *graph)
 
 /* ---- Opening and closing ---- */
 
+/* A GEMM fills every SM. With the highest priority, a collective gets the first that become free. */
+cudaError_t create_side_stream(cudaStream_t *stream)
+{
+#ifdef GLIM_AMD
+    return cudaStreamCreateWithFlags(stream, cudaStreamNonBlocking);
+#else
+    int lowest = 0, highest = 0;
+    cudaError_t status = cudaDeviceGetStreamPriorityRange(&lowest, &highest);
+    return status == cudaSuccess ? cudaStreamCreateWithPriority(stream, cudaStreamNonBlocking, highest)
+                                 : status;
+#endif
+}
+
 void close(device *d)
 {
     cudaStream_t streams[] = {stream_of(d), own(d)->side_stream};
@@ -328,6 +356,10 @@ const device_backend gpu_backend = {
     .graph_end = graph_end,
     .graph_launch = graph_launch,
     .graph_free = graph_free,
+    .fork = fork_side_stream,
+#ifndef GLIM_AMD
+    .read_uuid = read_uuid,
+#endif
 };
 
 } // namespace
@@ -345,7 +377,7 @@ device *gpu_device_open(bool *saw_gpu, error *err)
         cudaStream_t stream = nullptr;
         check(d, cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
         d->stream = stream;
-        check(d, cudaStreamCreateWithFlags(&gpu->side_stream, cudaStreamNonBlocking), "create a stream");
+        check(d, create_side_stream(&gpu->side_stream), "create a stream");
         check(d, cudaEventCreate(&gpu->crossing), "create an event");
         if (is_healthy(d, err))
             return d;

@@ -2,9 +2,9 @@
  *
  * It takes three launches where the separate operations take eight: the router with the shared expert's gate
  * and up projections, the chosen experts' gate and up projections, and every down projection. The first two
- * are the small-M GEMM of small_m_gemm.cuh. No launch is spent on routing or on grouping the tokens by expert,
- * since each block repeats that for itself. None is spent on adding up the experts' results either: a block of
- * the last launch takes the same 16 rows of every down projection. */
+ * are the small-M GEMM of small_m_gemm.cuh. No launch is spent on routing or on grouping the tokens by
+ * expert, since each block repeats that for itself. None is spent on adding up the experts' results either: a
+ * block of the last launch takes the same 16 rows of every down projection. */
 #include "ops/gpu/hopper/small_m_gemm.cuh"
 #include "ops/gpu/portable/route.cuh"
 #include <stdlib.h>
@@ -18,7 +18,8 @@ constexpr int SHARED_EXPERT = 0, MAX_USED = 1 + STREAM_ROWS * MAX_TOP_K;
 
 struct moe_params {
     moe_args args;
-    bf16 *inner; /* [used expert, token, gate.n_out]; only the rows of the tokens that chose an expert are set */
+    bf16 *inner; /* [used expert, token, gate.n_out]; only the rows of the tokens that chose an expert are set
+                  */
     stream_plan gated_plan, router_plan;
     int n_router_blocks, block_router_tiles, block_shared_tiles;
     int n_down_stages;
@@ -37,7 +38,7 @@ DEVICE const bf16 *token_row(const moe_params &p, int token)
 /* ---- Routing ---- */
 
 struct alignas(16) used_experts {
-    float shares[MAX_USED][STREAM_ROWS]; /* of each token; 0 if it did not choose the expert */
+    float shares[MAX_USED][STREAM_ROWS];   /* of each token; 0 if it did not choose the expert */
     expert_pointers matrices[MAX_USED][2]; /* gate and up, or else down */
     uint32_t is_used[LANE_KEYS];           /* a bit for each of the model's experts */
 
@@ -185,7 +186,8 @@ STREAM_KERNEL chosen_gated(const __grid_constant__ moe_params p)
     expert_pick pick = router.pick();
     int warp = threadIdx.x / LANES, lane = threadIdx.x % LANES;
     if (blockIdx.x == 0 && warp < routed.n_tokens && lane < route.top_k)
-        route.ids[warp * route.top_k + lane] = pick.id, route.topk_weights[warp * route.top_k + lane] = pick.share;
+        route.ids[warp * route.top_k + lane] = pick.id,
+                                       route.topk_weights[warp * route.top_k + lane] = pick.share;
 
     for_own_jobs<true>(routed.gate.arena, used.count() - 1, [&](int index, int first_tile, int n_tiles) {
         stream_job job = {routed.gate.arena, routed.up.arena, first_tile, n_tiles};
@@ -289,7 +291,8 @@ class down_stream
         if (requested.used < n_used) {
             int row = threadIdx.x % LANES / 8, row_bytes = row_chunks * CHUNK_BYTES;
             auto from = static_cast<const uint8_t *>(used.matrices[requested.used][0].data) +
-                        ((blockIdx.x * TILE_ROWS + row) * row_bytes + requested.chunk * CHUNK_BYTES + threadIdx.x % 8 * 16);
+                        ((blockIdx.x * TILE_ROWS + row) * row_bytes + requested.chunk * CHUNK_BYTES +
+                         threadIdx.x % 8 * 16);
 #pragma unroll
             for (int i = 0; i < 4; i++)
                 cp_async(piece_at(row, threadIdx.x % 8) + i * 4 * CHUNK_BYTES / 16, from + i * 4 * row_bytes);
@@ -306,11 +309,13 @@ class down_stream
         if (multiplied.used >= n_used)
             return inputs;
         bool is_chosen = used.shares[multiplied.used][lane_group()] != 0;
-        const bf16 *first = inner_row(p, multiplied.used, lane_group()) + multiplied.chunk * CHUNK_BYTES + threadIdx.x % 4 * 16;
+        const bf16 *first = inner_row(p, multiplied.used, lane_group()) + multiplied.chunk * CHUNK_BYTES +
+                            threadIdx.x % 4 * 16;
 #pragma unroll
         for (int i = 0; i < 4; i++)
             inputs.x[i / 2][i % 2] = load_16_bytes_if(is_chosen, first + i / 2 * 64 + i % 2 * 8);
-        inputs.scale = used.matrices[multiplied.used][0].scales[blockIdx.x * TILE_ROWS / FP8_BLOCK * row_chunks + multiplied.chunk];
+        inputs.scale = used.matrices[multiplied.used][0]
+                           .scales[blockIdx.x * TILE_ROWS / FP8_BLOCK * row_chunks + multiplied.chunk];
         return inputs;
     }
 };
@@ -340,7 +345,9 @@ __global__ void __launch_bounds__(DOWN_THREADS, 3) all_down(const __grid_constan
 #pragma unroll
         for (int warp = 0; warp < DOWN_WARPS; warp++)
             sum += shared_at<float>(warp * WARP_STAGE_BYTES)[threadIdx.x];
-        static_cast<bf16 *>(shared.out)[token * shared.down.n_out + blockIdx.x * TILE_ROWS + threadIdx.x % TILE_ROWS] = to_bf16(sum);
+        static_cast<bf16 *>(
+            shared.out)[token * shared.down.n_out + blockIdx.x * TILE_ROWS + threadIdx.x % TILE_ROWS] =
+            to_bf16(sum);
     }
 }
 
@@ -364,7 +371,8 @@ size_t scratch_bytes(const void *args, const op_context *)
 stream_plan plan_chosen(const moe_args &args, const op_context *context)
 {
     const int MANY_TILES = 16;
-    return plan_stream(args.routed.gate.arena, args.shared.n_tokens, MANY_TILES, context, sizeof(used_experts));
+    return plan_stream(args.routed.gate.arena, args.shared.n_tokens, MANY_TILES, context,
+                       sizeof(used_experts));
 }
 
 /* The router's tiles are few, and everything waits for them, so they are spread out first. */
@@ -373,7 +381,8 @@ void launch_router_and_shared(moe_params p, const op_context *context)
 {
     const moe_args &args = p.args;
     int n_sms = context->device->n_sms, n_tokens = args.shared.n_tokens;
-    int router_tiles = CEIL_DIV(args.router.n_out, TILE_ROWS), shared_tiles = args.shared.gate.n_out / TILE_OUTPUTS<true>;
+    int router_tiles = CEIL_DIV(args.router.n_out, TILE_ROWS),
+        shared_tiles = args.shared.gate.n_out / TILE_OUTPUTS<true>;
     p.block_router_tiles = CEIL_DIV(router_tiles, CEIL_DIV(n_sms, 4));
     p.n_router_blocks = CEIL_DIV(router_tiles, p.block_router_tiles);
     p.block_shared_tiles = CEIL_DIV(shared_tiles, MAX(n_sms - p.n_router_blocks, 1));
@@ -393,8 +402,11 @@ void launch_down(moe_params p, const op_context *context)
     int block_bytes = capabilities_of(context).sm_shared_bytes / CEIL_DIV(n_blocks, context->device->n_sms);
     int n_fitting = (block_bytes - DRIVER_BYTES - (int)sizeof(used_experts)) / DOWN_STAGE_BYTES;
     p.n_down_stages = MIN(MAX(n_fitting, MIN_STAGES), MAX_STAGES);
-    if (getenv("X_DOWN")) p.n_down_stages = atoi(getenv("X_DOWN"));
-    launch(all_down, {dim3(n_blocks), DOWN_THREADS, p.n_down_stages * DOWN_STAGE_BYTES + sizeof(used_experts)}, p, context);
+    if (getenv("X_DOWN"))
+        p.n_down_stages = atoi(getenv("X_DOWN"));
+    launch(all_down,
+           {dim3(n_blocks), DOWN_THREADS, p.n_down_stages * DOWN_STAGE_BYTES + sizeof(used_experts)}, p,
+           context);
 }
 
 template <bool STAGES_INPUTS>
@@ -404,8 +416,10 @@ void launch_all(const void *untyped, const op_context *context)
     moe_params p = {*static_cast<const moe_args *>(untyped), carve(scratch, untyped)};
     launch_router_and_shared<STAGES_INPUTS>(p, context);
     p.gated_plan = plan_chosen(p.args, context);
-    if (getenv("X_GATED")) p.gated_plan.n_stages = MIN(p.gated_plan.n_stages, atoi(getenv("X_GATED")));
-    launch(chosen_gated<STAGES_INPUTS>, {dim3(context->device->n_sms), STREAM_THREADS, p.gated_plan.shared_bytes()}, p, context);
+    if (getenv("X_GATED"))
+        p.gated_plan.n_stages = MIN(p.gated_plan.n_stages, atoi(getenv("X_GATED")));
+    launch(chosen_gated<STAGES_INPUTS>,
+           {dim3(context->device->n_sms), STREAM_THREADS, p.gated_plan.shared_bytes()}, p, context);
     launch_down(p, context);
 }
 
@@ -417,7 +431,8 @@ void run(const void *args, const op_context *context)
 const char *unsupported_reason(const void *untyped, const op_context *context)
 {
     const auto &args = *static_cast<const moe_args *>(untyped);
-    if (getenv("X_OFF")) return "off";
+    if (getenv("X_OFF"))
+        return "off";
     if (const char *reason = require_nondeterministic(context))
         return reason;
     if (const char *reason = unsupported_fused_moe(args))

@@ -16,13 +16,13 @@ constexpr int MAX_FP8_TURNS = LANES / 2; /* in a tile, since a lane holds one ha
 /* A team of warps makes one tile in each pass of the block. Shared memory holds the stages, then the inputs,
  * then two passes' sums. */
 struct stream_plan {
-    int team_shift;   /* log2 of the warps whose sums are added up */
-    int row_shift;    /* log2 of the warps in a team that take turns along the same weights */
-    int n_tokens;     /* the most tokens that have sums */
-    int n_inputs;     /* rows of x, at most, that are staged in shared memory */
-    int input_stride; /* a row's values, a scale for each chunk in FP8, and padding that spreads rows over
-                         banks */
-    int n_stages;     /* 0 if nothing fits */
+    int team_shift;     /* log2 of the warps whose sums are added up */
+    int row_shift;      /* log2 of the warps in a team that take turns along the same weights */
+    int n_tokens;       /* the most tokens that have sums */
+    int n_inputs;       /* rows of x, at most, that are staged in shared memory */
+    int input_stride;   /* a row's values, a scale for each chunk in FP8, and padding that spreads rows over
+                           banks */
+    int n_stages;       /* 0 if nothing fits */
     int reserved_bytes; /* at the end, for the kernel's own use */
 
     __host__ __device__ int n_teams() const
@@ -84,7 +84,8 @@ inline stream_plan fit_stages(stream_plan plan, const matrix &weight, int n_tile
 
 /* Ending a pass costs about as much as one stage, which favours small teams. But memory is slower for a team
  * that reads less than 512 bytes of a long row at a time. */
-inline stream_plan plan_stream(const matrix &weight, int n_tokens, int n_tiles, const op_context *context, int reserved_bytes = 0)
+inline stream_plan plan_stream(const matrix &weight, int n_tokens, int n_tiles, const op_context *context,
+                               int reserved_bytes = 0)
 {
     const int FULL_SPEED_SHIFT = 2, SHORT_ROW_CHUNKS = 8;
     auto with_teams = [&](int shift) {

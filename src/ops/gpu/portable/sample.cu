@@ -137,15 +137,18 @@ DEVICE void count_chunks(const sample_job &job, sample_row &row)
     __syncthreads();
 #pragma unroll 1
     for (int chunk = blockIdx.x; chunk < job.n_chunks; chunk += gridDim.x)
-        chunk_logits(row, chunk).for_each([&](float logit, int) { bins.add(row.bin_of(logit), row.total_of(logit)); });
+        chunk_logits(row, chunk).for_each([&](float logit, int) {
+            bins.add(row.bin_of(logit), row.total_of(logit));
+        });
     __syncthreads();
     for (int bin = (int)threadIdx.x; bin < N_BINS; bin += THREADS)
         if (bins.count[bin] > 0)
             row.scratch->bins.add(bin, bins.get(bin));
 }
 
-/* The best score of the warp's surely kept tokens, if it beats `best`. An exact score takes a division and two
- * slow logarithms, so a lane scores only its token with the greatest bound, unless its second might win too. */
+/* The best score of the warp's surely kept tokens, if it beats `best`. An exact score takes a division and
+ * two slow logarithms, so a lane scores only its token with the greatest bound, unless its second might win
+ * too. */
 DEVICE rank score_chunk(const chunk_logits &chunk, const cut_bins &cuts, rank best)
 {
     const sample_row &row = chunk.row;
@@ -162,7 +165,8 @@ DEVICE rank score_chunk(const chunk_logits &chunk, const cut_bins &cuts, rank be
     if (second > -INFINITY && score_bounds::may_reach(second, value_of(best))) {
 #pragma unroll 1
         for (int id = chunk.first_id; id < min(chunk.first_id + CHUNK_TOKENS, row.vocab_size); id += THREADS)
-            if (float logit = row.adjust(row.logits[id], id); row.keeps(logit) && cuts.surely_keeps(row.bin_of(logit)))
+            if (float logit = row.adjust(row.logits[id], id);
+                row.keeps(logit) && cuts.surely_keeps(row.bin_of(logit)))
                 best = max(best, row.score(logit, id));
     }
     return best;
@@ -389,7 +393,8 @@ void launch_in_one_wave(const sample_job &job, const op_context *context)
 {
     int row_blocks = MAX(BLOCKS_PER_SM * context->device->n_sms / job.args.n_tokens, 1);
     int block_chunks = CEIL_DIV(job.n_chunks, row_blocks);
-    launch(over_chunks<STAGE, BLOCKS_PER_SM>, {dim3(CEIL_DIV(job.n_chunks, block_chunks), job.args.n_tokens), THREADS}, job, context);
+    launch(over_chunks<STAGE, BLOCKS_PER_SM>,
+           {dim3(CEIL_DIV(job.n_chunks, block_chunks), job.args.n_tokens), THREADS}, job, context);
 }
 
 void run(const void *args, const op_context *context)

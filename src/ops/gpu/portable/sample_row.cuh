@@ -178,8 +178,8 @@ struct sample_row {
     }
 };
 
-/* Cheap upper bounds on sample_row::score(). The noise is -log(-log(1 - d)) for a uniform d, and so is at most
- * -log(d), which it approaches for the small d that win. */
+/* Cheap upper bounds on sample_row::score(). The noise is -log(-log(1 - d)) for a uniform d, and so is at
+ * most -log(d), which it approaches for the small d that win. */
 struct score_bounds {
     uint64_t key;
     float greatest, inverse_temperature;

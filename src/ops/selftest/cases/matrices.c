@@ -452,26 +452,21 @@ static void check_moe(selftest_context *t, const char *kernel_name, batch_view b
 {
     int64_t n_tokens = batch.n_tokens;
     moe_args args = {.router = selftest_matrix(t, BF16, shape.n_experts, shape.width)};
-    args.route = (route_args){batch, .n_experts = shape.n_experts,
-                              .top_k = shape.top_k, .normalise = true, .scale = 2.5F};
+    args.route = (route_args){batch, .n_experts = shape.n_experts, .top_k = shape.top_k, .normalise = true,
+                              .scale = 2.5F};
     args.route.logits = selftest_blank(t, FORMAT_F32, n_tokens * shape.n_experts);
     args.route.bias = selftest_random(t, FORMAT_F32, shape.n_experts, -0.5F, 0.5F);
     args.route.ids = selftest_blank_ints(t, n_tokens * shape.top_k);
     args.route.topk_weights = selftest_blank(t, FORMAT_F32, n_tokens * shape.top_k);
     /* Logits stay where their sigmoids differ, and a limit as low still clamps often. */
-    args.shared =
-        (mlp_args){batch.n_tokens, exact_rows(t, batch.n_tokens, shape.width, 8), selftest_blank(t, BF16, n_tokens * shape.width), .limit = 1};
+    args.shared = (mlp_args){batch.n_tokens, exact_rows(t, batch.n_tokens, shape.width, 8),
+                             selftest_blank(t, BF16, n_tokens * shape.width), .limit = 1};
     args.shared.gate = selftest_matrix(t, shape.format, shape.inner, shape.width);
     args.shared.up = selftest_matrix(t, shape.format, shape.inner, shape.width);
     args.shared.down = selftest_matrix(t, shape.format, shape.width, shape.inner);
-    args.routed = (experts_args){batch.n_tokens,
-                                 shape.n_experts,
-                                 shape.top_k,
-                                 args.shared.x,
-                                 args.shared.out,
-                                 args.route.ids,
-                                 args.route.topk_weights,
-                                 .limit = args.shared.limit};
+    args.routed = (experts_args){batch.n_tokens,          shape.n_experts,           shape.top_k,
+                                 args.shared.x,           args.shared.out,           args.route.ids,
+                                 args.route.topk_weights, .limit = args.shared.limit};
     args.routed.gate = selftest_experts(t, shape.format, shape.n_experts, shape.inner, shape.width);
     args.routed.up = selftest_experts(t, shape.format, shape.n_experts, shape.inner, shape.width);
     args.routed.down = selftest_experts(t, shape.format, shape.n_experts, shape.width, shape.inner);
@@ -487,7 +482,7 @@ static void check_moe(selftest_context *t, const char *kernel_name, batch_view b
 #define MOE_CASE(name, size, role, ...)                                                                      \
     SELFTEST_CASE(moe_##name, size)                                                                          \
     {                                                                                                        \
-        check_moe(t, "hopper/row", SELFTEST_BATCH(t, {9, 1, role}), (block_shape){FP8, __VA_ARGS__});                                                 \
+        check_moe(t, "hopper/row", SELFTEST_BATCH(t, {9, 1, role}), (block_shape){FP8, __VA_ARGS__});        \
     }
 
 MOE_CASE(shortest_rows, SELFTEST_SMALL, SELFTEST_DECODE, 640, 128, 37, 11)
@@ -499,10 +494,11 @@ MOE_CASE(flash_quarter, SELFTEST_LARGE, SELFTEST_DECODE, 4096, 512, 40, 8)
 MOE_CASE(dsa_eighth, SELFTEST_LARGE, SELFTEST_DECODE, 6144, 256, 288, 8)
 MOE_CASE(dsa, SELFTEST_LARGE, SELFTEST_DECODE, 6144, 2048, 9, 8)
 
-#define MOE_STREAM_CASE(name, size, n_tokens, ...) \
-    SELFTEST_CASE(moe_stream_##name, size) \
-    { \
-        check_moe(t, "hopper/stream", SELFTEST_BATCH(t, {9, n_tokens, SELFTEST_PREFILL}), (block_shape){FP8, __VA_ARGS__}); \
+#define MOE_STREAM_CASE(name, size, n_tokens, ...)                                                           \
+    SELFTEST_CASE(moe_stream_##name, size)                                                                   \
+    {                                                                                                        \
+        check_moe(t, "hopper/stream", SELFTEST_BATCH(t, {9, n_tokens, SELFTEST_PREFILL}),                    \
+                  (block_shape){FP8, __VA_ARGS__});                                                          \
     }
 
 MOE_STREAM_CASE(one_token, SELFTEST_SMALL, 1, 256, 128, 5, 2)
@@ -516,6 +512,9 @@ MOE_STREAM_CASE(dsa_eighth, SELFTEST_LARGE, 8, 6144, 256, 72, 8)
 SELFTEST_CASE(moe_stream_padding, SELFTEST_SMALL)
 {
     const block_shape shape = {FP8, 256, 128, 7, 2};
-    check_moe(t, "hopper/stream", SELFTEST_BATCH(t, {9, 1, SELFTEST_DECODE}, {9, 1, SELFTEST_PADDING}, {3, 1, SELFTEST_DECODE}), shape);
-    check_moe(t, "hopper/stream", SELFTEST_BATCH(t, {9, 1, SELFTEST_PADDING}, {9, 1, SELFTEST_PADDING}), shape);
+    check_moe(t, "hopper/stream",
+              SELFTEST_BATCH(t, {9, 1, SELFTEST_DECODE}, {9, 1, SELFTEST_PADDING}, {3, 1, SELFTEST_DECODE}),
+              shape);
+    check_moe(t, "hopper/stream", SELFTEST_BATCH(t, {9, 1, SELFTEST_PADDING}, {9, 1, SELFTEST_PADDING}),
+              shape);
 }
