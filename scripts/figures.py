@@ -54,6 +54,10 @@ class Result:
         return f"`{self['name']}{self.flags}`"
 
     @property
+    def cached_tokens(self) -> int:
+        return int(self.fields.get("cached_tokens", 0))
+
+    @property
     def is_swept(self) -> bool:
         """Whether it is one size of a sweep, whose names have the form PHASE:MODEL@SIZE."""
         return ":" in self["name"]
@@ -147,7 +151,8 @@ def describe_model(r: Result) -> str:
 
 def describe_work(r: Result) -> str:
     if r["phase"] == "prefill":
-        return f"Prefill of {r['tokens']:,}"
+        n_cached = r.cached_tokens
+        return f"Prefill of {r['tokens']:,}" + (f" after {n_cached:,}" if n_cached else "")
     if r["phase"] == "http":
         return f"{r['streams']} HTTP clients"
     step = f"Verifying {r['drafts']} drafts" if r["drafts"] > 0 else "Decode"
@@ -227,7 +232,11 @@ def sweep_tables(cards: Sequence[Card]) -> str:
     """Makes a table for each card, with a row for each size and a column for each model."""
     sections = []
     for card in cards:
-        swept = [r for r in card.results if r.is_swept and not r.flags and not r.is_deterministic]
+        swept = [
+            r
+            for r in card.results
+            if r.is_swept and r["tp_size"] == 1 and not r.flags and not r.is_deterministic
+        ]
         swept.sort(key=lambda r: (r["phase"], r["drafts"], r["streams"], r["tokens"]))
         rows: dict[str, dict[str, str]] = {}
         for r in swept:
@@ -290,6 +299,8 @@ def one_rank_table(cards: Sequence[Card]) -> str:
             n_all_reduces = 2 * r["layers"]
             slowest = r["seconds"] + n_all_reduces * ASSUMED_ALL_REDUCE_SECONDS
             projection = value_range([r["streams"] / slowest, r["streams"] / r["seconds"]], 1)
+            if r["phase"] != "decode" or r["drafts"] > 0:
+                projection = ""  # its all-reduces are large, or its drafts are never accepted
             times = [
                 milliseconds(r["seconds"]),
                 percent(r["spread"]),

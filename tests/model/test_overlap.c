@@ -23,10 +23,10 @@ enum { MAX_TEST_RANKS = 4, MAX_TOKENS = 320, N_PAGES = MAX_TOKENS / PAGE_TOKENS,
     "\"num_attention_heads\": 4, "
 #define SPARSE                                                                                               \
     NARROW                                                                                                   \
-        "\"moe_intermediate_size\": 32, \"n_routed_experts\": 8, \"first_k_dense_replace\": 1,"              \
-        "\"num_experts_per_tok\": 2, \"q_lora_rank\": 32, \"kv_lora_rank\": 32, \"qk_nope_head_dim\": 16,"   \
-        "\"v_head_dim\": 16, \"index_n_heads\": 2, \"index_head_dim\": 64, \"index_topk\": 64,"              \
-        "\"linear_num_heads\": 4, \"linear_head_dim\": 16"
+    "\"moe_intermediate_size\": 32, \"n_routed_experts\": 8, \"first_k_dense_replace\": 1,"                  \
+    "\"num_experts_per_tok\": 2, \"q_lora_rank\": 32, \"kv_lora_rank\": 32, \"qk_nope_head_dim\": 16,"       \
+    "\"v_head_dim\": 16, \"index_n_heads\": 2, \"index_head_dim\": 64, \"index_topk\": 64,"                  \
+    "\"linear_num_heads\": 4, \"linear_head_dim\": 16"
 #define FLASH "{\"model_type\": \"glm5_next\", " SPARSE "}"
 #define DSA "{\"model_type\": \"glm_moe_dsa\", " SPARSE "}"
 #define QWEN "{\"model_type\": \"qwen3\", " NARROW "\"num_key_value_heads\": 2, \"head_dim\": 16}"
