@@ -528,6 +528,9 @@ typedef struct {
      */
     bool has_lse;
     float *lse; /* [n_tokens, n_heads] */
+    /* The cache and the selection were written before the latest `linear` began, so a GPU may read them
+     * before its PDL wait. */
+    bool has_old_keys;
 } attend_args;
 
 /* ---- Context parallelism, in which each rank runs `select` and `attend` on its shard of the KV cache ----

@@ -387,6 +387,7 @@ void parallel_attention_attend(const forward_pass *pass, attend_args whole)
         compact_rope(pass, &whole);
         attend_by_token(pass, whole, (token_range){.count = whole.batch.n_tokens});
     } else {
+        whole.has_old_keys = true; /* the queries have been projected since */
         op_attend(pass->ops, &whole);
     }
 }

@@ -8,7 +8,8 @@
  * only after its own wait. One thread's release counts for its whole block, so none of that kernel's may
  * release before it has waited. Kernels that are short and bound by latency call pdl_launch_dependents()
  * first of all, so that the next matrix starts streaming its weights. No launch overlaps a copy or a memset,
- * but NCCL's collectives are kernels like any other. */
+ * but NCCL's collectives are kernels like any other. KDA's commit is the one kernel that writes before its
+ * wait, and kda_decode.cu says why it may. */
 #pragma once
 
 #include "ops/kernel.h"

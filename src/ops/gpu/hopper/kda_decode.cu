@@ -233,7 +233,10 @@ __global__ void __launch_bounds__(WARPS *LANES, 2) kda_step(const __grid_constan
     channel_past past = {};
     if (warp < CHANNEL_WARPS)
         past = load_past(args, seq, head);
-    pdl_wait();
+    /* A commit reads the verify log, and writes only its own layer's state, which nothing has used since the
+     * verify step. It waits last, so that the commits of all layers overlap. */
+    if (args.out)
+        pdl_wait();
 
     if (warp < CHANNEL_WARPS)
         take_tokens<MAX_ROWS>(shared.tokens, args, past, seq, head);
@@ -246,11 +249,12 @@ __global__ void __launch_bounds__(WARPS *LANES, 2) kda_step(const __grid_constan
                 args.out && warp == (MAX_ROWS > WARPS ? row % WARPS : row) ? out(row) : nullptr,
                 args.norm_eps);
     clear_from(seq.n_tokens);
-    if (args.skips_state_update)
-        return;
+    if (!args.skips_state_update) {
 #pragma unroll
-    for (int i = 0; i < WARP_KEYS; i++)
-        stored[i * LANES] = state[i];
+        for (int i = 0; i < WARP_KEYS; i++)
+            stored[i * LANES] = state[i];
+    }
+    pdl_wait();
 }
 
 template <int MAX_ROWS>

@@ -7,7 +7,6 @@
  * block of the last launch takes the same 16 rows of every down projection. */
 #include "ops/gpu/hopper/small_m_gemm.cuh"
 #include "ops/gpu/portable/route.cuh"
-#include <stdlib.h>
 
 namespace
 {
@@ -208,7 +207,15 @@ STREAM_KERNEL chosen_gated(const __grid_constant__ moe_params p)
 /* ---- Down. The block's warps take turns over the chunks of its tile, expert after expert. ---- */
 
 constexpr int DOWN_WARPS = STREAM_ROWS, DOWN_THREADS = DOWN_WARPS * LANES;
-constexpr int WARP_STAGE_BYTES = TILE_ROWS * CHUNK_BYTES, DOWN_STAGE_BYTES = DOWN_WARPS * WARP_STAGE_BYTES;
+constexpr int WARP_WEIGHT_BYTES = TILE_ROWS * CHUNK_BYTES;
+constexpr int INPUT_STRIDE = CHUNK_BYTES * sizeof(bf16) + 16; /* The padding spreads the tokens over banks. */
+
+/* A warp's part of a stage has a chunk of weights, and then each token's inputs to it. After the stages come
+ * the block's used_experts, and then the scales of its tile in each of those. */
+HOST_DEVICE int warp_stage_bytes(int n_tokens)
+{
+    return WARP_WEIGHT_BYTES + ROUND_UP(n_tokens * INPUT_STRIDE, CHUNK_BYTES);
+}
 
 /* A warp's position in the series of chunks. */
 struct down_cursor {
@@ -221,102 +228,121 @@ struct down_cursor {
     }
 };
 
-/* What a chunk of weights is multiplied by. A lane has the inputs of token lane / 4. */
-struct down_inputs {
-    uint4 x[2][2];
-    float scale;
-};
-
+/* A load that was issued only one turn ahead would set the pace, so everything comes through the ring. */
 class down_stream
 {
   public:
-    DEVICE down_stream(const moe_params &p, const used_experts &used)
-        : p(p), used(used), n_used(used.count()), row_chunks(p.args.shared.down.n_in / CHUNK_BYTES)
+    DEVICE down_stream(const moe_params &p, used_experts &used)
+        : p(p), used(used), scales(reinterpret_cast<float *>(&used + 1)), n_used(used.count()),
+          row_chunks(p.args.shared.down.n_in / CHUNK_BYTES),
+          own_bytes(warp_stage_bytes(p.args.shared.n_tokens)), stage(threadIdx.x / LANES * own_bytes)
     {
         requested.advance(threadIdx.x / LANES, row_chunks);
         multiplied = requested;
 #pragma unroll 1
-        for (int i = 0; i < p.n_down_stages; i++)
-            request();
+        for (int i = 0; i < p.n_down_stages; i++, next_stage(), requested.advance(DOWN_WARPS, row_chunks))
+            request_weights();
+        for (int i = threadIdx.x; i < n_used * row_chunks; i += DOWN_THREADS)
+            scales[i] = HALF_OF_FP8_BIAS *
+                        used.matrices[i / row_chunks][0]
+                            .scales[blockIdx.x * TILE_ROWS / FP8_BLOCK * row_chunks + i % row_chunks];
+        __syncthreads();
     }
 
-    /* The sums are laid out as weight_stream's are. */
+    /* It must follow pdl_wait(). The sums are laid out as weight_stream's are. */
     DEVICE void multiply_all(float (&sums)[4])
     {
         const uint32_t FACTOR = (127 + 60) * 0x00800080U; /* HALF_OF_FP8_BIAS, twice in BF16 */
-        down_inputs next = load_inputs();
+        requested = multiplied;
 #pragma unroll 1
-        while (multiplied.used < n_used) {
-            uint4 x[2][2], weights[2][2];
-#pragma unroll
-            for (int i = 0; i < 4; i++)
-                x[i / 2][i % 2] = multiply_bf16x8(next.x[i / 2][i % 2], FACTOR);
-            const float *shares = &used.shares[multiplied.used][threadIdx.x % 4 * 2];
-            float scale = next.scale * HALF_OF_FP8_BIAS;
-            multiplied.advance(DOWN_WARPS, row_chunks);
-            next = load_inputs();
-
+        for (int i = 0; i < p.n_down_stages; i++, next_stage(), requested.advance(DOWN_WARPS, row_chunks)) {
+            request_inputs();
+            cp_async_commit();
+        }
+#pragma unroll 1
+        for (; multiplied.used < n_used; multiplied.advance(DOWN_WARPS, row_chunks)) {
+            /* A token that did not choose the expert gets zeros. */
+            const float *shares = used.shares[multiplied.used];
+            bool is_chosen = shares[lane_group()] != 0;
+            float scale = scales[multiplied.used * row_chunks + multiplied.chunk];
+            float factors[] = {scale * shares[threadIdx.x % 4 * 2], scale * shares[threadIdx.x % 4 * 2 + 1]};
             cp_async_wait_all_but(p.n_down_stages - 1);
             warp_barrier();
+            uint4 x[2][2], weights[2][2];
 #pragma unroll
-            for (int i = 0; i < 4; i++)
+            for (int i = 0; i < 4; i++) {
                 weights[i / 2][i % 2] = *piece_at(lane_group() + i % 2 * 8, threadIdx.x % 4 + 4 * (i / 2));
+                x[i / 2][i % 2] =
+                    multiply_bf16x8(load_16_bytes_if(is_chosen, inputs_of(lane_group()) +
+                                                                    threadIdx.x % 4 * 2 + i / 2 * 8 + i % 2),
+                                    FACTOR);
+            }
             warp_barrier();
-            request();
-            float unscaled[4] = {};
-            add_piece_in_bf16(unscaled, weights[0][0], weights[0][1], x[0]);
-            add_piece_in_bf16(unscaled, weights[1][0], weights[1][1], x[1]);
+            request_weights();
+            request_inputs();
+            cp_async_commit();
+            next_stage();
+            requested.advance(DOWN_WARPS, row_chunks);
+            float unscaled[2][4] = {};
+            add_piece_in_bf16(unscaled[0], weights[0][0], weights[0][1], x[0]);
+            add_piece_in_bf16(unscaled[1], weights[1][0], weights[1][1], x[1]);
 #pragma unroll
             for (int i = 0; i < 4; i++)
-                sums[i] += unscaled[i] * scale * shares[i % 2];
+                sums[i] += (unscaled[0][i] + unscaled[1][i]) * factors[i % 2];
         }
     }
 
   private:
     const moe_params &p;
     const used_experts &used;
-    int n_used, row_chunks;
-    int stage = 0; /* its offset in shared memory */
+    float *scales; /* [used expert, chunk] */
+    int n_used, row_chunks, own_bytes;
+    int stage; /* the offset in shared memory of the warp's part of it */
     down_cursor requested, multiplied;
+
+    DEVICE void next_stage()
+    {
+        int ring_bytes = p.n_down_stages * DOWN_WARPS * own_bytes;
+        stage += DOWN_WARPS * own_bytes;
+        stage -= stage >= ring_bytes ? ring_bytes : 0;
+    }
 
     /* Odd rows swap their halves, as in weight_stream. */
     DEVICE uint4 *piece_at(int tile_row, int piece) const
     {
-        return shared_at(stage + threadIdx.x / LANES * WARP_STAGE_BYTES + tile_row * CHUNK_BYTES +
-                         (piece ^ tile_row % 2 * 4) * 16);
+        return shared_at(stage + tile_row * CHUNK_BYTES + (piece ^ tile_row % 2 * 4) * 16);
     }
 
-    DEVICE void request()
+    DEVICE uint4 *inputs_of(int token) const
     {
-        if (requested.used < n_used) {
-            int row = threadIdx.x % LANES / 8, row_bytes = row_chunks * CHUNK_BYTES;
-            auto from = static_cast<const uint8_t *>(used.matrices[requested.used][0].data) +
-                        ((blockIdx.x * TILE_ROWS + row) * row_bytes + requested.chunk * CHUNK_BYTES +
-                         threadIdx.x % 8 * 16);
-#pragma unroll
-            for (int i = 0; i < 4; i++)
-                cp_async(piece_at(row, threadIdx.x % 8) + i * 4 * CHUNK_BYTES / 16, from + i * 4 * row_bytes);
-            requested.advance(DOWN_WARPS, row_chunks);
-        }
-        cp_async_commit();
-        stage = stage + DOWN_STAGE_BYTES == p.n_down_stages * DOWN_STAGE_BYTES ? 0 : stage + DOWN_STAGE_BYTES;
+        return shared_at(stage + WARP_WEIGHT_BYTES + token * INPUT_STRIDE);
     }
 
-    /* A token that did not choose the expert gets zeros. */
-    DEVICE down_inputs load_inputs() const
+    DEVICE void request_weights()
     {
-        down_inputs inputs = {};
-        if (multiplied.used >= n_used)
-            return inputs;
-        bool is_chosen = used.shares[multiplied.used][lane_group()] != 0;
-        const bf16 *first = inner_row(p, multiplied.used, lane_group()) + multiplied.chunk * CHUNK_BYTES +
-                            threadIdx.x % 4 * 16;
+        if (requested.used >= n_used)
+            return;
+        int row = threadIdx.x % LANES / 8, row_bytes = row_chunks * CHUNK_BYTES;
+        auto from = static_cast<const uint8_t *>(used.matrices[requested.used][0].data) +
+                    ((blockIdx.x * TILE_ROWS + row) * row_bytes + requested.chunk * CHUNK_BYTES +
+                     threadIdx.x % 8 * 16);
 #pragma unroll
         for (int i = 0; i < 4; i++)
-            inputs.x[i / 2][i % 2] = load_16_bytes_if(is_chosen, first + i / 2 * 64 + i % 2 * 8);
-        inputs.scale = used.matrices[multiplied.used][0]
-                           .scales[blockIdx.x * TILE_ROWS / FP8_BLOCK * row_chunks + multiplied.chunk];
-        return inputs;
+            cp_async(piece_at(row, threadIdx.x % 8) + i * 4 * CHUNK_BYTES / 16, from + i * 4 * row_bytes);
+    }
+
+    /* Half of the warp copies a token's inputs. */
+    DEVICE void request_inputs()
+    {
+        if (requested.used >= n_used)
+            return;
+        int first_token = threadIdx.x % LANES / 16;
+        const bf16 *from =
+            inner_row(p, requested.used, first_token) + requested.chunk * CHUNK_BYTES + threadIdx.x % 16 * 8;
+#pragma unroll
+        for (int i = 0; i < STREAM_ROWS; i += 2)
+            if (used.shares[requested.used][first_token + i] != 0)
+                cp_async(inputs_of(first_token + i) + threadIdx.x % 16, from + i * row_chunks * CHUNK_BYTES);
     }
 };
 
@@ -325,7 +351,8 @@ __global__ void __launch_bounds__(DOWN_THREADS, 3) all_down(const __grid_constan
 {
     pdl_launch_dependents();
     const mlp_args &shared = p.args.shared;
-    auto &used = *shared_at<used_experts>(p.n_down_stages * DOWN_STAGE_BYTES);
+    int own_bytes = warp_stage_bytes(shared.n_tokens);
+    auto &used = *shared_at<used_experts>(p.n_down_stages * DOWN_WARPS * own_bytes);
     if (threadIdx.x == 0)
         used.matrices[SHARED_EXPERT][0] = {shared.down.data, shared.down.scales};
     block_router(p.args, used, p.args.routed.down.table, p.args.routed.down.table).pick();
@@ -335,7 +362,7 @@ __global__ void __launch_bounds__(DOWN_THREADS, 3) all_down(const __grid_constan
     float sums[4] = {};
     weights.multiply_all(sums);
     /* Each warp leaves its sums in its own first stage, as [token, row]. */
-    float *own = shared_at<float>(threadIdx.x / LANES * WARP_STAGE_BYTES);
+    float *own = shared_at<float>(threadIdx.x / LANES * own_bytes);
 #pragma unroll
     for (int i = 0; i < 4; i++)
         own[(threadIdx.x % 4 * 2 + i % 2) * TILE_ROWS + i / 2 * 8 + lane_group()] = sums[i];
@@ -344,7 +371,7 @@ __global__ void __launch_bounds__(DOWN_THREADS, 3) all_down(const __grid_constan
         float sum = 0;
 #pragma unroll
         for (int warp = 0; warp < DOWN_WARPS; warp++)
-            sum += shared_at<float>(warp * WARP_STAGE_BYTES)[threadIdx.x];
+            sum += shared_at<float>(warp * own_bytes)[threadIdx.x];
         static_cast<bf16 *>(
             shared.out)[token * shared.down.n_out + blockIdx.x * TILE_ROWS + threadIdx.x % TILE_ROWS] =
             to_bf16(sum);
@@ -394,18 +421,24 @@ void launch_router_and_shared(moe_params p, const op_context *context)
            p, context);
 }
 
+int down_shared_bytes(const moe_args &args, int n_stages)
+{
+    int n_tokens = args.shared.n_tokens,
+        n_scales = (1 + n_tokens * args.route.top_k) * count_chunks(args.shared.down);
+    return n_stages * DOWN_WARPS * warp_stage_bytes(n_tokens) +
+           (int)(sizeof(used_experts) + n_scales * sizeof(float));
+}
+
 /* The rings are as deep as lets all blocks be resident at once. */
 void launch_down(moe_params p, const op_context *context)
 {
     const int DRIVER_BYTES = 1024; /* of shared memory, for each block */
     int n_blocks = p.args.shared.down.n_out / TILE_ROWS;
     int block_bytes = capabilities_of(context).sm_shared_bytes / CEIL_DIV(n_blocks, context->device->n_sms);
-    int n_fitting = (block_bytes - DRIVER_BYTES - (int)sizeof(used_experts)) / DOWN_STAGE_BYTES;
+    int n_fitting = (block_bytes - DRIVER_BYTES - down_shared_bytes(p.args, 0)) /
+                    (DOWN_WARPS * warp_stage_bytes(p.args.shared.n_tokens));
     p.n_down_stages = MIN(MAX(n_fitting, MIN_STAGES), MAX_STAGES);
-    if (getenv("X_DOWN"))
-        p.n_down_stages = atoi(getenv("X_DOWN"));
-    launch(all_down,
-           {dim3(n_blocks), DOWN_THREADS, p.n_down_stages * DOWN_STAGE_BYTES + sizeof(used_experts)}, p,
+    launch(all_down, {dim3(n_blocks), DOWN_THREADS, (size_t)down_shared_bytes(p.args, p.n_down_stages)}, p,
            context);
 }
 
@@ -416,8 +449,6 @@ void launch_all(const void *untyped, const op_context *context)
     moe_params p = {*static_cast<const moe_args *>(untyped), carve(scratch, untyped)};
     launch_router_and_shared<STAGES_INPUTS>(p, context);
     p.gated_plan = plan_chosen(p.args, context);
-    if (getenv("X_GATED"))
-        p.gated_plan.n_stages = MIN(p.gated_plan.n_stages, atoi(getenv("X_GATED")));
     launch(chosen_gated<STAGES_INPUTS>,
            {dim3(context->device->n_sms), STREAM_THREADS, p.gated_plan.shared_bytes()}, p, context);
     launch_down(p, context);
@@ -431,8 +462,6 @@ void run(const void *args, const op_context *context)
 const char *unsupported_reason(const void *untyped, const op_context *context)
 {
     const auto &args = *static_cast<const moe_args *>(untyped);
-    if (getenv("X_OFF"))
-        return "off";
     if (const char *reason = require_nondeterministic(context))
         return reason;
     if (const char *reason = unsupported_fused_moe(args))
@@ -443,7 +472,9 @@ const char *unsupported_reason(const void *untyped, const op_context *context)
         return "too many experts";
     if (const char *reason = unsupported_stream(args.router, args.shared.gate, args.shared.n_tokens, context))
         return reason;
-    return plan_chosen(args, context).n_stages == 0 ? "the batch has too many tokens" : nullptr;
+    if (plan_chosen(args, context).n_stages == 0)
+        return "the batch has too many tokens";
+    return require_shared_bytes(down_shared_bytes(args, MIN_STAGES), context);
 }
 
 } // namespace

@@ -326,6 +326,7 @@ DEVICE void score(const attend_params &p, attend_shared &shared)
 {
     key_range range = find_range(p);
     latent_query query;
+    pdl_wait();
     load_query<HAS_ROPE>(query, p.args, shared);
     softmax_state state;
     for (int tile = 0; tile < range.n_tiles(); tile++) {
@@ -368,6 +369,7 @@ DEVICE void weigh(const attend_params &p, attend_shared &shared, int half)
     gather.request(0);
     gather.request(1);
     gather.finish(0);
+    pdl_wait();
     shared.query_taken.wait_phase(0);
     gather.request(2);
     gather.finish(1);
@@ -409,7 +411,8 @@ __global__ void __launch_bounds__(THREADS, 1) attend_listed(const __grid_constan
     }
     __syncthreads();
     pdl_launch_dependents();
-    pdl_wait();
+    if (!p.args.has_old_keys)
+        pdl_wait();
     int warpgroup = uniform((int)threadIdx.x / WARPGROUP);
     if (warpgroup == 2) {
         take_registers<184>();

@@ -81,7 +81,7 @@ struct chunk_logits {
             int id = draft_of(&row.changes, draft), offset = id - first_id;
             if (offset < 0 || offset >= CHUNK_TOKENS || offset % THREADS != 0)
                 continue;
-            float adjusted = row.adjust(row.logits[id], id);
+            float adjusted = row.logit_of(id);
 #pragma unroll
             for (int i = 0; i < PER_THREAD; i++)
                 values[i] = offset == i * THREADS ? adjusted : values[i];
@@ -146,45 +146,53 @@ DEVICE void count_chunks(const sample_job &job, sample_row &row)
             row.scratch->bins.add(bin, bins.get(bin));
 }
 
-/* The best score of the warp's surely kept tokens, if it beats `best`. An exact score takes a division and
- * two slow logarithms, so a lane scores only its token with the greatest bound, unless its second might win
- * too. */
-DEVICE rank score_chunk(const chunk_logits &chunk, const cut_bins &cuts, rank best)
-{
-    const sample_row &row = chunk.row;
-    const score_bounds bounds(row);
-    float first = -INFINITY, second = -INFINITY, first_logit = 0.0F;
+/* What a thread finds among its tokens of a chunk. An exact score takes a division and two slow logarithms,
+ * so it first finds only the two greatest bounds on the scores of the tokens that are surely kept. */
+struct sifted_tokens {
+    float first_bound = -INFINITY, second_bound = -INFINITY;
     int first_id = -1;
-    chunk.for_each([&](float logit, int id) {
-        float bound = cuts.surely_keeps(row.bin_of(logit)) ? bounds.of(logit, id) : -INFINITY;
-        second = fmaxf(second, fminf(first, bound));
-        if (bound > first)
-            first = bound, first_logit = logit, first_id = id;
-    });
-    best = warp_best(first_id < 0 ? best : max(best, row.score(first_logit, first_id)));
-    if (second > -INFINITY && score_bounds::may_reach(second, value_of(best))) {
-#pragma unroll 1
-        for (int id = chunk.first_id; id < min(chunk.first_id + CHUNK_TOKENS, row.vocab_size); id += THREADS)
-            if (float logit = row.adjust(row.logits[id], id);
-                row.keeps(logit) && cuts.surely_keeps(row.bin_of(logit)))
-                best = max(best, row.score(logit, id));
+    uint32_t is_listed = 0; /* a bit for each of the thread's tokens */
+
+    DEVICE sifted_tokens(const chunk_logits &chunk, const cut_bins &cuts)
+    {
+        const sample_row &row = chunk.row;
+        const score_bounds bounds(row);
+        chunk.for_each([&](float logit, int id) {
+            int bin = row.bin_of(logit);
+            is_listed |= (uint32_t)cuts.lists(bin) << (id - chunk.first_id) / THREADS;
+            float bound = row.is_random && cuts.surely_keeps(bin) ? bounds.of(logit, id) : -INFINITY;
+            second_bound = fmaxf(second_bound, fminf(first_bound, bound));
+            first_id = bound > first_bound ? id : first_id;
+            first_bound = fmaxf(first_bound, bound);
+        });
     }
+};
+
+/* Returns a score whose greatest in the warp is that of the warp's surely kept tokens, or else `best`. */
+DEVICE rank score_chunk(const sample_row &row, const cut_bins &cuts, const sifted_tokens &own, int first_id,
+                        rank best)
+{
+    if (own.first_id >= 0)
+        best = max(best, row.score(row.logit_of(own.first_id), own.first_id));
+    best = warp_best(best);
+    if (own.second_bound == -INFINITY || !score_bounds::may_reach(own.second_bound, value_of(best)))
+        return best;
+#pragma unroll 1
+    for (int id = first_id; id < min(first_id + CHUNK_TOKENS, row.vocab_size); id += THREADS)
+        if (float logit = row.logit_of(id); row.keeps(logit) && cuts.surely_keeps(row.bin_of(logit)))
+            best = max(best, row.score(logit, id));
     return best;
 }
 
 /* The list's order varies from run to run, but nothing depends on it. */
-DEVICE void list_chunk(const chunk_logits &chunk, const cut_bins &cuts)
+DEVICE void list_tokens(const sample_row &row, uint32_t is_listed, int first_id)
 {
-    const sample_row &row = chunk.row;
-    uint32_t n_own = 0;
-    chunk.for_each([&](float logit, int) { n_own += cuts.lists(row.bin_of(logit)); });
-    if (n_own == 0)
-        return;
-    uint32_t place = atomicAdd(&row.scratch->n_listed, n_own);
-    chunk.for_each([&](float logit, int id) {
-        if (cuts.lists(row.bin_of(logit)) && place < MAX_LISTED)
-            row.scratch->listed[place++] = rank_of(logit, id);
-    });
+    uint32_t place = is_listed ? atomicAdd(&row.scratch->n_listed, (uint32_t)__popc(is_listed)) : 0;
+#pragma unroll 1
+    for (; is_listed && place < MAX_LISTED; is_listed &= is_listed - 1) {
+        int id = first_id + (__ffs(is_listed) - 1) * THREADS;
+        row.scratch->listed[place++] = rank_of(row.logit_of(id), id);
+    }
 }
 
 DEVICE void sift_chunks(const sample_job &job, sample_row &row)
@@ -197,10 +205,9 @@ DEVICE void sift_chunks(const sample_job &job, sample_row &row)
 #pragma unroll 1
     for (int index = blockIdx.x; index < job.n_chunks; index += gridDim.x) {
         chunk_logits chunk(row, index);
-        if (row.is_random)
-            best_score = score_chunk(chunk, cuts, best_score);
-        if (row.has_cuts())
-            list_chunk(chunk, cuts);
+        sifted_tokens own(chunk, cuts);
+        best_score = score_chunk(row, cuts, own, chunk.first_id, best_score);
+        list_tokens(row, own.is_listed, chunk.first_id);
     }
     best_score = block_best(best_score);
     if (threadIdx.x == 0)
@@ -233,7 +240,7 @@ DEVICE void for_each_listed(const sample_row &row, Visit visit)
     int n_visited = has_overflowed ? row.vocab_size : n_listed;
 #pragma unroll 4
     for (int i = (int)threadIdx.x; i < n_visited; i += THREADS) {
-        rank r = has_overflowed ? rank_of(row.adjust(row.logits[i], i), i) : row.scratch->listed[i];
+        rank r = has_overflowed ? rank_of(row.logit_of(i), i) : row.scratch->listed[i];
         if (row.keeps(value_of(r)))
             visit(r);
     }
@@ -402,9 +409,9 @@ void run(const void *args, const op_context *context)
     scratch_carver scratch = {context->scratch};
     sample_job job = plan(args, scratch);
     launch_shape chunks = {dim3(job.n_chunks, job.args.n_tokens), THREADS};
-    launch(over_chunks<survey_chunk, 5>, chunks, job, context);
-    launch_in_one_wave<count_chunks, 5>(job, context);
-    launch_in_one_wave<sift_chunks, 4>(job, context);
+    launch(over_chunks<survey_chunk, 4>, chunks, job, context);
+    launch_in_one_wave<count_chunks, 4>(job, context);
+    launch_in_one_wave<sift_chunks, 3>(job, context);
     launch(decide_rows, {dim3(1, job.args.n_tokens), THREADS}, job, context);
 }
 

@@ -128,9 +128,9 @@ struct sample_row {
         return greatest != DROPPED_LOGIT;
     }
 
-    DEVICE float adjust(float logit, int id) const
+    DEVICE float logit_of(int id) const
     {
-        return is_raw ? logit : adjusted_logit(&changes, id, logit);
+        return is_raw ? logits[id] : adjusted_logit(&changes, id, logits[id]);
     }
 
     /* Before the surveys are read, every logit passes. */

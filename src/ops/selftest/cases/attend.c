@@ -85,6 +85,7 @@ static void check_attend(selftest_context *t, batch_view batch, attend_shape sha
     args.lse = shape.has_lse ? selftest_blank(t, FORMAT_F32, n_queries) : NULL;
     selftest_set_work(t, (double)n_listed * args.cache.row_bytes,
                       2.0 * (double)n_listed * shape.n_heads * (width + RANK));
+    args.has_old_keys = args.batch.n_tokens % 2 == 1;
     selftest_run(t, OP_ATTEND, SELFTEST_EACH(t, "hopper/wgmma", "portable/tiles"), &args, sizeof args);
     selftest_expect_close(t, "out", args.out, 5e-3);
     if (shape.has_lse)

@@ -166,6 +166,21 @@ SELFTEST_CASE(sample_any_settings, SELFTEST_SMALL)
     check_random_settings(t, 12, 9001, false);
 }
 
+/* Only a few tokens can win, and in each chunk one thread has them all, so the order of their scores' bounds
+ * is often not that of the scores. With so many rows, a block takes several chunks. */
+SELFTEST_CASE(sample_close_rivals_in_many_rows, SELFTEST_SMALL)
+{
+    enum { N_ROWS = 270, VOCAB = 4400, STRIDE = 256 };
+    sample_request request = GREEDY;
+    request.temperature = 1;
+    request.top_p = 0.999F;
+    sample_args args = new_args(t, N_ROWS, VOCAB, EQUAL, request);
+    for (int64_t row = 0; row < N_ROWS; row++)
+        for (int64_t id = 14 * STRIDE + row % 32; id < VOCAB; id += STRIDE)
+            ((float *)args.logits)[row * VOCAB + id] = selftest_uniform(t, 19, 20);
+    check_sample(t, args);
+}
+
 SELFTEST_CASE(sample_any_settings_real_vocabulary, SELFTEST_LARGE)
 {
     check_random_settings(t, 16, REAL_VOCAB, false);
