@@ -61,9 +61,10 @@ KNOWN_SPILLS = {
     "hopper/small_m_experts: grouped_gated<true>": {90: 12},
     "hopper/small_m_experts: separate_down<true, false>": {90: 4, 100: 4},
     "hopper/small_m_experts: separate_down<true, true>": {90: 12},
-    "portable/sample: over_chunks<&count_chunk, 5>": {80: 64, 89: 64, 90: 76, 100: 80, 120: 8, 121: 8},
-    "portable/sample: over_chunks<&sift_chunk, 4>": {100: 24},
-    "portable/sample: over_chunks<&survey_chunk, 5>": {80: 56, 89: 56, 90: 88, 100: 156, 120: 96, 121: 96},
+    "hopper/small_m_moe: chosen_gated<true>": {90: 12, 100: 12},
+    "portable/sample: over_chunks<&count_chunks, 4>": {80: 8, 89: 8},
+    "portable/sample: over_chunks<&sift_chunks, 3>": {80: 12, 89: 12, 90: 12},
+    "portable/sample: over_chunks<&survey_chunk, 4>": {80: 4, 89: 4, 90: 4, 100: 8, 120: 4, 121: 4},
     "portable/sparse_mla: attend_listed<block_shape<4, 2, 1>, false>": {80: 32, 89: 16, 100: 20, 120: 24, 121: 24},
     "portable/sparse_mla: attend_listed<block_shape<4, 2, 1>, true>": {80: 80, 89: 48, 100: 8, 120: 8, 121: 8},
 }  # fmt: skip
