@@ -462,6 +462,8 @@ void run(const void *args, const op_context *context)
 const char *unsupported_reason(const void *untyped, const op_context *context)
 {
     const auto &args = *static_cast<const moe_args *>(untyped);
+    if (const char *reason = require_mma_sync(context))
+        return reason;
     if (const char *reason = require_nondeterministic(context))
         return reason;
     if (const char *reason = unsupported_fused_moe(args))
