@@ -55,7 +55,7 @@ def test_other_nvidia_cards_get_the_tuned_kernels_that_they_can_run(
         assert {(operation, f"hopper/{name}") for name in ("stream", "mma", "tiles", "dequant_mma")} <= used
         assert found[operation, "hopper/wgmma"] == "unused: it needs wgmma, which only Hopper has"
     assert {("kda", "hopper/chunked"), ("select", "hopper/select"), ("attend", "portable/tiles")} <= used
-    assert ("moe", "hopper/stream") in used
+    assert (("moe", "hopper/stream") in used) == (has_large_memory or not has_fp8)
     assert (("moe", "hopper/row") in used) == has_fp8
     assert (("mix", "hopper/row") in used) == has_clusters
     assert (("experts", "hopper/packed") in used) == has_large_memory

@@ -16,15 +16,17 @@ def test_json_reports_each_workload(glim):
     decode, prefill = report["workloads"]
     assert decode["bytes"] > 0
     assert prefill["bf16_flops"] > 0
-    for workload, n_tokens, moe in (
-        (decode, decode["streams"], "moe"),
-        (prefill, prefill["tokens"], "experts"),
+    for workload, n_tokens in (
+        (decode, decode["streams"]),
+        (prefill, prefill["tokens"]),
     ):
         assert len(workload["run_seconds"]) >= 5
         assert min(workload["run_seconds"]) > 0
         assert workload["seconds"] == statistics.median(workload["run_seconds"])
         assert workload["tokens_per_second"] == pytest.approx(n_tokens / workload["seconds"])
-        assert {"kda", "attend", moe, "sample"} <= {part["operation"] for part in workload["breakdown"]}
+        operations = {part["operation"] for part in workload["breakdown"]}
+        assert {"kda", "attend", "sample"} <= operations
+        assert len(operations & {"moe", "experts"}) == 1  # most cards fuse the MoE layer for a few tokens
         if glim.device == "cpu":
             assert workload["share"] is None
         else:

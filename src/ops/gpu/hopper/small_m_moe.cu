@@ -464,6 +464,9 @@ const char *unsupported_reason(const void *untyped, const op_context *context)
     const auto &args = *static_cast<const moe_args *>(untyped);
     if (const char *reason = require_mma_sync(context))
         return reason;
+    /* With the shared memory of sm_89 or sm_120, it is no faster than the separate operations. */
+    if (capabilities_of(context).has_fp8 && !stages_inputs(context))
+        return "it needs more shared memory";
     if (const char *reason = require_nondeterministic(context))
         return reason;
     if (const char *reason = unsupported_fused_moe(args))
