@@ -274,9 +274,9 @@ typedef struct {
     bool is_in_host_memory;
 } experts_args;
 
-/* A whole MoE block for one token: route.logits = x . router^T, and then the three operations, which have the
- * same x and `out`. It is a fusion. If no kernel takes it, or a kernel is forced for one of its parts, the
- * caller runs the parts. */
+/* A whole MoE block for few tokens: route.logits = x . router^T, and then the three operations, which have
+ * the same x and `out`. It is a fusion. If no kernel takes it, or a kernel is forced for one of its parts,
+ * the caller runs the parts. */
 typedef struct {
     route_args route;
     matrix router;
@@ -528,6 +528,9 @@ typedef struct {
      */
     bool has_lse;
     float *lse; /* [n_tokens, n_heads] */
+    /* The cache and the selection were written before the latest `linear` began, so a GPU may read them
+     * before its PDL wait. */
+    bool has_old_keys;
 } attend_args;
 
 /* ---- Context parallelism, in which each rank runs `select` and `attend` on its shard of the KV cache ----

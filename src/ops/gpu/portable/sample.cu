@@ -1,7 +1,7 @@
 /* Samples tokens, with exact top-k and top-p and no sort. One row is bound by latency, many by bandwidth.
  *
  * Settings live on the device, so there are always four launches, and a row skips what it has no use for.
- * In the first three, a block takes a chunk of a row:
+ * In the first three, a block takes a chunk of a row, or with many rows several chunks:
  *   survey   finds the row's range and softmax denominator, which is all that greedy rows need;
  *   count    makes a histogram of counts and masses over even steps down from the greatest logit;
  *   sift     scores the tokens of bins that are surely kept, and lists those of bins where a cut falls;
@@ -58,16 +58,17 @@ struct chunk_logits {
     int first_id;
     const sample_row &row;
 
-    DEVICE explicit chunk_logits(const sample_row &of_row)
-        : first_id((int)(blockIdx.x * CHUNK_TOKENS + threadIdx.x)), row(of_row)
+    DEVICE chunk_logits(const sample_row &of_row, int chunk)
+        : first_id(chunk * CHUNK_TOKENS + (int)threadIdx.x), row(of_row)
     {
 #pragma unroll
         for (int i = 0; i < PER_THREAD; i++)
             values[i] = row.logits[id_within_row(i)];
+        if (row.is_raw)
+            return;
 #pragma unroll
         for (int i = 0; i < PER_THREAD; i++)
-            values[i] =
-                row.is_raw ? values[i] : adjusted_logit_given(&row.changes, id_within_row(i), values[i], 0);
+            values[i] = adjusted_logit_given(&row.changes, id_within_row(i), values[i], 0);
         adjust_drafts();
     }
 
@@ -80,7 +81,7 @@ struct chunk_logits {
             int id = draft_of(&row.changes, draft), offset = id - first_id;
             if (offset < 0 || offset >= CHUNK_TOKENS || offset % THREADS != 0)
                 continue;
-            float adjusted = row.adjust(row.logits[id], id);
+            float adjusted = row.logit_of(id);
 #pragma unroll
             for (int i = 0; i < PER_THREAD; i++)
                 values[i] = offset == i * THREADS ? adjusted : values[i];
@@ -105,7 +106,7 @@ struct chunk_logits {
 DEVICE void survey_chunk(const sample_job &, sample_row &row)
 {
     __shared__ float partials[THREADS / LANES];
-    chunk_logits chunk(row);
+    chunk_logits chunk(row, blockIdx.x);
     rank best = 0;
     float least = INFINITY, exp_sum = 0.0F;
     chunk.for_each([&](float logit, int id) {
@@ -127,61 +128,90 @@ DEVICE void survey_chunk(const sample_job &, sample_row &row)
     }
 }
 
-DEVICE void count_chunk(const sample_job &job, sample_row &row)
+DEVICE void count_chunks(const sample_job &job, sample_row &row)
 {
     __shared__ histogram bins;
-    if (!row.has_cuts())
+    if (!row.has_cuts() || !row.read_surveys(job))
         return;
-    chunk_logits chunk(row);
-    if (!row.read_surveys(job))
-        return;
-
     bins.clear();
     __syncthreads();
-    chunk.for_each([&](float logit, int) { bins.add(row.bin_of(logit), row.total_of(logit)); });
+#pragma unroll 1
+    for (int chunk = blockIdx.x; chunk < job.n_chunks; chunk += gridDim.x)
+        chunk_logits(row, chunk).for_each([&](float logit, int) {
+            bins.add(row.bin_of(logit), row.total_of(logit));
+        });
     __syncthreads();
     for (int bin = (int)threadIdx.x; bin < N_BINS; bin += THREADS)
         if (bins.count[bin] > 0)
             row.scratch->bins.add(bin, bins.get(bin));
 }
 
-DEVICE void sift_chunk(const sample_job &job, sample_row &row)
+/* What a thread finds among its tokens of a chunk. An exact score takes a division and two slow logarithms,
+ * so it first finds only the two greatest bounds on the scores of the tokens that are surely kept. */
+struct sifted_tokens {
+    float first_bound = -INFINITY, second_bound = -INFINITY;
+    int first_id = -1;
+    uint32_t is_listed = 0; /* a bit for each of the thread's tokens */
+
+    DEVICE sifted_tokens(const chunk_logits &chunk, const cut_bins &cuts)
+    {
+        const sample_row &row = chunk.row;
+        const score_bounds bounds(row);
+        chunk.for_each([&](float logit, int id) {
+            int bin = row.bin_of(logit);
+            is_listed |= (uint32_t)cuts.lists(bin) << (id - chunk.first_id) / THREADS;
+            float bound = row.is_random && cuts.surely_keeps(bin) ? bounds.of(logit, id) : -INFINITY;
+            second_bound = fmaxf(second_bound, fminf(first_bound, bound));
+            first_id = bound > first_bound ? id : first_id;
+            first_bound = fmaxf(first_bound, bound);
+        });
+    }
+};
+
+/* Returns a score whose greatest in the warp is that of the warp's surely kept tokens, or else `best`. */
+DEVICE rank score_chunk(const sample_row &row, const cut_bins &cuts, const sifted_tokens &own, int first_id,
+                        rank best)
+{
+    if (own.first_id >= 0)
+        best = max(best, row.score(row.logit_of(own.first_id), own.first_id));
+    best = warp_best(best);
+    if (own.second_bound == -INFINITY || !score_bounds::may_reach(own.second_bound, value_of(best)))
+        return best;
+#pragma unroll 1
+    for (int id = first_id; id < min(first_id + CHUNK_TOKENS, row.vocab_size); id += THREADS)
+        if (float logit = row.logit_of(id); row.keeps(logit) && cuts.surely_keeps(row.bin_of(logit)))
+            best = max(best, row.score(logit, id));
+    return best;
+}
+
+/* The list's order varies from run to run, but nothing depends on it. */
+DEVICE void list_tokens(const sample_row &row, uint32_t is_listed, int first_id)
+{
+    uint32_t place = is_listed ? atomicAdd(&row.scratch->n_listed, (uint32_t)__popc(is_listed)) : 0;
+#pragma unroll 1
+    for (; is_listed && place < MAX_LISTED; is_listed &= is_listed - 1) {
+        int id = first_id + (__ffs(is_listed) - 1) * THREADS;
+        row.scratch->listed[place++] = rank_of(row.logit_of(id), id);
+    }
+}
+
+DEVICE void sift_chunks(const sample_job &job, sample_row &row)
 {
     __shared__ histogram totals;
-    __shared__ uint32_t n_listed, first_listed;
-    if (!row.is_random && !row.has_cuts())
+    if ((!row.is_random && !row.has_cuts()) || !row.read_surveys(job))
         return;
-    chunk_logits chunk(row);
-    if (!row.read_surveys(job))
-        return;
-    if (threadIdx.x == 0)
-        n_listed = 0;
     cut_bins cuts(row, totals);
-
     rank best_score = 0;
-    uint32_t n_own = 0;
-    chunk.for_each([&](float logit, int id) {
-        if (row.is_random && cuts.surely_keeps(row.bin_of(logit)))
-            best_score = max(best_score, row.score(logit, id));
-        n_own += cuts.lists(row.bin_of(logit));
-    });
+#pragma unroll 1
+    for (int index = blockIdx.x; index < job.n_chunks; index += gridDim.x) {
+        chunk_logits chunk(row, index);
+        sifted_tokens own(chunk, cuts);
+        best_score = score_chunk(row, cuts, own, chunk.first_id, best_score);
+        list_tokens(row, own.is_listed, chunk.first_id);
+    }
     best_score = block_best(best_score);
     if (threadIdx.x == 0)
         atomicMax(&row.scratch->best_score, best_score);
-    if (!row.has_cuts())
-        return;
-
-    /* The list's order varies from run to run, but nothing depends on it. */
-    uint32_t place = n_own > 0 ? atomicAdd(&n_listed, n_own) : 0;
-    __syncthreads();
-    if (threadIdx.x == 0)
-        first_listed = atomicAdd(&row.scratch->n_listed, n_listed);
-    __syncthreads();
-    place += first_listed;
-    chunk.for_each([&](float logit, int id) {
-        if (cuts.lists(row.bin_of(logit)) && place < MAX_LISTED)
-            row.scratch->listed[place++] = rank_of(logit, id);
-    });
 }
 
 /* The bound keeps the registers that adjusting would like from costing plain rows their occupancy. */
@@ -210,7 +240,7 @@ DEVICE void for_each_listed(const sample_row &row, Visit visit)
     int n_visited = has_overflowed ? row.vocab_size : n_listed;
 #pragma unroll 4
     for (int i = (int)threadIdx.x; i < n_visited; i += THREADS) {
-        rank r = has_overflowed ? rank_of(row.adjust(row.logits[i], i), i) : row.scratch->listed[i];
+        rank r = has_overflowed ? rank_of(row.logit_of(i), i) : row.scratch->listed[i];
         if (row.keeps(value_of(r)))
             visit(r);
     }
@@ -364,14 +394,24 @@ size_t scratch_bytes(const void *args, const op_context *)
     return scratch.n_bytes;
 }
 
+/* These stages have a cost for each block, that of a whole histogram in global memory. */
+template <void (*STAGE)(const sample_job &, sample_row &), int BLOCKS_PER_SM>
+void launch_in_one_wave(const sample_job &job, const op_context *context)
+{
+    int row_blocks = MAX(BLOCKS_PER_SM * context->device->n_sms / job.args.n_tokens, 1);
+    int block_chunks = CEIL_DIV(job.n_chunks, row_blocks);
+    launch(over_chunks<STAGE, BLOCKS_PER_SM>,
+           {dim3(CEIL_DIV(job.n_chunks, block_chunks), job.args.n_tokens), THREADS}, job, context);
+}
+
 void run(const void *args, const op_context *context)
 {
     scratch_carver scratch = {context->scratch};
     sample_job job = plan(args, scratch);
     launch_shape chunks = {dim3(job.n_chunks, job.args.n_tokens), THREADS};
-    launch(over_chunks<survey_chunk, 5>, chunks, job, context);
-    launch(over_chunks<count_chunk, 5>, chunks, job, context);
-    launch(over_chunks<sift_chunk, 4>, chunks, job, context);
+    launch(over_chunks<survey_chunk, 4>, chunks, job, context);
+    launch_in_one_wave<count_chunks, 4>(job, context);
+    launch_in_one_wave<sift_chunks, 3>(job, context);
     launch(decide_rows, {dim3(1, job.args.n_tokens), THREADS}, job, context);
 }
 

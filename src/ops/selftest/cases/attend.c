@@ -86,6 +86,7 @@ static void check_attend(selftest_context *t, batch_view batch, attend_shape sha
     args.lse = shape.has_lse ? selftest_blank(t, FORMAT_F32, n_queries) : NULL;
     selftest_set_work(t, (double)n_listed * args.cache.row_bytes,
                       2.0 * (double)n_listed * shape.n_heads * (width + RANK));
+    args.has_old_keys = args.batch.n_tokens % 2 == 1;
     const char *kernel_name = shape.n_heads <= 16 && batch.n_tokens > 1024
                                   ? SELFTEST_EACH(t, "hopper/wgmma", "portable/tiles")
                                   : SELFTEST_EACH(t, "hopper/wgmma", "hopper/mma", "portable/tiles");
