@@ -16,6 +16,7 @@ from importlib.util import find_spec
 
 import pytest
 
+from peers.logprobs import complete, generate, mean_difference, score
 from peers.servers import VLLM_COMMAND, Program
 from support.bench_models import DSA_WIDE, FLASH_WIDE, sampler_for, with_two_answers, write_weights
 from support.model_configs import text_config
@@ -62,7 +63,8 @@ def programs(glim):
         return Program(glim.command, True, flags), Program(glim.command, True, [*flags, "--dtype", "float32"])
     if not find_spec("vllm"):
         pytest.skip("vLLM is not installed")
-    memory = ["--gpu-memory-utilization", "0.4"]
+    # Both servers check that this share of the card is free, although the cache's size is given.
+    memory = ["--kv-cache-memory-bytes", str(512 << 20), "--gpu-memory-utilization", "0.12"]
     ours = Program(glim.command, True, [*memory, "--device", "cuda", "--kv-offloading-size", "0"])
     return ours, Program(VLLM_COMMAND, False, memory)
 
@@ -78,36 +80,12 @@ def served(program, folder, n_drafts=0):
     return program.serve(folder, program.arguments(FLAGS, n_drafts), folder / "server.log")
 
 
-def complete(server, prompt, max_tokens, **fields):
-    body = {"prompt": prompt, "max_tokens": max_tokens, "ignore_eos": True, "return_token_ids": True}
-    reply = server.http.post("/v1/completions", json=body | fields)
-    assert reply.status_code == 200, reply.text
-    return reply.json()["choices"][0]
-
-
 def with_wrong_tensors(sample, pattern):
     """Plants a fault: the tensors whose names match get other random values."""
     return lambda t: sample(replace(t, name=t.name + "?") if re.search(pattern, t.name) else t)
 
 
 # ---- Log-probabilities ----
-
-
-def generate(server, prompt, count):
-    """The prompt with a sampled continuation, and the log-probabilities that decode gave to the new tokens."""
-    fields = {"temperature": 1, "top_p": 1, "seed": 1, "logprobs": 1, "return_tokens_as_token_ids": True}
-    choice = complete(server, prompt, count, **fields)
-    return prompt + choice["token_ids"], choice["logprobs"]["token_logprobs"]
-
-
-def score(server, ids):
-    """The log-probability that prefill gives to each token after the first."""
-    entries = complete(server, ids, 1, prompt_logprobs=1)["prompt_logprobs"]
-    return [entry[str(token)]["logprob"] for token, entry in zip(ids[1:], entries[1:], strict=True)]
-
-
-def mean_difference(ours, theirs):
-    return statistics.fmean(abs(a - b) for a, b in zip(ours, theirs, strict=True))
 
 
 def rounding_errors(folder, device, ids):
