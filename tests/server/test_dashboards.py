@@ -14,7 +14,7 @@ import pytest
 
 from support import TINY, Server
 from support.connections import ROUTE
-from support.layouts import wait_until
+from support.layouts import free_port, wait_until
 
 pytestmark = pytest.mark.extended
 
@@ -63,9 +63,9 @@ def test_every_panel_has_data(glim, tmp_path):
             f"--config.file={tmp_path}/prometheus.yml",
             f"--storage.tsdb.path={tmp_path}/data",
         ]
-        prometheus = Server(
-            [*command, "--web.listen-address=127.0.0.1:0"], r"Listening on.* address=127\.0\.0\.1:(\d+)"
-        )
+        # Older releases never log the port that they were given for port 0.
+        command.append(f"--web.listen-address=127.0.0.1:{free_port()}")
+        prometheus = Server(command, r"(?s)address=127\.0\.0\.1:(\d+).*ready to receive")
         try:
             # A rate needs a sample from before the requests, and one from after them.
             wait_until(lambda: values(prometheus, "vllm:generation_tokens_total") == [0], 120)
