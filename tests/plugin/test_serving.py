@@ -1,7 +1,7 @@
 """`vllm serve` with the back end GLIM beside `vllm serve` with FlashMLA, on a Hopper GPU. Pass `-s` for the figures.
 
-The checkpoints are random, with two layers of the released widths. Their MLPs are dense, or every token uses every
-expert, so rounding cannot change the routing. Both servers run with vLLM's CUDA graphs.
+The checkpoints are random, with two layers of the released widths. Their MLPs are dense, so there is no routing
+that rounding could change. Both servers run with vLLM's CUDA graphs.
 """
 
 import random
@@ -33,9 +33,7 @@ LAYERS = {
         },
     ),
 }
-# A case is a model, a KV cache format and a number of MTP drafts.
-CASES = [(model, cache, 0) for model in LAYERS for cache in ("auto", "fp8_ds_mla")]
-CASES += [("dsa", "fp8_ds_mla", 3), ("flash", "auto", 3)]
+CASES = [(model, cache) for model in LAYERS for cache in ("auto", "fp8_ds_mla")]
 BACK_ENDS = ["GLIM", "FLASHMLA_SPARSE"]  # FlashMLA serves both models with both formats
 FLAGS = [
     "--max-model-len", 33024, "--max-num-seqs", 16, "--max-num-batched-tokens", 4096, "--no-enable-prefix-caching",
@@ -44,21 +42,20 @@ FLAGS = [
 ]  # fmt: skip
 
 
-def write_checkpoint(folder, name, has_mtp):
+def write_checkpoint(folder, name):
     model, layers = LAYERS[name]
-    n_dense = 1 if has_mtp else 2  # vLLM gives Flash's MTP layer experts only if the last layer has them
-    config = replace(model, n_layers=2, n_dense=n_dense, changes=SMALL | layers).config(has_mtp)
+    config = replace(model, n_layers=2, n_dense=2, changes=SMALL | layers).config()
     del config["quantization_config"]
     return write_weights(folder, config, sampler_for("cuda"))
 
 
-@pytest.fixture(scope="module", params=CASES, ids=lambda case: "-".join(map(str, case)))
+@pytest.fixture(scope="module", params=CASES, ids="-".join)
 def servers(request, tmp_path_factory):
     """One for each of BACK_ENDS. They start at the same time, because each takes about a minute."""
     if request.config.getoption("--device") != "cuda" or not find_spec("glim_vllm"):
         pytest.skip("this needs a GPU, and the plugin with its vLLM: see tests/plugin/run")
-    (name, cache, n_drafts), folder = request.param, tmp_path_factory.mktemp("serving")
-    model = write_checkpoint(folder / "model", name, n_drafts > 0)
+    (name, cache), folder = request.param, tmp_path_factory.mktemp("serving")
+    model = write_checkpoint(folder / "model", name)
     program = Program(VLLM_COMMAND, False)
 
     with ExitStack() as stack, pytest.MonkeyPatch.context() as patch:
@@ -69,7 +66,7 @@ def servers(request, tmp_path_factory):
         def start(back_end):
             flags = [*FLAGS, "--kv-cache-dtype", cache, "--attention-backend", back_end]
             log_file = folder / f"{back_end}.log"
-            return stack.enter_context(program.serve(model, program.arguments(flags, n_drafts), log_file))
+            return stack.enter_context(program.serve(model, program.arguments(flags), log_file))
 
         yield at_once(start, BACK_ENDS)
 
@@ -165,9 +162,7 @@ def decode_time(server, n_streams, length):
 
 
 @pytest.mark.benchmark
-def test_speed(servers, request):
-    if request.node.callspec.params["servers"][2] > 0:
-        pytest.skip("a step with drafts replays several different graphs")
+def test_speed(servers):
     rows = {
         "prefill of 8,192 tokens": lambda server: prefill_time(server, 8192),
         "prefill of 32,768 tokens": lambda server: prefill_time(server, 32768),
