@@ -47,4 +47,5 @@ class AttendArgs(Structure):
         ("scale", c_float),
         ("has_lse", c_bool),
         ("lse", c_void_p),
+        ("has_old_keys", c_bool),
     ]
