@@ -7,6 +7,7 @@ Each card has a folder of reports, all from one commit:
     build/glim bench deep --deterministic --json > docs/figures/h200/deterministic.json
     scripts/figures.py
 
+A folder CARD-earlier holds workloads that the card's latest run did not repeat.
 A card's subfolder `race` holds the results of tests/peers/race.py.
 
 A table replaces whatever is between `<!-- figures: NAME -->` and `<!-- end -->` in the page.
@@ -19,7 +20,7 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -113,6 +114,16 @@ def read_card(folder: Path) -> Card:
             raise FiguresError(f"{folder} has {label} {count} times")
     ((device, commit),) = runs
     return Card(device, commit, [report["limits"] for report in reports if report["limits"]], results)
+
+
+def without_repeats(cards: Sequence[Card]) -> list[Card]:
+    """Keeps only the first result of each workload on each device."""
+    seen: set[tuple[str, str]] = set()
+    kept = []
+    for card in cards:
+        kept.append(replace(card, results=[r for r in card.results if (card.device, r.label) not in seen]))
+        seen |= {(card.device, r.label) for r in card.results}
+    return kept
 
 
 def read_race(folder: Path) -> Race:
@@ -246,7 +257,7 @@ def sweep_tables(cards: Sequence[Card]) -> str:
             rows.setdefault(work, {})[swept_model(r)] = milliseconds(r["seconds"]) + share
         if models := sorted({swept_model(r) for r in swept}):
             cells = [[work, *(row.get(model, "") for model in models)] for work, row in rows.items()]
-            sections.append(table([card.device], models, cells))
+            sections.append(table([f"{card.device}, at `{card.commit}`"], models, cells))
     return "\n\n".join(sections) or table([], [], [])
 
 
@@ -353,7 +364,10 @@ TABLES: dict[str, Callable[[Sequence[Card]], str]] = {
 
 def rewrite_page(page: str, cards: Sequence[Card], races: Sequence[Race]) -> str:
     def content(name: str) -> str:
-        return race_tables(races) if name == "race" else TABLES[name](cards)
+        if name == "race":
+            return race_tables(races)
+        # Deterministic mode is compared with the default of its own run.
+        return TABLES[name](cards if name == "deterministic" else without_repeats(cards))
 
     return re.sub(
         r"<!-- figures: (\S+) -->\n.*?<!-- end -->",
@@ -418,6 +432,7 @@ def main() -> None:
     docs = parser.parse_args().docs
     # In reverse order of their names, an H200 comes before an H100.
     folders = sorted(docs.glob("figures/*"), reverse=True)
+    folders.sort(key=lambda folder: folder.name.endswith("-earlier"))
     cards = [read_card(folder) for folder in folders if any(folder.glob("*.json"))]
     races = [read_race(folder / "race") for folder in folders]
     cards.sort(key=lambda card: " as " in card.device)  # Those that stand in for other cards come last.

@@ -24,7 +24,7 @@ def listing(program, *flags):
 
 
 def test_every_kernel_is_reachable(with_kernels):
-    cards = [listing(with_kernels, "--arch", arch) for arch in ("sm_90", "sm_121", "gfx942")]
+    cards = [listing(with_kernels, "--arch", arch) for arch in ("sm_90", "sm_80", "sm_121", "gfx942")]
     assert len(cards[0]) > 30
     assert [key for key in cards[0] if all("unused" in card[key] for card in cards)] == []
 

@@ -49,8 +49,17 @@ def test_the_tables_follow_the_reports_and_name_what_a_model_lacks(glim, tmp_pat
     assert re.search(re.escape(f"|{model}|Decode, 3 × ") + r"\d+\|3\.00\|", page)
     assert re.search(re.escape(f"|{model}|{default['device']}|4.00|") + r".*\|75\.0%\|", page)
     assert "`wide-decode@1`|" not in page
-    assert f"|{default['device']}|`toy`|\n|---|--:|\n|Prefill of 9|5.00|" in page
+    assert f"|{default['device']}, at `{default['commit']}`|`toy`|\n|---|--:|\n|Prefill of 9|5.00|" in page
     assert len(ElementTree.parse(tmp_path / "throughput.svg").findall("{*}circle")) == 2
+
+    earlier = shutil.copytree(card, card.with_name("cpu-earlier"))
+    default["workloads"][0]["seconds"] = 0.007
+    (earlier / "default.json").write_text(json.dumps(default))
+    (earlier / "deterministic.json").unlink()
+    assert run_figures(tmp_path).stderr == ""
+    page = (tmp_path / "performance.md").read_text()
+    assert re.search(re.escape(f"|{model}|Decode, 3 × ") + r"\d+\|3\.00\|", page)
+    assert page.count(f"|{model}|Decode, 3 × ") == 1
 
     (card / "deterministic.json").write_text(json.dumps(deterministic | {"commit": "another"}))
     assert "one device and one commit" in run_figures(tmp_path).stderr
