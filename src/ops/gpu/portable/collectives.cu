@@ -9,6 +9,18 @@ namespace
 
 constexpr int THREADS = 256, THREAD_WORDS = 4, BLOCK_WORDS = THREADS * THREAD_WORDS;
 
+/* AMD's compiler keeps an array of structs on the stack if they are only ever copied whole. */
+DEVICE uint4 in_registers(const uint4 &word)
+{
+    return make_uint4(word.x, word.y, word.z, word.w);
+}
+
+template <typename Word>
+DEVICE Word in_registers(Word word)
+{
+    return word;
+}
+
 /* Copies this block's share of n_words, with all of a thread's loads in flight at once. */
 template <typename Word, typename From, typename To>
 DEVICE void copy_words(uint32_t n_words, From from, To to)
@@ -19,7 +31,7 @@ DEVICE void copy_words(uint32_t n_words, From from, To to)
     Word words[THREAD_WORDS];
 #pragma unroll
     for (int i = 0; i < THREAD_WORDS; i++)
-        words[i] = *from(min(first + i * THREADS, n_words - 1));
+        words[i] = in_registers(*from(min(first + i * THREADS, n_words - 1)));
 #pragma unroll
     for (int i = 0; i < THREAD_WORDS; i++)
         if (first + i * THREADS < n_words)
