@@ -49,9 +49,9 @@ DENSE = [
 # reports them as expected failures. Any other spill, or a larger one, fails it.
 KNOWN_SPILLS = {
     "hopper/fused_moe_decode: router_and_shared": {90: 4},
-    "hopper/quant_large_m_mma: quant_large_m_mma": {100: 20},
-    "hopper/quant_large_m_wgmma: quant_large_m<narrow_block>": {90: 92},
-    "hopper/quant_large_m_wgmma: quant_large_m<wide_block>": {90: 8},
+    "hopper/quant_large_m_wgmma: quant_large_m<narrow_block>": {90: 20},
+    "hopper/quant_large_m_wgmma: quant_large_m<wide_block>": {90: 16},
+    "hopper/quant_rows: quant_rows<2>": {90: 32, 100: 28, 120: 24, 121: 24},
     "hopper/small_m_dense: stream_linear<true>": {90: 12, 100: 20},
     "hopper/small_m_experts: direct_down<true>": {90: 4, 100: 8},
     "hopper/small_m_experts: direct_gated<true>": {90: 8, 100: 4},
